@@ -14,6 +14,7 @@ from gradient_accumulator._backends import base
 from gradient_accumulator._backends.internals.loop import WindowedLoop
 from gradient_accumulator._backends.internals.patching import replaced
 from gradient_accumulator._backends.tensorflow_graphs import CompiledGraph, as_tensor
+from gradient_accumulator._backends.tensorflow_products import kernels_on_the_left
 from gradient_accumulator._backends.tensorflow_replicas import (
     in_replica,
     replicas_of,
@@ -85,7 +86,8 @@ class _TensorFlow(base.Backend):
         with tf.GradientTape(watch_accessed_variables=bool(variables)) as tape:
             tape.watch(inputs)
             value, extra = objective(inputs)
-        by_variable, by_input = tape.gradient(value, (list(variables), inputs))
+        with kernels_on_the_left():
+            by_variable, by_input = tape.gradient(value, (list(variables), inputs))
         dense = [None if g is None else tf.convert_to_tensor(g) for g in by_input]
         return extra, by_variable, dense
 

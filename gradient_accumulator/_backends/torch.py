@@ -12,18 +12,17 @@ import optree
 import torch
 from keras import ops
 
-from gradient_accumulator._backends import base
+from gradient_accumulator._backends import base, torch_products
 from gradient_accumulator._backends.internals.loop import Logs, WindowedLoop
 from gradient_accumulator._backends.internals.patching import intercepted
+from gradient_accumulator._backends.internals.state import raw_values
 from gradient_accumulator._kernel import Tensor, Variable
-
-_WORTH_A_HOOK = 2**18
 
 
 class _Compiled(base.Compiled):
     def map(self, arguments: Sequence[Any], *shared: Any) -> list[Any]:
         # Only `gradients` and `own_step` record a graph, and it ends with them.
-        with torch.no_grad():
+        with torch.no_grad(), torch_products.holding():
             return super().map(arguments, *_tensors(shared))
 
 
@@ -74,7 +73,7 @@ class _Torch(base.Backend):
         sink: base.Sink,
         is_full_precision: bool,
     ) -> Any:
-        live = {i: v.value for i, v in enumerate(variables) if v.value.requires_grad}
+        live = {i: x for i, x in enumerate(raw_values(variables)) if x.requires_grad}
         if not live:
             return objective([])[1]
         with torch.enable_grad(), _sparse_lookups(live.values()):
@@ -86,16 +85,19 @@ class _Torch(base.Backend):
             for position in positions:
                 live[position].grad = None
 
+        products = torch_products.current.get()
+        diverted, edges = products.divert(value, live, sink, weight)
         with contextlib.ExitStack() as hooks:
             for position, parameter in live.items():
                 parameter.grad = None
                 # Added and freed at once, so that the large ones never exist together.
-                if parameter.numel() >= _WORTH_A_HOOK:
+                if parameter.numel() >= torch_products.LARGE:
                     hook = functools.partial(pour, [position])
                     handle = parameter.register_post_accumulate_grad_hook(hook)
                     hooks.enter_context(handle)
             if value.requires_grad:
-                value.backward(inputs=list(live.values()))
+                rest = [x for position, x in live.items() if position not in diverted]
+                value.backward(inputs=[*rest, *edges])
         pour(live)
         return _detached(pair)
 
@@ -119,16 +121,25 @@ class _Torch(base.Backend):
         weight: Tensor,
         may_be_zero: bool,
     ) -> None:
-        if totals and (weight := float(weight)):
-            with torch.no_grad():
-                targets = [total.value for total in totals]
-                addends = [_tensor(value, targets[0].device) for value in values]
+        if not totals or not (weight := float(weight)):
+            return
+        targets, addends = [], []
+        with torch.no_grad():
+            for target, value in zip(raw_values(totals), values, strict=True):
+                addend = _tensor(value, target.device)
+                # One sparse addend would take the whole list off the fused path.
+                if addend.is_sparse:
+                    target.add_(addend, alpha=weight)
+                else:
+                    targets.append(target)
+                    addends.append(addend)
+            if targets:
                 torch._foreach_add_(targets, addends, alpha=weight)
 
     def clear(self, variables: Sequence[Variable]) -> None:
         if variables:
             with torch.no_grad():
-                torch._foreach_zero_([variable.value for variable in variables])
+                torch._foreach_zero_(raw_values(variables))
 
     def dense(self, gradient: Tensor) -> Tensor:
         return ops.convert_to_tensor(gradient).to_dense()

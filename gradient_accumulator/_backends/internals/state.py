@@ -65,6 +65,13 @@ def read(variable: Variable) -> Tensor:
     return ops.stop_gradient(ops.copy(value))
 
 
+def raw_values(variables: Iterable[Variable]) -> list[Tensor]:
+    """The variables' own tensors, at a fraction of the cost of `value`."""
+    if stateless_scope.in_stateless_scope():
+        return [variable.value for variable in variables]
+    return [variable._value for variable in variables]
+
+
 def local_variable(shape: Iterable[int], dtype: str, name: str) -> Variable:
     """Zeros that each replica adds to on its own; the host reads their sum."""
     return state_variable(
