@@ -1,0 +1,173 @@
+"""The shortcuts that only large variables take: each is taken, and is exact."""
+
+import keras
+import numpy as np
+import pytest
+from keras import layers, ops
+
+from tests.oracle import (
+    accumulating,
+    compare,
+    fit,
+    normal,
+    only_on,
+    regression,
+    tagger,
+    tokens,
+)
+from tests.test_losses import SPARSE
+
+TENSORFLOW = only_on("tensorflow", because="only TensorFlow has this shortcut")
+JAX = only_on("jax", because="only jax has this shortcut")
+TORCH = only_on("torch", because="only torch has this shortcut")
+SIDE = 512
+
+
+def wide(middle=lambda dense, x: dense(x), **options):
+    inputs = keras.Input((5,))
+    dense = layers.Dense(SIDE, "tanh", name="large", **options)
+    x = middle(dense, layers.Dense(SIDE, "tanh")(inputs))
+    return keras.Model(inputs, layers.Dense(2)(x))
+
+
+def gentle():
+    return keras.optimizers.SGD(0.02, momentum=0.5)
+
+
+def rematerialized():
+    with keras.RematScope("full"):
+        return wide()
+
+
+def wide_tagger():
+    return tagger(layers.Dense(SIDE, "tanh"), layers.Dense(SIDE, "tanh"))
+
+
+@pytest.mark.parametrize(
+    "build",
+    [
+        wide,
+        lambda: wide(lambda dense, x: dense(dense(x))),
+        lambda: wide(kernel_regularizer="l2"),
+        lambda: wide(lambda dense, x: dense(ops.stop_gradient(x)) + x),
+    ],
+    ids=["plain", "shared", "regularized", "first"],
+)
+def test_a_large_kernel_is_exact(build):
+    compare(build=build, data=regression(44), optimizer=gentle)
+
+
+@TORCH
+@pytest.mark.parametrize(
+    "case",
+    [
+        {"build": rematerialized},
+        {"build": wide, "coupled_loss": True},
+        {"build": wide, "data": regression(176), "steps": 40},
+        {"build": wide_tagger, "data": tokens(), "loss": SPARSE, "batch_size": 2},
+    ],
+    ids=["rematerialized", "coupled", "more rows than room", "masked"],
+)
+def test_held_factors_are_exact(case):
+    compare(optimizer=gentle, **case)
+
+
+@pytest.fixture
+def products(monkeypatch):
+    """The number of rows in each product that torch makes of held factors."""
+    import torch
+
+    rows, cat = [], torch.cat
+
+    def spy(parts, *args, **options):
+        if parts[0].shape[1:] == (SIDE,):
+            rows.append(sum(map(len, parts)))
+        return cat(parts, *args, **options)
+
+    monkeypatch.setattr(torch, "cat", spy)
+    return lambda: rows[::2]
+
+
+@TORCH
+@pytest.mark.parametrize(("size", "rows"), [(8, [64, 64, 32]), (40, [])])
+def test_factors_are_held_up_to_a_quarter_of_the_kernel(products, size, rows):
+    fit(accumulating("model", wide, steps=20), regression(160), size)
+    assert products() == rows
+
+
+@TORCH
+def test_a_hook_on_a_large_kernel_sees_every_gradient():
+    model, seen = accumulating("model", wide, steps=3), []
+    model.get_layer("large").kernel.value.register_hook(lambda g: seen.append(g.shape))
+    fit(model, regression(12), 4)
+    assert seen == [(SIDE, SIDE)] * 3
+
+
+@TORCH
+def test_factors_from_a_failed_window_are_dropped():
+    class Failing(keras.Layer):
+        calls = 0
+
+        def call(self, x):
+            self.calls += x.requires_grad
+            if self.calls == 3 and x.shape[0] == 4:
+                raise MemoryError
+            return x
+
+    def build(layer=Failing):
+        return wide(lambda dense, x: layer()(dense(x)))
+
+    options = {"steps": 3, "micro_batch_size": "auto", "optimizer": gentle}
+    model = compare(build=build, reference=lambda: build(layers.Identity), **options)
+    assert model.micro_batch_size == 2
+
+
+@pytest.fixture
+def traced(monkeypatch):
+    """The operations of every graph that TensorFlow traces."""
+    import tensorflow as tf
+
+    found, operation = [], tf.Graph._add_op  # noqa: SLF001
+
+    def spy(graph, op, *args):
+        found.append(op)
+        return operation(graph, op, *args)
+
+    monkeypatch.setattr(tf.Graph, "_add_op", spy)
+    return found
+
+
+@TENSORFLOW
+@pytest.mark.parametrize(("size", "is_exchanged"), [(4, True), (65, False)])
+def test_a_large_kernel_is_not_transposed_for_a_few_rows(traced, size, is_exchanged):
+    fit(accumulating("model", wide, steps=2), regression(2 * size), size)
+    backward = [x for x in traced if x.type == "MatMul" and x.get_attr("transpose_b")]
+    transposed = [tuple(op.inputs[1].shape) for op in backward]
+    assert transposed
+    assert ((SIDE, SIDE) not in transposed) == is_exchanged
+
+
+@JAX
+def test_a_lookup_adds_its_rows_without_a_table_of_zeros(monkeypatch):
+    import jax
+
+    jit, spare = jax.jit, []
+
+    def spy(function, **options):
+        def call(*args):
+            compiled = jitted.lower(*args).compile()
+            if "scatter" in compiled.as_text():
+                spare.append(compiled.memory_analysis().temp_size_in_bytes)
+            return jitted(*args)
+
+        jitted = jit(function, **options)
+        return call
+
+    def build():
+        inputs = keras.Input((6,), dtype="int32")
+        return keras.Sequential([inputs, layers.Embedding(2**16, 4)])
+
+    monkeypatch.setattr(jax, "jit", spy)
+    fit(accumulating("model", build, steps=2), (tokens(8)[0], normal(8, 6, 4)), 4)
+    assert spare
+    assert np.max(spare) < 2**16
