@@ -15,6 +15,7 @@ from tests.oracle import (
     normal,
     only_on,
     regression,
+    sgd,
     tagger,
     tokens,
 )
@@ -220,3 +221,14 @@ def test_a_masked_keras_loss_inside_a_layer_beside_a_coupled_loss():
     x, y = tokens()
     data = x, keras.utils.to_categorical(y, 3).astype("float32")
     compare(build=lambda: tagger(Reconstruction(), Unmask()), data=data, loss="dice")
+
+
+@pytest.mark.filterwarnings("ignore:Gradients do not exist")
+def test_a_head_that_the_loss_ignores_is_not_decayed():
+    def build():
+        inputs = keras.Input((5,))
+        return keras.Model(inputs, [layers.Dense(2)(inputs) for _ in range(2)])
+
+    x, y = regression()
+    case = {"data": (x, (y, y)), "loss": ["mse", None], "coupled_loss": True}
+    compare(build=build, optimizer=lambda: sgd(weight_decay=0.5), **case)

@@ -71,12 +71,8 @@ class CoupledLoss:
         del parts
         replicas = [None] * self._network.replicas.local
         cotangents, logs = self._head.map(replicas, *whole, totals)[0]
-        after = window.samples - window.offset - sum(window.sizes)
-        sizes = [window.offset, *window.sizes, after]
-        slices = [
-            backend.split(c, sizes)[1:-1] if len(c.shape) else [c] * len(batches)
-            for c in cotangents
-        ]
+        del whole
+        slices = [_slices(cotangent, window) for cotangent in cotangents]
         return [Item(b, [s[i] for s in slices]) for i, b in enumerate(batches)], logs
 
     def _predict(self, batch: Any, totals: Totals, statistics: Any) -> Prediction:
@@ -134,8 +130,15 @@ class CoupledLoss:
             )
             logs = network.update_metrics(data, prediction)
         self._keep(gradients, loss, totals.samples / network.replicas.total)
-        pairs = zip(cotangents or [None] * len(floats), floats, strict=True)
-        return [ops.zeros_like(x) if c is None else c for c, x in pairs], logs
+        return cotangents or [None] * len(floats), logs
+
+
+def _slices(cotangent: Tensor | None, window: Window) -> list[Tensor | None]:
+    """Each local micro-batch's part."""
+    if cotangent is None or not len(cotangent.shape):
+        return [cotangent] * len(window.sizes)
+    after = window.samples - window.offset - sum(window.sizes)
+    return backend.split(cotangent, [window.offset, *window.sizes, after])[1:-1]
 
 
 def _window_mean(values: Sequence[Tensor], window: Window, gather: Any) -> Tensor:

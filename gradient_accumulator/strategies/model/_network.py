@@ -39,7 +39,7 @@ class Item(NamedTuple):
     """A micro-batch, and a coupled loss's gradient for its prediction."""
 
     batch: Any
-    cotangents: list[Tensor] | None = None
+    cotangents: list[Tensor | None] | None = None
 
 
 class Network:
@@ -167,14 +167,16 @@ class Network:
         return self.scaled(total), seen, loss, self.prediction(y_pred)
 
     def _pushed_back(
-        self, cotangents: list[Tensor], floats: list[Tensor], seen: Pass
+        self, cotangents: list[Tensor | None], floats: list[Tensor], seen: Pass
     ) -> Tensor:
         # A scalar was averaged over the window, which the weighting does already.
         factor = seen.inverse_share()
+        pairs = zip(cotangents, floats, strict=True)
+        used = [(c, output) for c, output in pairs if c is not None]
         weighted = [
-            ops.cast(c, self.dtype) * factor if len(c.shape) else c for c in cotangents
+            ops.cast(c, self.dtype) * factor if len(c.shape) else c for c, _ in used
         ]
-        return dot(weighted, floats, self.dtype)
+        return dot(weighted, [output for _, output in used], self.dtype)
 
 
 def is_float(tensor: Tensor) -> bool:
