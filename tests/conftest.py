@@ -1,3 +1,4 @@
+import gc
 import os
 
 os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
@@ -35,6 +36,12 @@ def pytest_configure(config):
     # Not in `pyproject.toml`, where it would import the package ahead of coverage.
     inexact = "error::gradient_accumulator.InexactWarning"
     config.addinivalue_line("filterwarnings", inexact)
+
+
+def pytest_collection_finish():
+    # Tracing makes many objects, and each full collection would walk the frameworks'.
+    gc.freeze()
+    gc.set_threshold(50_000)
 
 
 @pytest.hookimpl(tryfirst=True)
