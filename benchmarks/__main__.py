@@ -29,9 +29,10 @@ def jobs(suite: str, backends: list[str], quick: bool) -> list[Job]:
         if "tensorflow" in backends:
             setups += [("tensorflow", "xla"), ("tensorflow", "two replicas")]
         names = ["tiny"] if quick else WORKLOADS
-        return [
-            (b, suite, {"workload": w, "setup": s}) for b, s in setups for w in names
-        ]
+        cases = [(b, s, w) for b, s in setups for w in names]
+        if "jax" in backends and not quick:
+            cases.append(("jax", "no YNNPACK", "convolution"))
+        return [(b, suite, {"workload": w, "setup": s}) for b, s, w in cases]
     if suite == "memory":
         runs = ["micro-batch", "accumulated", "large batch"]
         return [(b, suite, {"run": run, "steps": 32}) for b in backends for run in runs]
@@ -56,6 +57,8 @@ def run(job: Job, quick: bool) -> list[dict[str, Any]]:
     if module in ("memory", "soak"):
         # Makes the allocator return freed blocks, so that the peak is of live memory.
         environment["MALLOC_MMAP_THRESHOLD_"] = "65536"
+    if arguments.get("setup") == "no YNNPACK":
+        environment["XLA_FLAGS"] = "--xla_cpu_experimental_ynn_fusion_type="
     done = subprocess.run(
         [sys.executable, "-c", code], env=environment, capture_output=True, text=True
     )

@@ -1,5 +1,6 @@
 """What several benchmarks share."""
 
+import itertools
 import time
 from collections.abc import Callable
 from pathlib import Path
@@ -66,12 +67,18 @@ def timed_fit(model: keras.Model, *data: Any, **options: Any) -> float:
 
 
 def interleaved(
-    runs: dict[str, Callable[[], float]], rounds: int
+    runs: dict[str, Callable[[], float]], rounds: int, seconds: float = 0
 ) -> dict[str, list[float]]:
-    """Times each run in turn, in rotating order, so that all meet the same noise."""
+    """Times each run in turn, in rotating order, so that all meet the same noise.
+
+    It makes at least `rounds` rounds, and goes on for at least `seconds`.
+    """
     names = list(runs)
     times: dict[str, list[float]] = {name: [] for name in names}
-    for index in range(rounds):
+    end = time.perf_counter() + seconds
+    for index in itertools.count():
+        if index >= rounds and time.perf_counter() >= end:
+            break
         for name in names[index % len(names) :] + names[: index % len(names)]:
             times[name].append(runs[name]())
     return times

@@ -10,7 +10,7 @@ import numpy as np
 import gradient_accumulator as ga
 from benchmarks import common
 
-MIRRORED = common.two_replicas()
+MIRRORED = common.two_replicas() if common.BACKEND == "tensorflow" else None
 
 from benchmarks.cases import CASES, Case  # noqa: E402  After the devices are set.
 
@@ -63,7 +63,8 @@ def train(case: Case, way: str) -> tuple[Any, Any]:
 
 def measure(quick: bool) -> list[dict[str, Any]]:
     rows = []
-    for case in CASES[:2] if quick else CASES:
+    cases = [case for case in CASES if MIRRORED or case.twist != "mirrored"]
+    for case in cases[:2] if quick else cases:
         start, goal = train(case, "large")
         ours = common.error(train(case, "ours")[1], goal, start)
         try:

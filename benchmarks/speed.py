@@ -69,7 +69,9 @@ def measure(workload: str, setup: str, quick: bool) -> list[dict[str, Any]]:
         plain = compiled("plain", chosen, keras.optimizers.Adam, **options)
         runs[name] = loops[name](plain, windows)
     common.interleaved(runs, rounds=1)
-    times = common.interleaved(runs, rounds=1 if quick else 9)
+    # Ratios near 1 need more rounds than nine to stand out from the noise.
+    seconds = 45 if setup == "default" and not quick else 0
+    times = common.interleaved(runs, 1 if quick else 9, seconds)
     milliseconds = {
         k: [round(1000 * t / count, 2) for t in v] for k, v in times.items()
     }
