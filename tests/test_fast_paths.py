@@ -96,11 +96,67 @@ def test_factors_are_held_up_to_a_quarter_of_the_kernel(products, size, rows):
 
 
 @TORCH
-def test_a_hook_on_a_large_kernel_sees_every_gradient():
-    model, seen = accumulating("model", wide, steps=3), []
-    model.get_layer("large").kernel.value.register_hook(lambda g: seen.append(g.shape))
-    fit(model, regression(12), 4)
-    assert seen == [(SIDE, SIDE)] * 3
+def test_an_undivided_window_is_left_to_torch_so_that_verify_has_a_reference(products):
+    fit(accumulating("model", wide, steps=20), regression(8), 8)
+    assert not products()
+
+
+def halving(where):
+    """A product whose kernel's gradient one of torch's hooks halves."""
+
+    def halve(parameter):
+        parameter.grad.mul_(0.5)
+
+    def product(x, kernel):
+        y = x @ kernel
+        leaf = y.grad_fn.next_functions[1][0]
+        if where == "product":
+            y.grad_fn.register_hook(lambda g, _: (g[0], g[1] / 2))
+        elif where == "leaf":
+            leaf.register_prehook(lambda g: (g[0] / 2,))
+        elif where == "tensor" and not vars(kernel).get("hook"):
+            kernel.hook = kernel.register_hook(lambda g: g / 2)
+        elif where == "grad" and not vars(kernel).get("hook"):
+            kernel.hook = kernel.register_post_accumulate_grad_hook(halve)
+        return y
+
+    return product
+
+
+def implicit(x, kernel):
+    """Its hook goes back through the product again, as equilibrium layers do."""
+    import torch
+
+    def solve(gradient):
+        hook.remove()
+        return gradient + torch.autograd.grad(y, start, gradient, retain_graph=True)[0]
+
+    start = x.detach().requires_grad_()
+    y = torch.tanh(start @ kernel + x)
+    hook = y.register_hook(solve)
+    return y
+
+
+def sparse(x, kernel):
+    return x.detach().relu().to_sparse() @ kernel + x @ kernel
+
+
+@TORCH
+@pytest.mark.parametrize(
+    "product", [*map(halving, ["product", "leaf", "tensor", "grad"]), implicit, sparse]
+)
+def test_hooks_and_sparse_inputs_act_as_in_the_large_batch(product):
+    class Product(keras.Layer):
+        def build(self, shape):
+            self.kernel = self.add_weight((SIDE, SIDE))
+
+        def compute_output_shape(self, shape):
+            return shape
+
+        def call(self, x):
+            return product(x, self.kernel.value) if x.requires_grad else x
+
+    compare(build=lambda: wide(lambda _, x: Product()(x)), optimizer=gentle)
 
 
 @TORCH

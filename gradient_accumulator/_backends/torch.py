@@ -22,7 +22,7 @@ from gradient_accumulator._kernel import Tensor, Variable
 class _Compiled(base.Compiled):
     def map(self, arguments: Sequence[Any], *shared: Any) -> list[Any]:
         # Only `gradients` and `own_step` record a graph, and it ends with them.
-        with torch.no_grad(), torch_products.holding():
+        with torch.no_grad(), torch_products.holding(len(arguments) > 1):
             return super().map(arguments, *_tensors(shared))
 
 

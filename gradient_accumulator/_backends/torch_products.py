@@ -26,9 +26,10 @@ _ROOM = 0.25
 class Products:
     """The factors that one sweep holds back, by their variable's position."""
 
-    def __init__(self) -> None:
+    def __init__(self, is_worthwhile: bool) -> None:
         self._held: dict[int, tuple[Sink, list[tuple[Tensor, Tensor]]]] = {}
-        self._is_worthwhile = True
+        self._is_worthwhile = is_worthwhile
+        self._own_pass: int | None = None
 
     def divert(
         self, loss: Tensor, parameters: dict[int, Tensor], sink: Sink, weight: float
@@ -57,14 +58,22 @@ class Products:
                 hold = functools.partial(self._hold, position, sink, x, weight)
                 node.register_prehook(hold)
                 edges.append(torch.autograd.graph.GradientEdge(node, 0))
+        if taken:
+            self._own_pass = None
+            loss.grad_fn.register_prehook(self._note_pass)
         # The next micro-batches will be much the same, so spare them the search.
         self._is_worthwhile = bool(taken)
         return taken, edges
 
+    def _note_pass(self, _: Any) -> None:
+        if self._own_pass is None:
+            self._own_pass = torch._C._current_graph_task_id()
+
     def _hold(
         self, position: int, sink: Sink, x: Tensor, weight: float, cotangents: Any
     ) -> None:
-        if cotangents[0] is None:
+        # A hook may run passes of its own through this node, as implicit layers do.
+        if cotangents[0] is None or torch._C._current_graph_task_id() != self._own_pass:
             return
         held = self._held.get(position, (sink, []))[1]
         rows = len(x) + sum(len(earlier) for earlier, _ in held)
@@ -87,9 +96,9 @@ current: ContextVar[Products] = ContextVar("products")
 
 
 @contextlib.contextmanager
-def holding() -> Iterator[None]:
+def holding(is_worthwhile: bool) -> Iterator[None]:
     """Lets `current` hold factors until the block ends. An error drops them."""
-    token = current.set(Products())
+    token = current.set(Products(is_worthwhile))
     try:
         yield
         current.get().flush()
@@ -115,16 +124,35 @@ def _uses(loss: Tensor, leaves: set[int]) -> dict[int, list[tuple[Any, int]]]:
 
 def _can_wait(kernel: Tensor, uses: list[tuple[Any, int]]) -> bool:
     """Whether the gradient is nothing but thin products, and nobody watches it."""
-    if kernel._backward_hooks or kernel.dtype not in (torch.float32, torch.float64):
+    if kernel.dtype not in (torch.float32, torch.float64):
         return False
-    for node, operand in uses:
-        if (node.name(), operand) != ("MmBackward0", 1):
-            return False
-        # Under rematerialization, reading the saved input would compute it again.
-        if getattr(node._raw_saved_self, "unpack_hook", True):
-            return False
+    if not all(_is_plain_product(*use) for use in uses):
+        return False
     rows = sum(len(node._saved_self) for node, _ in uses)
-    return _fits(2 * rows, *kernel.shape)
+    return _fits(2 * rows, *kernel.shape) and not _is_watched(kernel, uses)
+
+
+def _is_plain_product(node: Any, operand: int) -> bool:
+    return bool(
+        (node.name(), operand) == ("MmBackward0", 1)
+        # Under rematerialization, reading the saved input would compute it again.
+        and not getattr(node._raw_saved_self, "unpack_hook", True)
+        and node._saved_self.layout == torch.strided
+    )
+
+
+def _is_watched(kernel: Tensor, uses: list[tuple[Any, int]]) -> bool:
+    """Whether a hook stands anywhere between the products and the kernel's `grad`."""
+    if kernel._backward_hooks or kernel._post_accumulate_grad_hooks:
+        return True
+    leaf = uses[0][0].next_functions[1][0]
+    after_products = (node.register_hook for node, _ in uses)
+    for register in (*after_products, leaf.register_prehook, leaf.register_hook):
+        # A node shows its hooks only to the handle of a new one.
+        with register(lambda *_: None) as handle:
+            if len(handle.hooks_dict_ref()) > 1:
+                return True
+    return False
 
 
 def _fits(rows: int, height: int, width: int) -> bool:
