@@ -224,11 +224,19 @@ def test_a_masked_keras_loss_inside_a_layer_beside_a_coupled_loss():
 
 
 @pytest.mark.filterwarnings("ignore:Gradients do not exist")
-def test_a_head_that_the_loss_ignores_is_not_decayed():
+@pytest.mark.parametrize(
+    "options", [{"coupled_loss": True}, {"normalization": "exact_batch"}]
+)
+def test_a_head_that_the_loss_ignores_is_not_decayed(options):
+    def head(x):
+        for _ in range(2 * ("normalization" in options)):
+            x = layers.BatchNormalization()(layers.Dense(3, "tanh")(x))
+        return layers.Dense(2)(x)
+
     def build():
         inputs = keras.Input((5,))
-        return keras.Model(inputs, [layers.Dense(2)(inputs) for _ in range(2)])
+        return keras.Model(inputs, [head(inputs), head(inputs)])
 
-    x, y = regression()
-    case = {"data": (x, (y, y)), "loss": ["mse", None], "coupled_loss": True}
+    x, y = regression(24)
+    case = {"data": (x, (y, y)), "loss": ["mse", None], **options}
     compare(build=build, optimizer=lambda: sgd(weight_decay=0.5), **case)

@@ -37,10 +37,13 @@ from gradient_accumulator.strategies.model._window import Window
 
 
 class Settled(NamedTuple):
-    """For each call: the window's moments, and the multipliers of mean and variance."""
+    """For each call: the window's moments, and the multipliers of mean and variance.
+
+    A call that the loss doesn't depend on has None, so that its layers get no gradient.
+    """
 
     moments: list[Moments]
-    multipliers: list[Tensor]
+    multipliers: list[Tensor | None]
 
     @property
     def statistics(self) -> Statistics:
@@ -68,8 +71,9 @@ class ExactBatch:
         # Any finite value will do for a call that hasn't been settled.
         self._unsettled = Settled(
             [Moments(zero, zero, zero + 1) for zero in zeros],
-            [zero for zero in zeros for _ in ("mean", "variance")],
+            [None] * (2 * len(zeros)),
         )
+        self._reached: set[int] = set()
         self._replicas = [None] * network.replicas.local
         self._take_moments = network.compile(lambda _: pooled.take(), pooled.variables)
         self._take_multipliers = network.compile(
@@ -100,6 +104,8 @@ class ExactBatch:
     def settle_multipliers(
         self, items: list[Item], totals: Totals, settled: Settled
     ) -> Settled:
+        if self._take_multipliers.is_eager:
+            self._reached.clear()
         for _ in range(self.levels):
             self._replay.sweep(
                 "multipliers",
@@ -110,7 +116,8 @@ class ExactBatch:
                 keep=self._add,
                 own=self._sums.variables,
             )
-            multipliers = self._take_multipliers.map(self._replicas)[0]
+            taken = enumerate(self._take_multipliers.map(self._replicas)[0])
+            multipliers = [m if i in self._reached else None for i, m in taken]
             settled = settled._replace(multipliers=multipliers)
         return settled
 
@@ -145,6 +152,7 @@ class ExactBatch:
     def _add(self, result: tuple[list[Tensor | None], Tensor]) -> None:
         gradients, samples = result
         found = [(i, g) for i, g in enumerate(gradients) if g is not None]
+        self._reached.update(position for position, _ in found)
         self._sums.add(found, samples, may_be_zero=self._network.replicas.total > 1)
 
     def _multipliers(self, _: None) -> list[Tensor]:

@@ -171,12 +171,11 @@ class Network:
     ) -> Tensor:
         # A scalar was averaged over the window, which the weighting does already.
         factor = seen.inverse_share()
-        pairs = zip(cotangents, floats, strict=True)
-        used = [(c, output) for c, output in pairs if c is not None]
         weighted = [
-            ops.cast(c, self.dtype) * factor if len(c.shape) else c for c, _ in used
+            c if c is None or not len(c.shape) else ops.cast(c, self.dtype) * factor
+            for c in cotangents
         ]
-        return dot(weighted, [output for _, output in used], self.dtype)
+        return dot(weighted, floats, self.dtype)
 
 
 def is_float(tensor: Tensor) -> bool:

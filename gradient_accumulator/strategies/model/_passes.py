@@ -150,10 +150,11 @@ def _times(value: Tensor, factor: Tensor) -> Tensor:
     return ops.cast(value, dtype) * ops.cast(factor, dtype)
 
 
-def dot(left: Sequence[Tensor], right: Sequence[Tensor], dtype: str) -> Tensor:
+def dot(left: Sequence[Tensor | None], right: Sequence[Tensor], dtype: str) -> Tensor:
     """The sum of all elementwise products. Its gradient for `right` is `left`."""
     products = (
         ops.sum(ops.cast(a, dtype) * ops.cast(b, dtype))
         for a, b in zip(left, right, strict=True)
+        if a is not None
     )
     return sum(products, ops.zeros((), dtype))
