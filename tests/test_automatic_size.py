@@ -41,8 +41,12 @@ class Greedy(layers.Layer):
         seed = ops.stop_gradient(x[0, 0])
         if BACKEND == "torch":
             return x * seed.new_ones(2**48).max()
+        import jax
+
+        # Terabytes on a GPU, whose compiler refuses more before it allocates.
+        side = 2**24 if jax.default_backend() == "cpu" else 2**20
         # Sorted, so that the compiler must keep it all in memory at once.
-        rows = ops.arange(2**24, dtype="float32") * seed
+        rows = ops.arange(side, dtype="float32") * seed
         return x * ops.sort(rows[:, None] + rows[None, :], axis=0)[5, 7]
 
 

@@ -124,6 +124,44 @@ def test_the_update_reuses_the_weights_buffers():
     assert not model.weights[0].value.is_deleted()
 
 
+@pytest.fixture
+def allows_tf32():
+    """Allows TensorFloat-32, and gives a function that tells whether it still is."""
+    framework = pytest.importorskip(BACKEND)
+    if BACKEND == "tensorflow":
+        yield framework.config.experimental.tensor_float_32_execution_enabled
+    elif BACKEND == "jax":
+        with framework.default_matmul_precision("tensorfloat32"):
+            yield lambda: framework.config.jax_default_matmul_precision != "highest"
+    else:
+        kinds = framework.backends.cuda.matmul, framework.backends.cudnn.conv
+        framework.set_float32_matmul_precision("high")
+        yield lambda: any(kind.fp32_precision == "tf32" for kind in kinds)
+        framework.set_float32_matmul_precision("highest")
+
+
+def test_comparisons_switch_tf32_off_and_training_does_not(allows_tf32):
+    def loss(y, y_pred):
+        seen.append(allows_tf32())
+        return keras.losses.huber(y, y_pred)
+
+    def clipper(gradients, variables):
+        seen.append(allows_tf32())
+        return gradients
+
+    seen, model = [], accumulating("model", loss=loss, steps=3)
+    fit(model, regression(12), 4)
+    # The first window's trial, and then the training.
+    assert False in seen
+    assert seen[-1]
+    seen.clear()
+    assert ga.verify(model, *regression()).exact
+    ga.register_clipper("watching")(clipper)
+    ga.testing.check_clipper("watching")
+    assert set(seen) == {False}
+    assert allows_tf32()
+
+
 def test_an_error_in_the_first_update_is_the_one_that_the_user_sees():
     def broken(gradients, variables):
         raise ZeroDivisionError("in the clipper")

@@ -181,7 +181,7 @@ def test_randomness_that_cannot_be_replayed_is_told():
     noise = framework.random.uniform if BACKEND == "tensorflow" else framework.rand
 
     def build():
-        return segmenter(layers.Lambda(lambda x: x * noise((4,)), (4,)))
+        return segmenter(layers.Lambda(lambda x: x * ops.array(noise((4,))), (4,)))
 
     model = accumulating("model", build, loss="dice", steps=3)
     with pytest.warns(ga.InexactWarning, match="SeedGenerator"):

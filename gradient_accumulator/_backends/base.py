@@ -243,6 +243,10 @@ class Backend(ABC):
         """Whether a step of Keras's own took the variable's value, and then failed."""
         return False
 
+    @abstractmethod
+    def without_tf32(self) -> contextlib.AbstractContextManager[Any]:
+        """A context in which a GPU multiplies float32 values with all their digits."""
+
     def outside_trace(self) -> contextlib.AbstractContextManager[Any]:
         """A context for creating state while a step is being traced."""
         return contextlib.nullcontext()

@@ -250,6 +250,9 @@ class _Jax(base.Backend):
             for part in parts
         ]
 
+    def without_tf32(self) -> Any:
+        return jax.default_matmul_precision("highest")
+
     def is_lost(self, variable: Variable) -> bool:
         return variable._value is None or bool(variable._value.is_deleted())
 

@@ -208,6 +208,15 @@ class _TensorFlow(base.Backend):
             for size, end in zip(sizes, np.cumsum(sizes), strict=True)
         ]
 
+    @contextlib.contextmanager
+    def without_tf32(self) -> Iterator[None]:
+        was_enabled = tf.config.experimental.tensor_float_32_execution_enabled()
+        tf.config.experimental.enable_tensor_float_32_execution(False)
+        try:
+            yield
+        finally:
+            tf.config.experimental.enable_tensor_float_32_execution(was_enabled)
+
     def outside_trace(self) -> Any:
         return tf.init_scope()
 

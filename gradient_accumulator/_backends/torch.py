@@ -3,7 +3,7 @@
 import contextlib
 import functools
 import warnings
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 import keras
@@ -155,6 +155,18 @@ class _Torch(base.Backend):
     ) -> None:
         with torch.no_grad():
             super().apply(optimizer, gradients, variables)
+
+    @contextlib.contextmanager
+    def without_tf32(self) -> Iterator[None]:
+        cuda, cudnn = torch.backends.cuda, torch.backends.cudnn
+        with contextlib.ExitStack() as stack:
+            # Older versions have no settings by operation.
+            for op in (
+                (cuda.matmul, cudnn.conv, cudnn.rnn) if hasattr(cudnn, "conv") else ()
+            ):
+                stack.callback(setattr, op, "fp32_precision", op.fp32_precision)
+                op.fp32_precision = "ieee"
+            yield
 
     def own_step(self, model: keras.Model, batch: Any, collect: base.Collector) -> Any:
         with torch.enable_grad():

@@ -26,7 +26,8 @@ def enforce(subject: str, clauses: Sequence[Callable[[Any], None]], given: Any) 
     broken = []
     for clause in clauses:
         try:
-            clause(given)
+            with backend.without_tf32():
+                clause(given)
         except AssertionError as error:
             broken.append(f"- {clause.__name__}: {error}")
         except Exception as error:

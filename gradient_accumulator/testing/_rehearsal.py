@@ -105,5 +105,9 @@ def rehearsing(
     with backend.replicas(model).scope():
         # Large enough to keep small gradients, and small enough not to overflow.
         recorder = _Recorder(256.0 if is_float16 else None)
-    with replaced(model, "optimizer", lambda _: recorder), without_randomness():
+    with (
+        replaced(model, "optimizer", lambda _: recorder),
+        without_randomness(),
+        backend.without_tf32(),
+    ):
         yield Rehearsal(model, settings, batch)

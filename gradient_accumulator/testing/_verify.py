@@ -70,8 +70,8 @@ def verify(
     """Runs the data as one window and as one large batch, and compares the two.
 
     It compares the gradients, so the optimizer plays no part, and the state that
-    layers would move. Random layers are switched off for both runs. The model, its
-    optimizer and the random state are left as they were.
+    layers would move. Random layers, and a GPU's TensorFloat-32, are switched off
+    for both runs. The model, its optimizer and the random state are left as they were.
 
     Args:
         model: A compiled model, under any strategy.

@@ -103,7 +103,8 @@ class Experiment:
 
     def _on(self, batch: Any, totals: Totals) -> _Measures:
         idle = [emptied(batch)] * (self._network.replicas.local - 1)
-        measures = self._compiled.map([batch, *idle], totals)[0]
+        with backend.without_tf32():
+            measures = self._compiled.map([batch, *idle], totals)[0]
         found: Any = optree.tree_map(
             lambda x: np.asarray(ops.convert_to_numpy(x), "float64"), measures
         )
