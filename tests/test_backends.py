@@ -10,6 +10,7 @@ import pytest
 
 import gradient_accumulator as ga
 from gradient_accumulator._backends.internals.patching import intercepted
+from gradient_accumulator._backends.internals.state import raw_values
 from tests.oracle import (
     BACKEND,
     ROOT,
@@ -17,6 +18,7 @@ from tests.oracle import (
     accumulating,
     compare,
     fit,
+    flat,
     mlp,
     only_on,
     regression,
@@ -170,6 +172,13 @@ def test_an_error_in_the_first_update_is_the_one_that_the_user_sees():
     model.compile(ga.get_accumulator("optimizer", steps=2, clipper=broken), "mse")
     with pytest.raises(ZeroDivisionError, match="in the clipper"):
         fit(model, regression(), 4)
+
+
+def test_raw_values_follow_a_stateless_scope():
+    variable = keras.Variable(1.0)
+    with keras.StatelessScope([(variable, 2.0)]):
+        inside = raw_values([variable])
+    assert flat([*inside, *raw_values([variable])]).tolist() == [2, 1]
 
 
 def test_a_patch_acts_on_its_own_thread_and_is_undone():
