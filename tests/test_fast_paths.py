@@ -25,7 +25,7 @@ SIDE = 512
 
 def wide(middle=lambda dense, x: dense(x), **options):
     inputs = keras.Input((5,))
-    dense = layers.Dense(SIDE, "tanh", name="large", **options)
+    dense = layers.Dense(SIDE, "tanh", **options)
     x = middle(dense, layers.Dense(SIDE, "tanh")(inputs))
     return keras.Model(inputs, layers.Dense(2)(x))
 

@@ -159,11 +159,10 @@ class _Torch(base.Backend):
     @contextlib.contextmanager
     def without_tf32(self) -> Iterator[None]:
         cuda, cudnn = torch.backends.cuda, torch.backends.cudnn
+        # Older versions have no settings by operation.
+        kinds = (cuda.matmul, cudnn.conv, cudnn.rnn) if hasattr(cudnn, "conv") else ()
         with contextlib.ExitStack() as stack:
-            # Older versions have no settings by operation.
-            for op in (
-                (cuda.matmul, cudnn.conv, cudnn.rnn) if hasattr(cudnn, "conv") else ()
-            ):
+            for op in kinds:
                 stack.callback(setattr, op, "fp32_precision", op.fp32_precision)
                 op.fp32_precision = "ieee"
             yield

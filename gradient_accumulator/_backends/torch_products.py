@@ -38,18 +38,17 @@ class Products:
 
         Returns their positions, and the graph edges that the pass must reach.
         """
+        if not (self._is_worthwhile and weight):
+            return set(), []
         kernels = {
             id(x): position
             for position, x in parameters.items()
-            if self._is_worthwhile and x.ndim == 2 and x.numel() >= LARGE
+            if x.ndim == 2 and x.numel() >= LARGE
         }
-        if not (kernels and weight):
-            return set(), []
         taken, edges = set(), []
         for key, uses in _uses(loss, set(kernels)).items():
             position = kernels[key]
-            kernel = parameters[position]
-            if not _can_wait(kernel, uses):
+            if not _can_wait(parameters[position], uses):
                 continue
             taken.add(position)
             for node, _ in uses:
@@ -109,7 +108,7 @@ def holding(is_worthwhile: bool) -> Iterator[None]:
 def _uses(loss: Tensor, leaves: set[int]) -> dict[int, list[tuple[Any, int]]]:
     """For each leaf's id, the graph's nodes that take it, and as which operand."""
     uses = collections.defaultdict(list)
-    todo = [loss.grad_fn] if loss.grad_fn else []
+    todo = [loss.grad_fn] if loss.grad_fn and leaves else []
     seen = set(todo)
     while todo:
         node = todo.pop()
