@@ -9,12 +9,17 @@ from keras import ops
 
 Tensor: TypeAlias = Any
 Variable: TypeAlias = Any
+Logs: TypeAlias = dict[str, Any]
 
 
 def sum_dtype(*dtypes: Any) -> str:
     """The dtype in which values of these dtypes are summed: float32 or wider."""
     names = {keras.backend.standardize_dtype(dtype) for dtype in dtypes}
     return "float64" if "float64" in names else "float32"
+
+
+def is_float(tensor: Tensor) -> bool:
+    return bool(keras.backend.is_float_dtype(tensor.dtype))
 
 
 def add_weighted(total: Tensor, value: Tensor, weight: Tensor) -> Tensor:
@@ -40,6 +45,16 @@ def means(totals: Sequence[Tensor], weight: Tensor) -> list[Tensor]:
     """Weighted sums divided by their total weight."""
     inverse = ratio(ops.ones_like(weight), weight)
     return [total * ops.cast(inverse, total.dtype) for total in totals]
+
+
+def dot(left: Sequence[Tensor | None], right: Sequence[Tensor], dtype: str) -> Tensor:
+    """The sum of all elementwise products. Its gradient for `right` is `left`."""
+    products = (
+        ops.sum(ops.cast(a, dtype) * ops.cast(b, dtype))
+        for a, b in zip(left, right, strict=True)
+        if a is not None
+    )
+    return sum(products, ops.zeros((), dtype))
 
 
 def all_finite(values: Sequence[Tensor]) -> Tensor:
@@ -72,7 +87,7 @@ def moments(values: Tensor, axis: int, mask: Tensor | None = None) -> Moments:
     else:
         size = total(ops.ones_like(values))
     mean = ratio(total(values), size)
-    # Centred first: the mean square less the squared mean cancels in float32.
+    # The mean square less the squared mean would cancel in float32, so centre first.
     variance = ratio(total(ops.square(values - ops.stop_gradient(mean))), size)
     sizes = size + ops.zeros_like(mean)
     return Moments(*(ops.reshape(row, [-1]) for row in (sizes, mean, variance)))

@@ -9,8 +9,8 @@ import keras
 import pytest
 
 import gradient_accumulator as ga
-from gradient_accumulator._backends.internals.patching import intercepted
-from gradient_accumulator._backends.internals.state import raw_values
+from gradient_accumulator._keras.patching import Hook, call_with
+from gradient_accumulator._keras.variables import raw_values
 from tests.oracle import (
     BACKEND,
     ROOT,
@@ -184,6 +184,10 @@ def test_raw_values_follow_a_stateless_scope():
 def test_a_patch_acts_on_its_own_thread_and_is_undone():
     owner = types.SimpleNamespace(name=lambda: "stock")
     stock = owner.name
-    with intercepted(owner, "name", lambda _: "ours"), ThreadPoolExecutor(1) as pool:
-        assert (owner.name(), pool.submit(owner.name).result()) == ("ours", "stock")
+    with ThreadPoolExecutor(1) as pool:
+        found = call_with(
+            [Hook(owner, "name", lambda _: "ours")],
+            lambda: (owner.name(), pool.submit(owner.name).result()),
+        )
+    assert found == ("ours", "stock")
     assert owner.name is stock

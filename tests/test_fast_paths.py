@@ -1,4 +1,4 @@
-"""The shortcuts that only large variables take: each is taken, and is exact."""
+"""Large variables, whose gradients torch frees early and jax adds row by row."""
 
 import keras
 import numpy as np
@@ -17,7 +17,6 @@ from tests.oracle import (
 )
 from tests.test_losses import SPARSE
 
-TENSORFLOW = only_on("tensorflow", because="only TensorFlow has this shortcut")
 JAX = only_on("jax", because="only jax has this shortcut")
 TORCH = only_on("torch", because="only torch has this shortcut")
 SIDE = 512
@@ -66,39 +65,10 @@ def test_a_large_kernel_is_exact(build):
         {"build": wide, "data": regression(176), "steps": 40},
         {"build": wide_tagger, "data": tokens(), "loss": SPARSE, "batch_size": 2},
     ],
-    ids=["rematerialized", "coupled", "more rows than room", "masked"],
+    ids=["rematerialized", "coupled", "many steps", "masked"],
 )
-def test_held_factors_are_exact(case):
+def test_gradients_that_are_freed_early_are_exact(case):
     compare(optimizer=gentle, **case)
-
-
-@pytest.fixture
-def products(monkeypatch):
-    """The number of rows in each product that torch makes of held factors."""
-    import torch
-
-    rows, cat = [], torch.cat
-
-    def spy(parts, *args, **options):
-        if parts[0].shape[1:] == (SIDE,):
-            rows.append(sum(map(len, parts)))
-        return cat(parts, *args, **options)
-
-    monkeypatch.setattr(torch, "cat", spy)
-    return lambda: rows[::2]
-
-
-@TORCH
-@pytest.mark.parametrize(("size", "rows"), [(8, [64, 64, 32]), (40, [])])
-def test_factors_are_held_up_to_a_quarter_of_the_kernel(products, size, rows):
-    fit(accumulating("model", wide, steps=20), regression(160), size)
-    assert products() == rows
-
-
-@TORCH
-def test_an_undivided_window_is_left_to_torch_so_that_verify_has_a_reference(products):
-    fit(accumulating("model", wide, steps=20), regression(8), 8)
-    assert not products()
 
 
 def halving(where):
@@ -160,7 +130,7 @@ def test_hooks_and_sparse_inputs_act_as_in_the_large_batch(product):
 
 
 @TORCH
-def test_factors_from_a_failed_window_are_dropped():
+def test_gradients_from_a_failed_window_are_dropped():
     class Failing(keras.Layer):
         calls = 0
 
@@ -176,31 +146,6 @@ def test_factors_from_a_failed_window_are_dropped():
     options = {"steps": 3, "micro_batch_size": "auto", "optimizer": gentle}
     model = compare(build=build, reference=lambda: build(layers.Identity), **options)
     assert model.micro_batch_size == 2
-
-
-@pytest.fixture
-def traced(monkeypatch):
-    """The operations of every graph that TensorFlow traces."""
-    import tensorflow as tf
-
-    found, operation = [], tf.Graph._add_op  # noqa: SLF001
-
-    def spy(graph, op, *args):
-        found.append(op)
-        return operation(graph, op, *args)
-
-    monkeypatch.setattr(tf.Graph, "_add_op", spy)
-    return found
-
-
-@TENSORFLOW
-@pytest.mark.parametrize(("size", "is_exchanged"), [(4, True), (65, False)])
-def test_a_large_kernel_is_not_transposed_for_a_few_rows(traced, size, is_exchanged):
-    fit(accumulating("model", wide, steps=2), regression(2 * size), size)
-    backward = [x for x in traced if x.type == "MatMul" and x.get_attr("transpose_b")]
-    transposed = [tuple(op.inputs[1].shape) for op in backward]
-    assert transposed
-    assert ((SIDE, SIDE) not in transposed) == is_exchanged
 
 
 @JAX

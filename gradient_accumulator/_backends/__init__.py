@@ -1,24 +1,18 @@
-"""Everything that depends on a framework, or on a private name of Keras."""
+"""Everything that depends on a framework, with a folder for each."""
 
 import importlib
 
 import keras
 
-from gradient_accumulator._backends.base import Backend, Compiled, Replicas
+from gradient_accumulator._backends.protocols import Backend
 
 _SUPPORTED = ("tensorflow", "jax", "torch")
+_NAME = keras.backend.backend()
 
+if _NAME not in _SUPPORTED:
+    raise ImportError(
+        f"gradient_accumulator cannot train on the Keras backend {_NAME!r}. "
+        f"Set KERAS_BACKEND to one of {_SUPPORTED}."
+    )
 
-def _load(name: str) -> Backend:
-    if name not in _SUPPORTED:
-        raise ImportError(
-            f"gradient_accumulator cannot train on the Keras backend {name!r}. "
-            f"Set KERAS_BACKEND to one of {_SUPPORTED}."
-        )
-    loaded: Backend = importlib.import_module(f"{__name__}.{name}").BACKEND
-    return loaded
-
-
-backend = _load(keras.backend.backend())
-
-__all__ = ["Compiled", "Replicas", "backend"]
+backend: Backend = importlib.import_module(f"{__name__}.{_NAME}").BACKEND

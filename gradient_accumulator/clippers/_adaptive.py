@@ -8,8 +8,8 @@ from typing import Any
 import keras
 from keras import layers, ops
 
-from gradient_accumulator._backends.internals.graph import all_layers, own_variables
 from gradient_accumulator._checks import check_number
+from gradient_accumulator._keras.graph import all_layers, own_variables
 from gradient_accumulator._kernel import Tensor, Variable
 from gradient_accumulator.clippers._contract import Clipper, register_clipper
 from gradient_accumulator.clippers._norms import limited, norm
@@ -52,6 +52,8 @@ class Adaptive(Clipper):
     Layers can't be saved as options, so a config holds what was learnt from them:
     `units` has each variable's axes, in order, and None for one that is excluded.
     """
+
+    _is_stateless = True
 
     def __init__(
         self,

@@ -7,8 +7,8 @@ from typing import Any, Self, TypeAlias
 import keras
 
 from gradient_accumulator._backends import backend
-from gradient_accumulator._backends.internals.state import state_variable
 from gradient_accumulator._checks import check_options
+from gradient_accumulator._keras.variables import state_variable
 from gradient_accumulator._kernel import Tensor, Variable
 from gradient_accumulator._registry import P, Registry
 
@@ -25,6 +25,8 @@ class Clipper:
     _options: dict[str, Any]
     _state: list[Variable]
     _built_for: list[Variable] | None
+    # True for a built-in whose `build` is known to create no variable.
+    _is_stateless = False
 
     def __new__(cls, *args: Any, **options: Any) -> Self:
         # Set up here, so that a subclass needn't call `super().__init__()`.
@@ -74,7 +76,7 @@ class Clipper:
         if self._built_for is None:
             prepare(self, variables)
         present = [i for i, gradient in enumerate(gradients) if gradient is not None]
-        given = [backend.dense(gradients[i]) for i in present]
+        given = [backend.gradients.dense(gradients[i]) for i in present]
         clipped = (
             self.clip(list(given), [variables[i] for i in present]) if given else []
         )
@@ -182,7 +184,7 @@ def prepare(clipper: Clipper, variables: Sequence[Variable]) -> None:
     """Builds the clipper for these variables, unless it already is."""
     if clipper._built_for is None or serves_others(clipper, variables):
         clipper._state = []
-        with backend.outside_trace():
+        with backend.compiling.outside_trace():
             clipper.build(list(variables))
         clipper._built_for = list(variables)
 
@@ -191,6 +193,13 @@ def serves_others(clipper: Clipper, variables: Sequence[Variable]) -> bool:
     """Whether the clipper was built for other variables than these."""
     known = clipper._built_for
     return known is not None and list(map(id, known)) != list(map(id, variables))
+
+
+def may_keep_state(clipper: Clipper) -> bool:
+    """Whether the clipper has variables, or may create some when it is built."""
+    if clipper._built_for is not None:
+        return bool(clipper._state)
+    return type(clipper).build is not Clipper.build and not clipper._is_stateless
 
 
 def attach(clipper: Clipper, model: keras.Model) -> None:

@@ -6,10 +6,10 @@ from typing import Any
 
 import keras
 
-from gradient_accumulator._backends.internals.graph import Functional, describes_graph
 from gradient_accumulator._checks import PACKAGE, check_flag, check_steps
+from gradient_accumulator._keras.graph import Functional, describes_graph
 from gradient_accumulator.clippers import get_clipper
-from gradient_accumulator.strategies.model import _twin
+from gradient_accumulator.strategies.model import _wrapped
 from gradient_accumulator.strategies.model._settings import Settings
 
 _ARGUMENTS = ("accum_steps", "mixed_precision", "use_agc", "clip_factor", "eps")
@@ -57,16 +57,18 @@ class GradientAccumulateModel(keras.Model):
         values = (steps, mixed_precision, use_agc, clip_factor, eps)
         self.__dict__.update(zip(_ARGUMENTS, values, strict=True))
         is_direct = own_class is _as_graph(GradientAccumulateModel)
-        plain = _twin.over_same_state(Functional if is_direct else own_class, self)
-        _twin.bind(self, plain, settings)
-        _become(self, _Graph if is_direct else _twin.twin_class(own_class))
+        plain = _wrapped.over_same_state(Functional if is_direct else own_class, self)
+        _wrapped.bind(self, plain, settings)
+        _become(self, _Graph if is_direct else _wrapped.wrapped_class(own_class))
 
     @property
     def accum_steps(self) -> int:
         """Batches per update."""
-        is_twin = isinstance(self, _twin.AccumulatingModel)
+        is_wrapped = isinstance(self, _wrapped.AccumulatingModel)
         return int(
-            _twin.accumulation_of(self).steps if is_twin else vars(self)["accum_steps"]
+            _wrapped.accumulation_of(self).steps
+            if is_wrapped
+            else vars(self)["accum_steps"]
         )
 
     @accum_steps.setter
@@ -79,7 +81,7 @@ class GradientAccumulateModel(keras.Model):
 
     def reinit_grad_accum(self) -> None:
         """Drops the open window. No longer needed after freezing layers."""
-        _twin.accumulation_of(self).reset("`reinit_grad_accum` was called")
+        _wrapped.accumulation_of(self).reset("`reinit_grad_accum` was called")
 
     def get_config(self) -> dict[str, Any]:
         # A subclass may have fixed some of the arguments, and can't take those.
@@ -95,7 +97,7 @@ class GradientAccumulateModel(keras.Model):
 
 
 @keras.saving.register_keras_serializable(PACKAGE, "GradientAccumulateGraph")
-class _Graph(_twin.AccumulatingModel, GradientAccumulateModel, Functional):
+class _Graph(_wrapped.AccumulatingModel, GradientAccumulateModel, Functional):
     """One made from `inputs` and `outputs`, which unwraps to a plain Keras model."""
 
     def get_config(self) -> dict[str, Any]:
@@ -120,7 +122,7 @@ def _as_graph(cls: type) -> type:
     if issubclass(cls, Functional):
         return cls
     graph = type(cls.__name__, (cls, Functional), {"__module__": cls.__module__})
-    _twin.save_as(graph, cls)
+    _wrapped.save_as(graph, cls)
     return graph
 
 

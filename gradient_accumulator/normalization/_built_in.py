@@ -5,8 +5,8 @@ from typing import Any
 import keras
 from keras.layers import BatchNormalization as BatchNorm
 
-from gradient_accumulator._backends.internals import graph
 from gradient_accumulator._checks import check_integer
+from gradient_accumulator._keras import graph
 from gradient_accumulator.normalization._contract import (
     IN_ENGINE,
     register_normalization,
@@ -32,7 +32,7 @@ def recast(layer: BatchNorm, cls: type, **changes: Any) -> keras.Layer:
 
 def _sharing(layer: keras.Layer, source: BatchNorm) -> keras.Layer:
     if source.built:
-        layer.build(graph.input_shape(source))
+        layer.build(source.get_build_config()["input_shape"])
         graph.share_variables(layer, source)
     return layer
 

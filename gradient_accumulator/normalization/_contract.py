@@ -24,7 +24,7 @@ class Normalization:
     options: dict[str, Any]
 
     @property
-    def statistics(self) -> str | None:
+    def mode(self) -> str | None:
         """How the model strategy treats batch norm in place; None if it converts."""
         return IN_ENGINE.get(self.function)
 

@@ -7,7 +7,7 @@ import keras
 from keras.layers import BatchNormalization as BatchNorm
 
 from gradient_accumulator._backends import backend
-from gradient_accumulator._backends.internals import graph, loop
+from gradient_accumulator._keras import compiled, graph
 from gradient_accumulator.normalization._built_in import recast
 from gradient_accumulator.normalization._contract import Normalization
 from gradient_accumulator.normalization._layers import (
@@ -76,7 +76,7 @@ def _replace(
 
     if not isinstance(target, keras.Model) or not reaches(target):
         return replace(target)
-    with backend.replicas(target).scope():
+    with backend.replicas.group(target).scope():
         model = replace(target)
         model.dtype_policy = target.dtype_policy
         if target.compiled:
@@ -90,5 +90,5 @@ def _compile_like(model: keras.Model, source: keras.Model) -> None:
     has_new = any(id(variable) not in known for variable in model.trainable_variables)
     if optimizer is not None and optimizer.built and has_new:
         optimizer = type(optimizer).from_config(optimizer.get_config())
-    arguments = {**loop.compile_arguments(source), "optimizer": optimizer}
+    arguments = {**compiled.arguments(source), "optimizer": optimizer}
     model.compile(**arguments, auto_scale_loss=False)

@@ -10,8 +10,8 @@ from keras.layers import BatchNormalization as BatchNorm
 
 from gradient_accumulator import _kernel
 from gradient_accumulator._backends import backend
-from gradient_accumulator._backends.internals import norms
 from gradient_accumulator._checks import PACKAGE, check_steps
+from gradient_accumulator._keras import batch_norm
 from gradient_accumulator._kernel import Tensor, Variable
 from gradient_accumulator.normalization._window import LayerWindow
 
@@ -43,7 +43,7 @@ class AccumulatingBatchNormalization(BatchNorm):
         super().build(input_shape)
         self._window = LayerWindow(self)
         self.window_state = self._window.saved
-        backend.checkpoint(self, "window", self.window_state)
+        backend.trainer.add_to_checkpoints(self, "window", self.window_state)
         _built.add(self)
 
     @property
@@ -52,15 +52,15 @@ class AccumulatingBatchNormalization(BatchNorm):
         return [*super().variables, *(self._window.variables if self._window else ())]
 
     def call(self, inputs: Tensor, training: Any = None, mask: Any = None) -> Tensor:
-        trains = training and self.trainable and not norms.is_symbolic()
-        if not trains or norms.is_watched() or self._window is None:
+        trains = training and self.trainable and not batch_norm.is_symbolic()
+        if not trains or batch_norm.is_hooked() or self._window is None:
             return super().call(inputs, training=training, mask=mask)
-        call = norms.count_call(self)
+        call = batch_norm.count_call(self)
         self._window.open(call)
         if self.steps == 1:
             return super().call(inputs, training=training, mask=mask)
         outputs, moments = normalize_by_own_moments(self, inputs, mask)
-        pooled = _kernel.pool(moments, backend.all_sum)
+        pooled = _kernel.pool(moments, backend.replicas.all_sum)
         self._window.add(call, _kernel.Moments(*map(ops.stop_gradient, pooled)))
         return outputs
 
@@ -91,8 +91,10 @@ def normalize_by_own_moments(
 ) -> tuple[Tensor, _kernel.Moments]:
     """The layer's output in training, and this replica's moments. Moves nothing."""
     local = _kernel.moments(inputs, layer.axis, mask)
-    used = _kernel.pool(local, backend.all_sum) if layer.synchronized else local
-    return norms.normalize(layer, inputs, mask, used.mean, used.variance), local
+    used = (
+        _kernel.pool(local, backend.replicas.all_sum) if layer.synchronized else local
+    )
+    return batch_norm.normalize(layer, inputs, mask, used.mean, used.variance), local
 
 
 def layers_holding(variables: Iterable[Variable]) -> list[keras.Layer]:

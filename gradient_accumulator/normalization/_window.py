@@ -7,9 +7,9 @@ from keras import ops
 
 from gradient_accumulator import _kernel
 from gradient_accumulator._backends import backend
-from gradient_accumulator._backends.internals import norms
-from gradient_accumulator._backends.internals.saving import Arrays, SavedState
-from gradient_accumulator._backends.internals.state import only_if, state_variable
+from gradient_accumulator._keras import batch_norm
+from gradient_accumulator._keras.saving import Arrays, SavedState
+from gradient_accumulator._keras.variables import only_if, state_variable
 from gradient_accumulator._kernel import Moments, Tensor
 
 # A shared layer moves its statistics once for each of its calls, so each call pools
@@ -25,7 +25,7 @@ class LayerWindow:
         channels = layer.moving_mean.shape[0]
         dtype = _kernel.sum_dtype(layer.variable_dtype, layer.compute_dtype)
         self._calls = state_variable((MAX_CALLS, 4, channels), dtype, "window")
-        rows = len(norms.statistics(layer))
+        rows = len(batch_norm.moving_statistics(layer))
         self._start = state_variable((rows, channels), dtype, "window_start")
         self.variables = [self._calls, self._start]
         self.saved = SavedState(self._export, self._restore)
@@ -33,7 +33,9 @@ class LayerWindow:
     def open(self, call: int) -> None:
         """Notes the moving statistics, if this call is the window's first."""
         if call == 0:
-            now = ops.stack([v.value for v in norms.statistics(self._layer)])
+            now = ops.stack(
+                [v.value for v in batch_norm.moving_statistics(self._layer)]
+            )
             now = ops.cast(now, self._start.dtype)
             self._start.assign(ops.where(self._seen(0) > 0, self._start.value, now))
 
@@ -52,7 +54,7 @@ class LayerWindow:
         self._calls.assign(ops.where(is_this_call, row, self._calls.value))
 
     def flush(self) -> None:
-        known = backend.concrete(self._calls[:, 0, 0])
+        known = backend.compiling.concrete(self._calls[:, 0, 0])
         for call in range(MAX_CALLS):
             if known is None or known[call]:
                 moments = Moments(*ops.unstack(self._calls[call])[1:])
@@ -63,7 +65,7 @@ class LayerWindow:
         self._calls.assign(ops.zeros(self._calls.shape, self._calls.dtype))
 
     def undo(self) -> None:
-        for row, variable in enumerate(norms.statistics(self._layer)):
+        for row, variable in enumerate(batch_norm.moving_statistics(self._layer)):
             variable.assign(ops.cast(self._start[row], variable.dtype))
 
     def _seen(self, call: int) -> Tensor:
@@ -71,7 +73,7 @@ class LayerWindow:
 
     def _advance(self, moments: Moments, is_due: Tensor) -> None:
         with only_if(ops.logical_and(is_due, _kernel.all_finite(moments))):
-            norms.advance(self._layer, moments.mean, moments.variance)
+            batch_norm.advance(self._layer, moments.mean, moments.variance)
 
     def _export(self) -> Arrays:
         return {"calls": self._calls.numpy(), "start": self._start.numpy()}

@@ -7,15 +7,15 @@ import keras
 from keras import ops
 
 from gradient_accumulator._backends import backend
-from gradient_accumulator._backends.internals import optimizers as internals
-from gradient_accumulator._backends.internals.saving import Arrays, export, restore
-from gradient_accumulator._backends.internals.state import read, state_variable
 from gradient_accumulator._checks import (
     PACKAGE,
     check_flag,
     check_integer,
     check_number,
 )
+from gradient_accumulator._keras import optimizers
+from gradient_accumulator._keras.saving import Arrays, export, restore
+from gradient_accumulator._keras.variables import read, state_variable
 from gradient_accumulator._kernel import Tensor, Variable, sum_dtype
 from gradient_accumulator.optimizers._wrapper import OptimizerWrapper, get_optimizer
 
@@ -53,7 +53,7 @@ class MovingAverage(OptimizerWrapper):
         start_step = check_integer("start_step", start_step, least=0)
         check_flag("dynamic_decay", dynamic_decay)
         optimizer = get_optimizer("optimizer", optimizer)
-        for inner in internals.stack(optimizer):
+        for inner in optimizers.stack(optimizer):
             if inner.use_ema or isinstance(inner, MovingAverage):
                 raise ValueError(
                     "`optimizer` already averages the weights. Received: "
@@ -75,8 +75,8 @@ class MovingAverage(OptimizerWrapper):
         ]
         counter = state_variable((), self.iterations.dtype, "averaged_at")
         self.__dict__.update(_averages=averages, _averaged_at=counter)
-        internals.show_averages(self, averages)
-        internals.show_averages(self.inner_optimizer, averages)
+        optimizers.show_averages(self, averages)
+        optimizers.show_averages(self.inner_optimizer, averages)
 
     def _state(self) -> list[Variable]:
         return [self._averaged_at, *self._averages]
@@ -91,11 +91,13 @@ class MovingAverage(OptimizerWrapper):
         self, grads: list[Tensor], variables: list[Variable], **rest: Any
     ) -> None:
         # Weights may have been loaded since `build`.
-        backend.cond(ops.equal(self._averaged_at, 0), self._start, lambda: None)
+        backend.compiling.cond(
+            ops.equal(self._averaged_at, 0), self._start, lambda: None
+        )
         if rest:
             self.inner_optimizer.apply(grads, variables, **rest)
         else:
-            backend.apply(self.inner_optimizer, grads, variables)
+            backend.gradients.apply(self.inner_optimizer, grads, variables)
         if not self._is_told:
             self._average()
 
@@ -105,7 +107,7 @@ class MovingAverage(OptimizerWrapper):
                 "`MovingAverage` has no averages before it is built. Train first, "
                 "or call `optimizer.build(model.trainable_variables)`."
             )
-        return zip(internals.built_variables(self), self._averages, strict=True)
+        return zip(optimizers.built_variables(self), self._averages, strict=True)
 
     def _start(self) -> None:
         for variable, average in self._pairs():

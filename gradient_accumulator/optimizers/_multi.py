@@ -7,9 +7,9 @@ from typing import Any, Self
 import keras
 
 from gradient_accumulator._backends import backend
-from gradient_accumulator._backends.internals import optimizers as internals
-from gradient_accumulator._backends.internals.saving import portable
 from gradient_accumulator._checks import PACKAGE
+from gradient_accumulator._keras import frames, optimizers
+from gradient_accumulator._keras.saving import portable
 from gradient_accumulator._kernel import Tensor, Variable
 from gradient_accumulator.optimizers._wrapper import OptimizerWrapper, get_optimizer
 
@@ -126,19 +126,23 @@ class MultiOptimizer(OptimizerWrapper):
     def _apply(
         self, grads: list[Tensor], variables: list[Variable], **rest: Any
     ) -> None:
-        given = dict(zip(internals.positions(self, variables), grads, strict=True))
-        trained = internals.built_variables(self.inner_optimizer)
-        aligned = [given.get(index) for index in internals.positions(self, trained)]
-        backend.apply(self.inner_optimizer, aligned, trained, **rest)
+        given = dict(
+            zip(backend.gradients.positions(self, variables), grads, strict=True)
+        )
+        trained = optimizers.built_variables(self.inner_optimizer)
+        aligned = [
+            given.get(index) for index in backend.gradients.positions(self, trained)
+        ]
+        backend.gradients.apply(self.inner_optimizer, aligned, trained, **rest)
 
     def get_config(self) -> dict[str, Any]:
         groups = self._groups
         if groups.saved is not None:
             indices = groups.saved
         elif self.built:
-            indices = groups.indices(internals.built_variables(self))
-        elif model := internals.calling_method("get_compile_config").get("self"):
-            indices = groups.indices(model.trainable_variables)
+            indices = groups.indices(optimizers.built_variables(self))
+        elif call := next(frames.running("get_compile_config"), None):
+            indices = groups.indices(call.get("self").trainable_variables)
         else:
             raise ValueError(
                 "A `MultiOptimizer` has no config before it knows the variables. "
@@ -197,7 +201,7 @@ def _group(pair: Any) -> tuple[keras.Optimizer, list[keras.Layer]]:
 
 def _member(name: str, identifier: Any) -> keras.Optimizer:
     optimizer = get_optimizer(name, identifier)
-    is_wrapper = len(list(internals.stack(optimizer))) > 1
+    is_wrapper = len(list(optimizers.stack(optimizer))) > 1
     if is_wrapper or optimizer.loss_scale_factor is not None:
         raise ValueError(
             f"`{name}` must be a plain optimizer, with no loss scaling. Received: "

@@ -6,11 +6,15 @@ from typing import Any, Self
 import keras
 
 from gradient_accumulator._backends import backend
-from gradient_accumulator._backends.internals import optimizers as internals
-from gradient_accumulator._backends.internals.optimizers import LossScaleOptimizer
-from gradient_accumulator._backends.internals.patching import intercepted
-from gradient_accumulator._backends.internals.saving import Arrays, SavedState, portable
 from gradient_accumulator._checks import refuse_keras_2
+from gradient_accumulator._keras import optimizers
+from gradient_accumulator._keras.loss_scaling import (
+    ScaledInside,
+    check_compile_asks,
+    loss_scaler,
+    scaler_around,
+)
+from gradient_accumulator._keras.saving import Arrays, SavedState, portable
 from gradient_accumulator._kernel import Tensor, Variable
 
 
@@ -51,12 +55,8 @@ class _Setting:
             setattr(self._holder(wrapper), self._name, value)
 
 
-class OptimizerWrapper(LossScaleOptimizer):
+class OptimizerWrapper(ScaledInside):
     """Forwards to an inner optimizer, and keeps loss scaling on the inside.
-
-    Scaling around an accumulator would drop single micro-batches on overflow and
-    shift every later window. `compile` puts it around anything that isn't a
-    `LossScaleOptimizer`, so a wrapper is one by type, and holds the real one.
 
     Subclasses define `_apply`, and may add state with the other hooks.
     """
@@ -75,9 +75,10 @@ class OptimizerWrapper(LossScaleOptimizer):
     def __init__(self, inner_optimizer: keras.Optimizer, name: str | None) -> None:
         keras.Optimizer.__init__(self, learning_rate=_no_rate, name=name)
         self.inner_optimizer = inner_optimizer
+        self._replicas = backend.replicas.group()
         self._unclaimed_state: Arrays | None = None
         self.wrapper_state = SavedState(self._export_state, self._restore_state)
-        backend.checkpoint(self, "state", self.wrapper_state)
+        backend.trainer.add_to_checkpoints(self, "state", self.wrapper_state)
 
     def _apply(
         self, grads: list[Tensor], variables: list[Variable], **rest: Any
@@ -110,21 +111,25 @@ class OptimizerWrapper(LossScaleOptimizer):
         if self.built:
             return
         variables = list(var_list)
-        with backend.outside_trace(), backend.replicas(self).scope():
+        if scaler_around(self):
+            self._check_may_be_scaled()
+        if not loss_scaler(self):
+            check_compile_asks()
+        with backend.compiling.outside_trace(), self._replicas.scope():
             trained = self._inner_variables(variables)
             if not self.inner_optimizer.built:
                 self.inner_optimizer.build(trained)
-            internals.positions(self.inner_optimizer, trained)
+            backend.gradients.positions(self.inner_optimizer, trained)
             self._build(variables)
-            internals.mark_built(self, variables)
-            internals.show_through(self.inner_optimizer)
+            optimizers.mark_built(self, variables)
+            optimizers.show_through(self.inner_optimizer)
             for index, member in enumerate(getattr(self, "optimizers", ())):
                 # Keras's `MultiOptimizer` leaves these out of a `tf.train.Checkpoint`.
                 setattr(self, f"_member_{index}", member)
             if self._unclaimed_state is not None:
                 self._restore_state(dict(self._unclaimed_state))
 
-    @backend.verbatim
+    @backend.compiling.verbatim
     def apply(
         self,
         grads: Sequence[Tensor],
@@ -140,7 +145,7 @@ class OptimizerWrapper(LossScaleOptimizer):
                 "Pass the variables with the gradients, or call `build` first."
             )
         if trainable_variables is None:
-            trainable_variables = internals.built_variables(self)
+            trainable_variables = optimizers.built_variables(self)
         variables = list(trainable_variables)
         if len(grads) != len(variables):
             raise ValueError(
@@ -150,7 +155,7 @@ class OptimizerWrapper(LossScaleOptimizer):
         self.build(variables)
         self._apply(grads, variables, **rest)
 
-    @backend.verbatim
+    @backend.compiling.verbatim
     def apply_gradients(self, grads_and_vars: Iterable[Any], **rest: Any) -> Variable:
         """Like ``apply``, for pairs of a gradient and a variable."""
         pairs = list(grads_and_vars)
@@ -165,10 +170,8 @@ class OptimizerWrapper(LossScaleOptimizer):
         **rest: Any,
     ) -> Any:
         """Like ``apply``, with state in and state out, for jax."""
-        with intercepted(self, "apply", lambda apply, grads: apply(grads, **rest)):
-            return keras.Optimizer.stateless_apply(
-                self, optimizer_variables, grads, trainable_variables
-            )
+        state = optimizer_variables, grads, trainable_variables
+        return optimizers.stateless_apply(self, *state, **rest)
 
     def scale_loss(self, loss: Tensor) -> Tensor:
         """Scales a loss as the inner optimizer expects."""
@@ -178,7 +181,7 @@ class OptimizerWrapper(LossScaleOptimizer):
         self, var_list: Any = None, var_names: Any = None
     ) -> None:
         """Tells every optimizer inside which variables not to decay."""
-        for inner in internals.stack(self):
+        for inner in optimizers.stack(self):
             if not isinstance(inner, OptimizerWrapper):
                 inner.exclude_from_weight_decay(var_list, var_names)
 
@@ -228,10 +231,10 @@ class OptimizerWrapper(LossScaleOptimizer):
         if "inner_optimizer" not in vars(self):
             return
         # A `LossScaleOptimizer` sets this on the optimizer that it is given.
-        outer = internals.wrapping_optimizer(self)
+        outer = scaler_around(self)
         if outer is not None:
             self._check_may_be_scaled()
-            internals.show_through(outer)
+            optimizers.show_through(outer)
         self.inner_optimizer.loss_scale_factor = factor
 
     def __setattr__(self, name: str, value: Any) -> None:
@@ -243,9 +246,9 @@ class OptimizerWrapper(LossScaleOptimizer):
 
     def _check_may_be_scaled(self) -> None:
         accumulates = any(
-            getattr(o, "accumulates", False) for o in internals.stack(self)
+            getattr(o, "accumulates", False) for o in optimizers.stack(self)
         )
-        if accumulates or internals.loss_scaler(self):
+        if accumulates or loss_scaler(self):
             raise ValueError(
                 f"A `LossScaleOptimizer` cannot go around `{type(self).__name__}`: it "
                 "would scale twice, or drop single micro-batches on overflow. Put it "
@@ -253,28 +256,23 @@ class OptimizerWrapper(LossScaleOptimizer):
                 "Under mixed_float16, `compile` does so for you."
             )
 
-    def __bool__(self) -> bool:
-        # The only thing that `compile` asks of an optimizer it wants to scale.
-        if internals.compile_wants_loss_scaling(self):
-            self._add_loss_scaling()
-        return True
-
     def _add_loss_scaling(self) -> None:
-        if internals.loss_scaler(self):
+        if loss_scaler(self):
             return
         if isinstance(self.inner_optimizer, OptimizerWrapper):
             self.inner_optimizer._add_loss_scaling()  # noqa: SLF001
             return
         inner = self.inner_optimizer
-        self.inner_optimizer = LossScaleOptimizer(inner, name="loss_scale_optimizer")
+        self.inner_optimizer = keras.optimizers.LossScaleOptimizer(
+            inner, name="loss_scale_optimizer"
+        )
         if inner.built:
-            with intercepted(inner, "build", lambda *_: None):
-                self.inner_optimizer.build(internals.built_variables(inner))
-        internals.show_through(self.inner_optimizer)
+            optimizers.build_around(self.inner_optimizer, inner)
+        optimizers.show_through(self.inner_optimizer)
 
     def __getattr__(self, name: str) -> Any:
         if not name.startswith("_") and "inner_optimizer" in vars(self):
-            for inner in internals.stack(self.inner_optimizer):
+            for inner in optimizers.stack(self.inner_optimizer):
                 if name != "inner_optimizer" and hasattr(inner, name):
                     return getattr(inner, name)
         raise AttributeError(f"`{type(self).__name__}` has no attribute `{name}`.")

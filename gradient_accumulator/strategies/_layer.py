@@ -5,8 +5,8 @@ from typing import Any
 import keras
 from keras.layers import BatchNormalization as BatchNorm
 
-from gradient_accumulator._backends.internals.graph import all_layers
 from gradient_accumulator._checks import check_steps
+from gradient_accumulator._keras.graph import all_layers
 from gradient_accumulator.normalization import (
     NormalizationLike,
     convert,
@@ -21,7 +21,7 @@ def layer_strategy(
 ) -> keras.Layer:
     steps = check_steps(steps)
     chosen = get_normalization(normalization)
-    if chosen.statistics == "exact_batch":
+    if chosen.mode == "exact_batch":
         raise ValueError(
             "The normalization 'exact_batch' sweeps a window many times, so it needs "
             'the model strategy: `get_accumulator("model", model, steps=..., '

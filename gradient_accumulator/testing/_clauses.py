@@ -10,15 +10,12 @@ import numpy as np
 from keras import ops
 
 from gradient_accumulator._backends import backend
+from gradient_accumulator._backends.protocols import Function, Mode
 from gradient_accumulator._kernel import Tensor, Variable
 
 Array = np.ndarray[Any, Any]
 
-MODES: dict[str, dict[str, bool]] = {
-    "eager": {"run_eagerly": True},
-    "graph": {"jit_compile": False},
-    "XLA": {"jit_compile": True},
-}
+MODES: tuple[Mode, ...] = ("eager", "graph", "XLA")
 
 
 def enforce(subject: str, clauses: Sequence[Callable[[Any], None]], given: Any) -> None:
@@ -26,7 +23,7 @@ def enforce(subject: str, clauses: Sequence[Callable[[Any], None]], given: Any) 
     broken = []
     for clause in clauses:
         try:
-            with backend.without_tf32():
+            with backend.compiling.without_tf32():
                 clause(given)
         except AssertionError as error:
             broken.append(f"- {clause.__name__}: {error}")
@@ -62,13 +59,12 @@ def draw(shape: Sequence[int], seed: int, scale: float = 1.0) -> Array:
 
 
 def in_mode(
-    mode: str, function: Callable[[Any], Any], state: Sequence[Variable]
+    mode: Mode, function: Callable[[Any], Any], state: Sequence[Variable]
 ) -> Callable[[Any], Any]:
     """`function`, run as a model compiled in this mode would run it."""
-    model = keras.Sequential()
-    model.compile(**MODES[mode])
-    compiled = backend.compiled(function, model, lambda: state)
-    return lambda argument: compiled.map([argument])[0]
+    described = Function(function, mode, backend.replicas.group(), state)
+    compiled = backend.compiling.compile(described)
+    return lambda argument: compiled([argument])[0]
 
 
 def reloaded(model: keras.Model) -> keras.Model:

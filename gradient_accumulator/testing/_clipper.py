@@ -9,6 +9,7 @@ import keras
 import numpy as np
 from keras import ops
 
+from gradient_accumulator._backends.protocols import Mode
 from gradient_accumulator._kernel import Tensor, Variable
 from gradient_accumulator.clippers import Clipper, ClipperLike, get_clipper
 from gradient_accumulator.clippers._contract import prepare
@@ -97,7 +98,7 @@ def finite_on_zeros(make: Make) -> None:
         )
 
 
-def _history(clipper: Clipper, mode: str) -> list[Array]:
+def _history(clipper: Clipper, mode: Mode) -> list[Array]:
     clipper, variables = _built(clipper)
     call = in_mode(
         mode, lambda g: clipper(g, variables), [*variables, *clipper.variables]

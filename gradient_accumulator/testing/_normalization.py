@@ -6,6 +6,7 @@ import keras
 import numpy as np
 from keras import ops
 
+from gradient_accumulator._backends.protocols import Mode
 from gradient_accumulator.normalization import (
     Normalization,
     NormalizationLike,
@@ -95,7 +96,7 @@ def independent_at_inference(normalization: Normalization) -> None:
     require(agree([together[:1]], [alone]), "a prediction depends on the other samples")
 
 
-def _history(normalization: Normalization, mode: str) -> list[Array]:
+def _history(normalization: Normalization, mode: Mode) -> list[Array]:
     layer = _converted(normalization)
     call = in_mode(mode, lambda x: layer(x, training=True), layer.variables)
     outputs = [call(ops.convert_to_tensor(draw(_IMAGES, seed))) for seed in range(3)]

@@ -7,8 +7,8 @@ from typing import Any
 import keras
 import numpy as np
 
-from gradient_accumulator._backends.internals.graph import all_layers
 from gradient_accumulator._checks import InexactWarning, check_choice
+from gradient_accumulator._keras.graph import all_layers
 from gradient_accumulator.strategies import get_accumulator, unwrap
 from gradient_accumulator.strategies._contract import registry
 from gradient_accumulator.testing._clauses import (

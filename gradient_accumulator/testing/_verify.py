@@ -9,24 +9,25 @@ import numpy as np
 import optree
 from keras import ops
 
-from gradient_accumulator._backends.internals import graph
-from gradient_accumulator._backends.internals import optimizers as internals
+from gradient_accumulator._backends import backend
 from gradient_accumulator._checks import check_integer, refuse_keras_2
+from gradient_accumulator._engine import causes
+from gradient_accumulator._engine.comparison import compare_parts
+from gradient_accumulator._engine.objectives import Objective
+from gradient_accumulator._engine.trial import known_causes
+from gradient_accumulator._engine.window import Window, cut, size_of
+from gradient_accumulator._keras import graph, optimizers, random
+from gradient_accumulator._keras.patching import call_with
 from gradient_accumulator.normalization import AccumulatingBatchNormalization
-from gradient_accumulator.strategies import _causes
-from gradient_accumulator.strategies.model._diagnosis import known_causes
-from gradient_accumulator.strategies.model._experiment import Experiment
-from gradient_accumulator.strategies.model._network import Network
 from gradient_accumulator.strategies.model._settings import Settings
-from gradient_accumulator.strategies.model._twin import (
+from gradient_accumulator.strategies.model._wrapped import (
     AccumulatingModel,
     accumulation_of,
 )
-from gradient_accumulator.strategies.model._window import cut, size_of
-from gradient_accumulator.testing._rehearsal import Outcome, Rehearsal, rehearsing
+from gradient_accumulator.testing._measuring import Measurement, Meter
 
 _EXACT = 1e-5
-# Eight roundings in each half-precision type.
+# In half precision, the limit is eight times the gap between numbers near 1.
 _HALF_PRECISION = {"float16": 2.0**-7, "bfloat16": 2.0**-4}
 
 
@@ -48,7 +49,7 @@ class Report:
 
 
 @dataclasses.dataclass(frozen=True)
-class _Plan:
+class _Strategy:
     """How the model's strategy trains a window."""
 
     model: keras.Model
@@ -86,35 +87,37 @@ def verify(
         is their relative distance, and ``causes`` lists what is at fault, each
         with its remedy.
     """
-    plan = _plan(model)
+    strategy = _strategy_of(model)
     whole = _batch(x, y, sample_weight)
     count = size_of(whole)
     if batch_size is None:
-        batch_size = math.ceil(count / plan.steps)
+        batch_size = math.ceil(count / strategy.steps)
     size = check_integer("batch_size", batch_size)
     batches = cut(whole, [min(size, count - start) for start in range(0, count, size)])
-    with rehearsing(plan.model, plan.settings, whole) as rehearsal:
-        large = rehearsal.run([whole])
-        error = _window(rehearsal, plan, batches).distance(large)
-        if error <= _EXACT:
-            return Report(True, error, [])
-        if rehearsal.run([whole]).distance(large) > _tolerance(model, 0):
-            return Report(False, error, [_causes.unreplayable()])
-        # The same batch in reverse shows how much of the distance is only rounding.
-        backward = optree.tree_map(
-            lambda a: ops.flip(a, 0) if len(a.shape) else a, whole
-        )
-        tolerance = _tolerance(model, rehearsal.run([backward]).distance(large))
-        if error <= tolerance:
-            return Report(True, error, [])
-        parts = rehearsal.window(batches, plan.size).micro_batches
-        parts = [part for part in parts if size_of(part)]
-        return Report(
-            False, error, _explain(rehearsal.network, plan, parts, tolerance, error)
-        )
+    with backend.compiling.without_tf32():
+        return call_with(random.no_randomness(), _compare, strategy, whole, batches)
 
 
-def _plan(model: Any) -> _Plan:
+def _compare(strategy: _Strategy, whole: Any, batches: list[Any]) -> Report:
+    meter = Meter(strategy.model, strategy.settings, whole)
+    large = meter.measure([whole])
+    error = _window(meter, strategy, batches).distance(large)
+    if error <= _EXACT:
+        return Report(True, error, [])
+    if meter.measure([whole]).distance(large) > _tolerance(strategy.model, 0):
+        return Report(False, error, [causes.unreplayable()])
+    # The same batch in reverse shows how much of the distance is only rounding.
+    backward = optree.tree_map(lambda a: ops.flip(a, 0) if len(a.shape) else a, whole)
+    tolerance = _tolerance(strategy.model, meter.measure([backward]).distance(large))
+    if error <= tolerance:
+        return Report(True, error, [])
+    objective = meter.engine.objective
+    window = Window(batches, strategy.size, objective.step.replicas)
+    parts = [part for part in window.micro_batches if size_of(part)]
+    return Report(False, error, _explain(objective, strategy, parts, tolerance, error))
+
+
+def _strategy_of(model: Any) -> _Strategy:
     refuse_keras_2("model", model)
     if not isinstance(model, keras.Model):
         raise TypeError(f"`model` must be a Keras model. Received: model={model!r}.")
@@ -126,18 +129,20 @@ def _plan(model: Any) -> _Plan:
             normalization=known.settings.normalization,
             coupled_loss=known.settings.coupled_loss,
         )
-        return _Plan(known.model, known.steps, settings, known.micro_batch_size)
+        return _Strategy(known.model, known.steps, settings, known.micro_batch_size)
     plain = Settings(coupled_loss=False)
-    for optimizer in internals.stack(model.optimizer):
+    for optimizer in optimizers.stack(model.optimizer):
         if getattr(optimizer, "accumulates", False):
-            return _Plan(model, optimizer.steps, plain, reduction=optimizer.reduction)
+            return _Strategy(
+                model, optimizer.steps, plain, reduction=optimizer.reduction
+            )
         if optimizer.gradient_accumulation_steps:
-            return _Plan(
+            return _Strategy(
                 model, optimizer.gradient_accumulation_steps, plain, reduction="mean"
             )
     for layer in graph.all_layers(model):
         if isinstance(layer, AccumulatingBatchNormalization):
-            return _Plan(model, layer.steps, plain, reduction="mean")
+            return _Strategy(model, layer.steps, plain, reduction="mean")
     raise ValueError(
         f"`model` doesn't accumulate. Received: model={model!r}. Pass the result of "
         "`get_accumulator`, or a model that is compiled with it."
@@ -165,52 +170,58 @@ def _batch(x: Any, y: Any, sample_weight: Any) -> Any:
     return batch
 
 
-def _window(rehearsal: Rehearsal, plan: _Plan, batches: list[Any]) -> Outcome:
-    if plan.reduction is None:
-        return rehearsal.run(batches, plan.size)
-    total = sum(rehearsal.run([batch]).gradient for batch in batches)
-    return Outcome(
-        total if plan.reduction == "sum" else total / len(batches), None, None
-    )
+def _window(meter: Meter, strategy: _Strategy, batches: list[Any]) -> Measurement:
+    if strategy.reduction is None:
+        return meter.measure(batches, strategy.size)
+    total = sum(meter.measure([batch]).gradient for batch in batches)
+    return Measurement(total if strategy.reduction == "sum" else total / len(batches))
 
 
 def _tolerance(model: keras.Model, rounding: float) -> float:
     dtypes = {layer.compute_dtype for layer in graph.all_layers(model)}
     halves = [limit for dtype, limit in _HALF_PRECISION.items() if dtype in dtypes]
+    # Measured rounding is one draw, so it gets a margin. The cap keeps a model whose
+    # result depends on the order of its samples from passing that off as rounding.
     return max(_EXACT, min(4 * rounding, 1e-3), *halves)
 
 
 def _explain(
-    network: Network, plan: _Plan, parts: list[Any], tolerance: float, error: float
+    objective: Objective,
+    strategy: _Strategy,
+    parts: list[Any],
+    tolerance: float,
+    error: float,
 ) -> list[str]:
     if not math.isfinite(error):
         return [
             "The gradient isn't finite, so nothing can be compared. Check the data."
         ]
-    findings = Experiment(network, tolerance, by_layer=True).run(parts)
-    causes = [*known_causes(network), *findings.causes]
-    if plan.reduction is not None:
-        causes += _weighting_causes(network, plan.reduction, parts, findings.summing)
+    findings = compare_parts(objective, parts, tolerance, by_layer=True)
+    found = [*known_causes(objective), *findings.causes]
+    if strategy.reduction is not None:
+        found += _weighting_causes(
+            objective, strategy.reduction, parts, findings.is_summed
+        )
     fallback = (
         "No layer or loss was found at fault. If a loss compares samples, pass "
         "`coupled_loss=True`; if the model is badly conditioned, try it in float64."
     )
-    return list(dict.fromkeys(causes)) or [fallback]
+    return list(dict.fromkeys(found)) or [fallback]
 
 
 def _weighting_causes(
-    network: Network, reduction: str, parts: list[Any], summing: list[bool]
+    objective: Objective, reduction: str, parts: list[Any], is_summed: list[bool]
 ) -> list[str]:
-    terms, causes = network.survey.terms, []
-    for term in terms:
-        if term.sums != (reduction == "sum"):
-            causes.append(_causes.other_reduction(term.loss, term.sums))
-        elif term.is_weighted and not term.sums:
-            causes.append(_causes.own_counts(term.loss))
+    found = []
+    for term in objective.calls.terms:
+        if term.is_sum != (reduction == "sum"):
+            found.append(causes.other_reduction(term.loss, term.is_sum))
+        elif term.is_weighted and not term.is_sum:
+            found.append(causes.own_counts(term.loss))
     if reduction == "mean" and len(set(map(size_of, parts))) > 1:
-        causes.append(_causes.unequal_sizes())
-    for layer, sums in zip(network.survey.adding_layers, summing, strict=True):
+        found.append(causes.unequal_sizes())
+    for layer, sums in zip(objective.calls.add_loss_layers, is_summed, strict=True):
         if sums != (reduction == "sum"):
             how = f"the `add_loss` of {layer.name!r} needs another"
-            causes.append(_causes.unequal_micro_batches(how))
-    return causes
+            found.append(causes.unequal_micro_batches(how))
+    return found

@@ -1,6 +1,6 @@
 """The model strategy."""
 
-from typing import Any
+from typing import Any, Literal
 
 import keras
 
@@ -8,7 +8,7 @@ from gradient_accumulator.clippers import ClipperLike
 from gradient_accumulator.normalization import NormalizationLike
 from gradient_accumulator.strategies._contract import register_strategy
 from gradient_accumulator.strategies.model._settings import Settings
-from gradient_accumulator.strategies.model._twin import accumulate
+from gradient_accumulator.strategies.model._wrapped import accumulate
 
 
 @register_strategy("model")
@@ -19,7 +19,7 @@ def model_strategy(
     micro_batch_size: int | str | None = None,
     clipper: ClipperLike | None = None,
     normalization: NormalizationLike | None = None,
-    coupled_loss: bool | str = "auto",
+    coupled_loss: bool | Literal["auto"] = "auto",
     skip_nonfinite: bool = False,
 ) -> keras.Model:
     if not isinstance(target, keras.Model):

@@ -1,38 +1,48 @@
 """One wrapped model's training: which batches make a window, and at what size."""
 
-import contextlib
+import math
 import warnings
-from collections.abc import Iterator
-from typing import Any
+from typing import Any, Literal, NamedTuple
 
 import keras
 import optree
 
 from gradient_accumulator._backends import backend
-from gradient_accumulator._backends.internals import loop, losses
-from gradient_accumulator._backends.internals.loop import Batches, Logs
-from gradient_accumulator._backends.internals.saving import Arrays, SavedState
 from gradient_accumulator._checks import Warner
+from gradient_accumulator._engine.window import Window
+from gradient_accumulator._keras import compiled, loop
+from gradient_accumulator._keras.saving import Arrays, SavedState
+from gradient_accumulator._kernel import Logs
 from gradient_accumulator.clippers import Clipper
 from gradient_accumulator.clippers._contract import attach
-from gradient_accumulator.strategies._update import refuse_accumulating
-from gradient_accumulator.strategies.model._engine import Engine, Role
+from gradient_accumulator.strategies._contract import refuse_accumulating
+from gradient_accumulator.strategies.model._runner import Runner
 from gradient_accumulator.strategies.model._settings import Settings
-from gradient_accumulator.strategies.model._window import Window
+from gradient_accumulator.strategies.model._step import ModelStep
+
+# `Runner` explains the preview.
+Task = Literal["train", "test", "preview"]
 
 
-class _Setup:
-    """What an engine was made for. It keeps the objects, so no id can be reused."""
+class _Setup(NamedTuple):
+    """What the runners were made for."""
 
-    def __init__(self, model: keras.Model) -> None:
-        self.compilation = loop.compilation(model)
-        self._objects = [self.compilation, model.optimizer, *model.trainable_variables]
-        self.key = ([*map(id, self._objects)], model.run_eagerly, model.jit_compile)
+    loss_tracker: keras.Metric
+    # These are kept alive, so that no other object can take an id that is in `key`.
+    objects: list[Any]
+    key: Any
+
+    @classmethod
+    def of(cls, model: keras.Model) -> "_Setup":
+        tracker = compiled.loss_tracker(model)
+        objects = [tracker, model.optimizer, *model.trainable_variables]
+        key = [*map(id, objects)], model.run_eagerly, model.jit_compile
+        return cls(tracker, objects, key)
 
 
 class Accumulation:
     def __init__(self, model: keras.Model, settings: Settings) -> None:
-        self._replicas = backend.replicas(model)
+        self._replicas = backend.replicas.group(model)
         if settings.finds_size and self._replicas.workers > 1:
             raise ValueError(
                 '`micro_batch_size="auto"` is not supported on several workers, as one '
@@ -42,14 +52,14 @@ class Accumulation:
         self.settings = settings
         self.micro_batch_size = settings.size
         self.functions: dict[str, Any] = {}
-        self._engines: dict[Role, tuple[Any, Engine]] = {}
+        # For each task, the structure of its batches and its runner.
+        self._runners: dict[Task, tuple[Any, Runner]] = {}
         self._setup: _Setup | None = None
         # The batches that `train_on_batch` has given towards the next window.
         self._held: list[Any] = []
-        self._fit_is_starting = False
-        self._validation_steps = self._test_steps = 1
         self._warn = Warner()
-        self._saved = SavedState(self._export, self._restore)
+        self.saved = SavedState(self._export, self._restore)
+        self.checkpointed = backend.trainer.checkpointed(self.saved)
         if self.clipper is not None:
             attach(self.clipper, model)
 
@@ -65,87 +75,66 @@ class Accumulation:
     def skipped_windows(self) -> int:
         return self.settings.updater.skipped_windows
 
+    @property
+    def has_state(self) -> bool:
+        """Whether there is anything to save, or to warn of when saving."""
+        return self.settings.updater.may_keep_state or bool(self._held)
+
     def refresh(self, force: bool, for_training: bool) -> None:
         """Forgets what was compiled, if the model has changed since."""
         model = self.model
         if for_training and model.optimizer is not None:
             refuse_accumulating("optimizer", model.optimizer)
-            self._build_update()
-        known, self._setup = self._setup, _Setup(model)
-        if known is not None and known.compilation is not self._setup.compilation:
+            # A callback might otherwise build it first, outside the replicas' scope.
+            if self._replicas.total > 1 and model.built and not model.optimizer.built:
+                with self._replicas.scope():
+                    model.optimizer.build(model.trainable_variables)
+        known, self._setup = self._setup, _Setup.of(model)
+        if known is not None and known.loss_tracker is not self._setup.loss_tracker:
             self._drop_held("The model was compiled again")
         if force or known is None or known.key != self._setup.key:
-            self._engines.clear()
+            self._runners.clear()
             self.functions.clear()
 
     def reset(self, event: str) -> None:
         self._drop_held(event)
-        self._engines.clear()
+        self._runners.clear()
 
-    def _build_update(self) -> None:
-        # Ahead of the callbacks, which would build it outside the replicas' scope.
-        model = self.model
-        if self._replicas.total > 1 and model.built and not model.optimizer.built:
-            with self._replicas.scope():
-                model.optimizer.build(model.trainable_variables)
-
-    @contextlib.contextmanager
-    def fitting(self, validation_batch_size: int | None) -> Iterator[None]:
-        # Ahead of `fit`, which on jax and torch starts by building the optimizer.
+    def before_fit(self) -> None:
+        # This can't wait, as on jax and torch `fit` starts by building the optimizer.
         refuse_accumulating("optimizer", self.model.optimizer)
         if self._held:
             self.refresh(force=False, for_training=True)
             self._flush_held()
-        self._fit_is_starting = True
-        # The large-batch run would validate in batches of a whole window, too.
-        self._validation_steps = 1 if validation_batch_size else self.steps
-        try:
-            yield
-        finally:
-            self._fit_is_starting = False
 
-    def batches_per_step(self, is_validation: bool) -> int | None:
-        is_training, self._fit_is_starting = self._fit_is_starting, False
-        if not is_training and losses.overrides(self.model, "test_step"):
-            return None
-        steps = self.steps if is_training else self._steps_of_test(is_validation)
-        return int(steps * self.model.steps_per_execution)
-
-    def _steps_of_test(self, is_validation: bool) -> int:
-        self._test_steps = self._validation_steps if is_validation else 1
-        return self._test_steps
-
-    def train(self, data: Any) -> Logs:
-        if not isinstance(data, Batches):
-            return self._hold(data)
-        logs = self._run_all(Role.TRAIN, data, self.steps)
+    def train_window(self, batches: list[Any]) -> Logs:
+        logs = self._run("train", batches)
         if self.settings.updater.skip_nonfinite:
             logs["skipped_windows"] = self.skipped_windows
         return logs
 
-    def test(self, data: Any) -> Logs:
-        if isinstance(data, Batches):
-            return self._run_all(Role.TEST, data, self._test_steps)
-        return self._run(Role.TEST, [data])
+    def test_window(self, batches: list[Any]) -> Logs:
+        return self._run("test", batches)
 
-    def _run_all(self, role: Role, batches: Batches, steps: int) -> Logs:
-        starts = range(0, len(batches), steps)
-        return [self._run(role, batches[i : i + steps]) for i in starts][-1]
+    def test_batch(self, batch: Any) -> Logs:
+        return self._run("test", [batch])
 
-    def _hold(self, batch: Any) -> Logs:
+    def train_batch(self, batch: Any) -> Logs:
+        """Holds the batch back, unless it completes a window."""
+        batch = backend.buffers.to_tensors(batch)
         if self._held and _structure(batch) != _structure(self._held[0]):
             raise ValueError(
                 "The batches of one window must have the same structure. Received: "
                 f"{_structure(batch)} after {_structure(self._held[0])}."
             )
         is_last = len(self._held) + 1 >= self.steps
-        logs = {} if is_last else self._run(Role.PREVIEW, [batch])
-        self._held.append(optree.tree_map(backend.keep, batch))
+        logs = {} if is_last else self._run("preview", [batch])
+        self._held.append(optree.tree_map(backend.buffers.copy, batch))
         return self._flush_held() if is_last else logs
 
     def _flush_held(self) -> Logs:
         batches, self._held = self._held, []
-        return self._run(Role.TRAIN, batches) if batches else {}
+        return self._run("train", batches) if batches else {}
 
     def _drop_held(self, event: str) -> None:
         if self._held:
@@ -156,35 +145,38 @@ class Accumulation:
                 stacklevel=2,
             )
 
-    def _run(self, role: Role, batches: list[Any]) -> Logs:
+    def _run(self, task: Task, batches: list[Any]) -> Logs:
+        batches = backend.buffers.to_tensors(batches)
         while True:
             window = Window(batches, self.micro_batch_size, self._replicas)
             try:
-                engine = self._engine(role, window)
-                engine.sweep(window)
+                runner = self._runner(task, window)
+                result, before = runner.run(window)
             except Exception as error:
-                is_memory = isinstance(error, MemoryError) or backend.is_out_of_memory(
-                    error
-                )
+                is_memory = isinstance(error, MemoryError)
+                is_memory |= backend.buffers.is_out_of_memory(error)
                 if not (is_memory and self.settings.finds_size):
                     raise
                 self._halve(window, error)
             else:
-                return engine.finish()
+                return runner.finish(result, before)
 
-    def _engine(self, role: Role, window: Window) -> Engine:
-        structure = _structure(window.micro_batches[0])
-        if role not in self._engines or self._engines[role][0] != structure:
-            # Dropped first, so that two sets of sums never exist at once.
-            self._engines.pop(role, None)
-            engine = Engine(self.model, self.settings, role, window, self._warn)
-            self._engines[role] = structure, engine
-            # The engine may just have built the model.
-            self._setup = _Setup(self.model)
-        return self._engines[role][1]
+    def _runner(self, task: Task, window: Window) -> Runner:
+        structure, settings = _structure(window.micro_batches[0]), self.settings
+        if task not in self._runners or self._runners[task][0] != structure:
+            # The old one goes first, so that two sets of sums never exist at once.
+            self._runners.pop(task, None)
+            step = ModelStep(self.model, settings, task != "test", task == "train")
+            runner = Runner(
+                step, window, settings.updater, settings.finds_size, self._warn
+            )
+            self._runners[task] = structure, runner
+            # The dry run may just have built the model.
+            self._setup = _Setup.of(self.model)
+        return self._runners[task][1]
 
     def _halve(self, window: Window, error: Exception) -> None:
-        largest = -(-max(window.sizes) // self._replicas.width)
+        largest = math.ceil(max(window.sizes) / self._replicas.width)
         if largest <= 1:
             error.add_note(
                 '`micro_batch_size="auto"` ran out of memory even at micro-batch size '
@@ -192,18 +184,16 @@ class Accumulation:
                 "smaller model."
             )
             raise error
-        self.micro_batch_size = -(-largest // 2)
+        self.micro_batch_size = math.ceil(largest / 2)
         loop.tell(
             f"Out of memory; going on with micro_batch_size={self.micro_batch_size}."
         )
 
-    def saved_state(self) -> SavedState | None:
-        updater = self.settings.updater
+    def _build_updater(self) -> None:
+        """Creates the state that a model saves and loads even before it trains."""
         if self.model.built:
             with self._replicas.scope():
-                updater.build(self.model.trainable_variables)
-        has_state = updater.variables or self._held
-        return self._saved if has_state else None
+                self.settings.updater.build(self.model.trainable_variables)
 
     def _export(self) -> Arrays:
         if self._held:
@@ -213,10 +203,12 @@ class Accumulation:
                 "calls.",
                 stacklevel=2,
             )
+        self._build_updater()
         return self.settings.updater.export()
 
     def _restore(self, arrays: Arrays) -> None:
         self._drop_held("Weights were loaded")
+        self._build_updater()
         self.settings.updater.restore(arrays)
 
 

@@ -1,11 +1,11 @@
 """The model strategy's options, checked."""
 
-from typing import Any
+from typing import Any, Literal
 
 from gradient_accumulator._checks import check_integer, check_steps
+from gradient_accumulator._engine.update import Updater
 from gradient_accumulator.clippers import ClipperLike
 from gradient_accumulator.normalization import NormalizationLike, get_normalization
-from gradient_accumulator.strategies._update import Updater
 
 
 class Settings:
@@ -15,7 +15,7 @@ class Settings:
         micro_batch_size: int | str | None = None,
         clipper: ClipperLike | None = None,
         normalization: NormalizationLike | None = None,
-        coupled_loss: bool | str = "auto",
+        coupled_loss: bool | Literal["auto"] = "auto",
         skip_nonfinite: bool = False,
     ) -> None:
         hint = "To run each batch in slices, pass `micro_batch_size`."
@@ -39,16 +39,16 @@ class Settings:
         self.updater = Updater(clipper, skip_nonfinite)
 
     @property
-    def statistics(self) -> str | None:
+    def batch_norm_mode(self) -> str | None:
         """How batch norm is run in place: "batch", "exact_batch", "frozen" or None."""
-        return self.normalization.statistics if self.normalization else None
+        return self.normalization.mode if self.normalization else None
 
     def get_config(self) -> dict[str, Any]:
-        is_named = self.normalization and self.normalization.name
+        chosen = self.normalization
         return {
             "steps": self.steps,
             "micro_batch_size": "auto" if self.finds_size else self.size,
-            "normalization": self.normalization.get_config() if is_named else None,  # type: ignore[union-attr]
+            "normalization": chosen.get_config() if chosen and chosen.name else None,
             "coupled_loss": self.coupled_loss,
             **self.updater.get_config(),
         }

@@ -11,15 +11,14 @@ from typing import Any
 import keras
 
 from gradient_accumulator._backends import backend
-from gradient_accumulator._backends.internals import graph, losses
-from gradient_accumulator._backends.internals import optimizers as internals
 from gradient_accumulator._checks import Warner
+from gradient_accumulator._engine import causes
+from gradient_accumulator._keras import compiled, frames, graph, losses, optimizers
 from gradient_accumulator.normalization._layers import (
     AccumulatingBatchNormalization,
     FrozenBatchNormalization,
     layers_holding,
 )
-from gradient_accumulator.strategies import _causes
 
 
 class FitWatch:
@@ -37,31 +36,31 @@ class FitWatch:
         """The accumulating layers whose windows follow the optimizer's."""
         model = self._model()
         if model is None:
-            return layers_holding(internals.built_variables(self._optimizer))
+            return layers_holding(optimizers.built_variables(self._optimizer))
         inside = graph.all_layers(model)
         kind = AccumulatingBatchNormalization
         return [x for x in inside if isinstance(x, kind) and x.trainable]
 
-    def settled(self) -> None:
-        """Notes that whatever is pending is meant to be."""
+    def keep_open_window(self) -> None:
+        """Notes that the open window is wanted, and no rest of an aborted `fit`."""
         self._open_fit = None
 
     def step(self) -> None:
         """To be called whenever the Python code of `apply` runs."""
-        scope = internals.calling_method("train_step")
-        model = scope.get("self")
-        if not isinstance(model, keras.Model):
+        step = next(frames.running("train_step"), None)
+        if step is None or not isinstance(model := step.get("self"), keras.Model):
             return
         if model is not self._model():
-            if any(o is self._optimizer for o in internals.stack(model.optimizer)):
+            if any(o is self._optimizer for o in optimizers.stack(model.optimizer)):
                 self._model = weakref.ref(model)
-            self._check_model(model, scope)
+            self._check_model(model, step)
         if model is self._model():
             self._follow(model)
-        if not losses.overrides(model, "train_step"):
-            self._check_batch(scope["x"])
+        if not compiled.overrides(model, "train_step"):
+            self._check_batch(step.get("x"))
 
     def _follow(self, model: keras.Model) -> None:
+        """Wraps the train function, to see when one `fit` follows an unfinished one."""
         function = model.train_function
         if function is None or function is self._wrapped:
             return
@@ -80,57 +79,57 @@ class FitWatch:
             return function(*args)
 
         # On jax, `fit` closes the window even when it is aborted.
-        if backend.optimizer_reaches_layers:
+        if backend.trainer.optimizer_reaches_layers:
             model.train_function = self._wrapped = step
 
     def _check_batch(self, x: Any) -> None:
         size = next(leaf for leaf in keras.tree.flatten(x) if leaf is not None).shape[0]
         is_even = self._batch_size in (None, size) or self._optimizer.reduction == "sum"
         if not is_even and self._optimizer.steps > 1:
-            self._warn(_causes.unequal_sizes())
+            self._warn(causes.unequal_sizes())
         self._batch_size = self._batch_size or size
 
-    def _check_model(self, model: keras.Model, scope: dict[str, Any]) -> None:
+    def _check_model(self, model: keras.Model, step: frames.Call) -> None:
         trained = [
             layer
             for layer in graph.all_layers(model)
             if isinstance(layer, keras.layers.BatchNormalization) and layer.trainable
             if not isinstance(layer, FrozenBatchNormalization)
         ]
-        self._check_statistics(trained)
+        self._check_batch_norm(trained)
         if self._optimizer.steps == 1:
             return
         if trained:
-            self._warn(_causes.batch_norm(trained))
-        is_masked = backend.is_masked(scope)
-        for loss in losses.compiled_losses(model):
-            self._check_loss(loss, is_masked, scope.get("sample_weight") is not None)
+            self._warn(causes.batch_norm(trained))
+        is_masked = backend.trainer.is_masked(step)
+        for loss in compiled.losses(model):
+            self._check_loss(loss, is_masked, step.get("sample_weight") is not None)
 
-    def _check_statistics(self, layers: list[keras.Layer]) -> None:
+    def _check_batch_norm(self, layers: list[keras.Layer]) -> None:
         ours = [x for x in layers if isinstance(x, AccumulatingBatchNormalization)]
         if strays := [x for x in ours if x.steps != self._optimizer.steps]:
             self._warn(
-                f"The `steps` of {_causes.names(strays)} differs from the optimizer's. "
+                f"The `steps` of {causes.names(strays)} differs from the optimizer's. "
                 f"Give the layers steps={self._optimizer.steps}."
             )
-        guarded = ours if backend.optimizer_reaches_layers else []
+        guarded = ours if backend.trainer.optimizer_reaches_layers else []
         exposed = [x for x in layers if x not in guarded]
         if exposed and self._optimizer.skip_nonfinite:
             self._warn(
                 "`skip_nonfinite` on the optimizer strategy cannot hold back the "
-                f"moving statistics of {_causes.names(exposed)}. Use the model "
+                f"moving statistics of {causes.names(exposed)}. Use the model "
                 "strategy."
             )
 
     def _check_loss(self, loss: keras.Loss, is_masked: bool, is_weighted: bool) -> None:
         sums = loss.reduction in ("sum", "none", None)
-        if _causes.is_known_to_couple(loss):
-            self._warn(_causes.coupled_loss(loss))
+        if causes.is_known_to_couple(loss):
+            self._warn(causes.coupled_loss(loss))
         elif sums and self._optimizer.reduction == "mean":
-            self._warn(_causes.other_reduction(loss, sums))
+            self._warn(causes.other_reduction(loss, sums))
         elif not sums and (
             is_masked
-            or losses.function_of(loss)[1].get("ignore_class") is not None
+            or losses.option_of(loss, "ignore_class") is not None
             or (is_weighted and loss.reduction == "mean_with_sample_weight")
         ):
-            self._warn(_causes.own_counts(loss))
+            self._warn(causes.own_counts(loss))

@@ -4,8 +4,7 @@ from typing import Any
 
 import keras
 
-from gradient_accumulator._backends.internals import graph, loop
-from gradient_accumulator._backends.internals import optimizers as internals
+from gradient_accumulator._keras import callbacks, compiled, graph, optimizers
 from gradient_accumulator.normalization import AccumulatingBatchNormalization
 from gradient_accumulator.strategies.optimizer._optimizer import AccumulatingOptimizer
 
@@ -19,10 +18,16 @@ class FlushWindow(keras.callbacks.Callback):
     """
 
     def on_epoch_begin(self, epoch: int, logs: Any = None) -> None:
-        loop.after_last_batch(self.model, self._flush)
+        callbacks.move_to_front(self)
+        # An `evaluate` of the user's may use the weights before any callback runs.
+        if compiled.overrides(self.model, "evaluate"):
+            callbacks.after_last_batch(self.model, self._flush)
+
+    def on_test_begin(self, logs: Any = None) -> None:
+        self._flush()
 
     def on_epoch_end(self, epoch: int, logs: Any = None) -> None:
-        # For a loop that drives callbacks itself; after `fit`'s there is nothing left.
+        callbacks.check_last_batch_was_seen(self.model)
         self._flush()
 
     def _flush(self) -> None:
@@ -33,7 +38,7 @@ class FlushWindow(keras.callbacks.Callback):
                 held.values() if isinstance(held, dict) else held if is_list else [held]
             )
             for optimizer in (x for x in members if isinstance(x, keras.Optimizer)):
-                for inner in internals.stack(optimizer):
+                for inner in optimizers.stack(optimizer):
                     if isinstance(inner, AccumulatingOptimizer):
                         inner.flush()
         for layer in graph.all_layers(model):

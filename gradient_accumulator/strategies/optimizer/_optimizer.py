@@ -10,22 +10,23 @@ import numpy as np
 from keras import ops
 
 from gradient_accumulator._backends import backend
-from gradient_accumulator._backends.internals import optimizers as internals
-from gradient_accumulator._backends.internals.saving import Arrays, export, restore
-from gradient_accumulator._backends.internals.state import state_variable
 from gradient_accumulator._checks import (
     PACKAGE,
     check_choice,
     check_number,
     check_steps,
 )
+from gradient_accumulator._engine.sums import Sums
+from gradient_accumulator._engine.update import Updater
+from gradient_accumulator._keras import optimizers
+from gradient_accumulator._keras.saving import Arrays, export, restore
+from gradient_accumulator._keras.variables import state_variable
 from gradient_accumulator._kernel import Tensor, Variable
 from gradient_accumulator.clippers import Clipper, ClipperLike
 from gradient_accumulator.clippers._contract import serves_others
 from gradient_accumulator.normalization._layers import undo_window
 from gradient_accumulator.optimizers import OptimizerWrapper, get_optimizer
-from gradient_accumulator.strategies._sums import Sums
-from gradient_accumulator.strategies._update import Updater, refuse_accumulating
+from gradient_accumulator.strategies._contract import refuse_accumulating
 from gradient_accumulator.strategies.optimizer._fit_watch import FitWatch
 
 _CHANGING_VARIABLES = (
@@ -85,9 +86,8 @@ class AccumulatingOptimizer(OptimizerWrapper):
         self.steps = steps
         self.reduction = reduction
         self._updater = updater
-        self._replicas = backend.replicas(self)
         self._watch = FitWatch(self)
-        # Set past Keras, which would track and wrap the containers.
+        # Keras's `__setattr__` would track the variable and wrap the containers.
         self.__dict__.update(
             pending_steps=state_variable((), "int32", "pending_steps"),
             _listeners=[],
@@ -108,7 +108,7 @@ class AccumulatingOptimizer(OptimizerWrapper):
         """How many windows ``skip_nonfinite`` has dropped."""
         return self._updater.skipped_windows
 
-    @backend.verbatim
+    @backend.compiling.verbatim
     def apply(  # type: ignore[override]
         self,
         grads: Sequence[Tensor],
@@ -133,7 +133,7 @@ class AccumulatingOptimizer(OptimizerWrapper):
     def _apply(
         self, grads: list[Tensor], variables: list[Variable], **rest: Any
     ) -> None:
-        positions = internals.positions(self, variables)
+        positions = backend.gradients.positions(self, variables)
         given = [(i, g) for i, g in zip(positions, grads, strict=True) if g is not None]
         if not given:
             raise ValueError("No gradients provided for any variable.")
@@ -145,13 +145,15 @@ class AccumulatingOptimizer(OptimizerWrapper):
         self._sums.add(given, weight, may_be_zero, counts=1 / self._replicas.total)
         present = sorted({position for position, _ in given})
         self._ever_given.update(present)
-        known = backend.concrete(self._given)
+        known = backend.compiling.concrete(self._given)
         if known is None or not known[present].all():
             self._given.assign(ops.maximum(self._given, self._flags(present)))
         pending = self.pending_steps.value + 1
         self.pending_steps.assign(pending)
         is_full = pending >= self.steps
-        backend.cond(is_full, lambda: self._close(present, positions), lambda: None)
+        backend.compiling.cond(
+            is_full, lambda: self._close(present, positions), lambda: None
+        )
 
     def _flags(self, positions: Iterable[int]) -> Tensor:
         flags = np.zeros(self._given.shape, "float32")
@@ -160,11 +162,11 @@ class AccumulatingOptimizer(OptimizerWrapper):
 
     def _close(self, present: list[int], passed: Iterable[int] = ()) -> None:
         """Updates the variables at `present`; those `passed` get Keras's warning."""
-        known = backend.concrete(self._given)
+        known = backend.compiling.concrete(self._given)
         if known is not None:
             present = np.flatnonzero(known).tolist()
         elif len(present) < self._given.shape[0]:
-            backend.require(
+            backend.compiling.require(
                 ops.all(self._given <= self._flags(present)), _CHANGING_VARIABLES
             )
         if self.reduction == "mean":
@@ -172,7 +174,7 @@ class AccumulatingOptimizer(OptimizerWrapper):
         else:
             gradients, _ = self._sums.totals(present)
         by_position = dict(zip(present, gradients, strict=True))
-        variables = internals.built_variables(self)
+        variables = optimizers.built_variables(self)
         positions = sorted({*present, *passed})
         self._updater.apply(
             self.inner_optimizer,
@@ -193,9 +195,9 @@ class AccumulatingOptimizer(OptimizerWrapper):
 
     def _clear(self) -> None:
         self._sums.clear()
-        backend.clear([self._given, self.pending_steps])
+        backend.buffers.clear([self._given, self.pending_steps])
 
-    @backend.verbatim
+    @backend.compiling.verbatim
     def flush(self) -> None:
         """Closes a partial window: updates with what is pending, if anything is."""
         if not self.built:
@@ -207,11 +209,11 @@ class AccumulatingOptimizer(OptimizerWrapper):
 
         def close() -> None:
             is_open = ops.greater(self.pending_steps, 0)
-            backend.cond(
+            backend.compiling.cond(
                 is_open, lambda: self._close(present, everything), lambda: None
             )
 
-        if backend.concrete(self.pending_steps) != 0:
+        if backend.compiling.concrete(self.pending_steps) != 0:
             self._replicas.run(close)
 
     def reset(self) -> None:
@@ -223,10 +225,10 @@ class AccumulatingOptimizer(OptimizerWrapper):
 
     def finalize_variable_values(self, var_list: Iterable[Variable]) -> None:
         # A failing `fit` may call this too, and its own error must get through.
-        if backend.is_lost(self.pending_steps):
+        if backend.trainer.is_lost(self.pending_steps):
             return
         self.flush()
-        self._watch.settled()
+        self._watch.keep_open_window()
         super().finalize_variable_values(var_list)
 
     def on_update(self, listener: Callable[[], None]) -> bool:
@@ -250,7 +252,7 @@ class AccumulatingOptimizer(OptimizerWrapper):
     def _build(self, variables: list[Variable]) -> None:
         self._sums = Sums(variables)
         self._updater.build(variables)
-        # Which variables have had a gradient in this window.
+        # This marks the variables that have had a gradient in this window.
         self.__dict__["_given"] = state_variable([len(variables)], "float32", "given")
 
     def _window(self) -> list[Variable]:
@@ -274,7 +276,7 @@ class AccumulatingOptimizer(OptimizerWrapper):
         return arrays
 
     def _restore(self, arrays: Arrays) -> None:
-        self._watch.settled()
+        self._watch.keep_open_window()
         self._updater.restore(arrays)
         if not restore("window", self._window(), arrays):
             self._clear()
@@ -294,7 +296,7 @@ def _checked(weight: Any) -> Any:
             f"`weight` must be a scalar. Received: a weight of shape "
             f"{tuple(weight.shape)}."
         )
-    known = backend.concrete(weight)
+    known = backend.compiling.concrete(weight)
     if known is None:
         return weight
     value = known.item()

@@ -1,1 +1,0 @@
-"""Every use of a private Keras name, one file per subject."""

@@ -1,0 +1,38 @@
+"""Arrays that are computed in the background, and may be sharded."""
+
+import functools
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import numpy as np
+
+from gradient_accumulator._backends.protocols import Buffers
+from gradient_accumulator._kernel import Tensor, Variable
+
+
+class JaxBuffers(Buffers):
+    def is_out_of_memory(self, error: BaseException) -> bool:
+        signs = ("RESOURCE_EXHAUSTED", "Out of memory")
+        is_runtime = isinstance(error, RuntimeError | ValueError)
+        return is_runtime and any(sign in str(error) for sign in signs)
+
+    def split(self, value: Tensor, sizes: Sequence[int]) -> list[Tensor]:
+        if not isinstance(value, jax.Array):
+            return super().split(value, sizes)
+        parts = list(_split(value, tuple(sizes)))
+        devices = len(value.sharding.device_set)
+        if devices == 1 or value.sharding.is_fully_replicated:
+            return parts
+        return [
+            part if len(part) % devices else jax.device_put(part, value.sharding)
+            for part in parts
+        ]
+
+    def wait(self, variable: Variable) -> None:
+        variable.value.block_until_ready()
+
+
+@functools.partial(jax.jit, static_argnums=1)
+def _split(value: Tensor, sizes: tuple[int, ...]) -> Any:
+    return jax.numpy.split(value, np.cumsum(sizes[:-1]).tolist())

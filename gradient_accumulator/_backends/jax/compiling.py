@@ -1,0 +1,92 @@
+"""Compiles stateful code, and lets it reuse the buffers that it replaces."""
+
+import functools
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import keras
+import numpy as np
+
+from gradient_accumulator._backends import protocols
+from gradient_accumulator._backends.protocols import Branch, Function
+from gradient_accumulator._keras.variables import Sandbox, assign, store, stored
+from gradient_accumulator._kernel import Tensor, Variable
+
+
+def _jitted(function: Function) -> protocols.Compiled:
+    donated = {id(variable): variable for variable in function.donated}
+    others = {id(v): v for v in function.state if id(v) not in donated}
+    variables = [*donated.values(), *others.values()]
+    positions = {id(variable): index for index, variable in enumerate(variables)}
+    is_sharded = keras.distribution.distribution() is not None
+
+    def stateless(given: list[Tensor], lent: list[Tensor], *arguments: Any) -> Any:
+        with Sandbox(zip(variables, [*given, *lent], strict=True)) as sandbox:
+            result = function.call(*arguments)
+        # A donated buffer is gone after the call, so even an unwritten one comes back.
+        new = dict(enumerate(given))
+        for variable, value in sandbox.writes:
+            if id(variable) not in positions:
+                raise ValueError(
+                    f"The step writes to {variable.path!r}, which is no part of "
+                    "the model. On jax, make its layer an attribute of the model."
+                )
+            sharding = stored([variable])[0].sharding if is_sharded else None
+            if isinstance(sharding, jax.sharding.NamedSharding):
+                value = jax.lax.with_sharding_constraint(value, sharding)
+            new[positions[id(variable)]] = value
+        return result, new
+
+    jitted = jax.jit(stateless, donate_argnums=0)
+
+    def run(arguments: Sequence[Any], /, *shared: Any) -> list[Any]:
+        results = []
+        for argument in arguments:
+            values = stored(donated.values()), stored(others.values())
+            result, new = jitted(*values, argument, *shared)
+            store([variables[position] for position in new], new.values())
+            results.append(result)
+        return results
+
+    return run
+
+
+class JaxCompiling(protocols.Compiling):
+    fails_late = True
+
+    def compile(self, function: Function) -> protocols.Compiled:
+        if self.is_traced(function.mode):
+            return _jitted(function)
+        return lambda items, /, *shared: [function.call(x, *shared) for x in items]
+
+    def is_traced(self, mode: protocols.Mode) -> bool:
+        return mode == "XLA"
+
+    def trace(self, function: Function, arguments: Sequence[Any]) -> None:
+        if self.is_traced(function.mode):
+            jax.eval_shape(function.call, *arguments)
+        else:
+            super().trace(function, arguments)
+
+    def concrete(self, value: Tensor) -> np.ndarray[Any, Any] | None:
+        value = value.value if isinstance(value, keras.Variable) else value
+        return None if isinstance(value, jax.core.Tracer) else np.asarray(value)
+
+    def _traced_cond(self, holds: Tensor, then: Branch, otherwise: Branch) -> None:
+        written: dict[int, Variable] = {}
+
+        def run(branch: Branch) -> list[Tensor]:
+            with Sandbox() as sandbox:
+                branch()
+                written.update((id(v), v) for v, _ in sandbox.writes)
+                return [variable.value for variable in written.values()]
+
+        # Both branches must return the same variables, so first see which they write.
+        branches = [functools.partial(run, branch) for branch in (then, otherwise)]
+        for branch in branches:
+            jax.eval_shape(lambda branch=branch: branch())
+        assign(list(written.values()), jax.lax.cond(holds, *branches))
+
+    def without_tf32(self) -> Any:
+        return jax.default_matmul_precision("highest")

@@ -1,0 +1,68 @@
+"""Gradients of stateful code, from `jax.grad`."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+
+from gradient_accumulator._backends.protocols import Add, Gradients, Grads, Scalar
+from gradient_accumulator._keras.loss_scaling import loss_scaler
+from gradient_accumulator._keras.optimizers import built_variables
+from gradient_accumulator._keras.variables import Sandbox, assign
+from gradient_accumulator._kernel import Tensor, Variable
+
+
+class JaxGradients(Gradients):
+    def compute(
+        self, function: Scalar, variables: Sequence[Variable], inputs: list[Tensor]
+    ) -> tuple[Any, Grads, Grads]:
+        if not variables and not inputs:
+            return function(inputs)[1], [], []
+        written: list[Variable] = []
+
+        def stateless(values: list[Tensor], inputs: list[Tensor]) -> Any:
+            with Sandbox(zip(variables, values, strict=True)) as sandbox:
+                value, extra = function(inputs)
+            written.extend(variable for variable, _ in sandbox.writes)
+            return value, (extra, [value for _, value in sandbox.writes])
+
+        differentiate = jax.grad(stateless, argnums=(0, 1), has_aux=True)
+        gradients, (extra, new) = differentiate([v.value for v in variables], inputs)
+        assign(written, new)
+        return extra, *gradients
+
+    def add_weighted(
+        self, function: Scalar, variables: Sequence[Variable], add: Add, is_half: bool
+    ) -> Any:
+        if is_half:  # A large weight on the loss would overflow in the backward pass.
+            return super().add_weighted(function, variables, add, is_half)
+
+        # Weighting the loss leaves no product between a gradient and its sum. XLA can
+        # then scatter an embedding's rows straight into the sum.
+        def weighted(inputs: list[Tensor]) -> tuple[Tensor, Any]:
+            value, extra = function(inputs)
+            return value * jax.lax.stop_gradient(extra[0]), extra
+
+        extra, gradients, _ = self.compute(weighted, variables, [])
+        add(enumerate(gradients), 1.0)
+        return extra
+
+    def apply(self, optimizer: Any, grads: Grads, variables: list[Variable]) -> None:
+        if loss_scaler(optimizer) is not optimizer:
+            super().apply(optimizer, grads, variables)
+            return
+        # A loss scaler's `apply` writes inside a `cond`, which jax can't trace.
+        known = built_variables(optimizer)
+        given = dict(zip(self.positions(optimizer, variables), grads, strict=True))
+        weights, state = optimizer.stateless_apply(
+            [variable.value for variable in optimizer.variables],
+            [given.get(position) for position in range(len(known))],
+            [variable.value for variable in known],
+        )
+        assign([*known, *optimizer.variables], [*weights, *state])
+
+    def detached(self, value: Tensor) -> Tensor:
+        # The tracer died with its `grad`, but the value that it wrapped lives on.
+        while isinstance(value, jax.core.Tracer) and hasattr(value, "primal"):
+            value = value.primal
+        return super().detached(value)

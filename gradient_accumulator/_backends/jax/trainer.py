@@ -1,0 +1,51 @@
+"""Keras's stateless `train_step`."""
+
+from typing import Any
+
+import jax
+import keras
+
+from gradient_accumulator._backends.protocols import Collect, Trainer
+from gradient_accumulator._keras import frames, loop, losses, optimizers
+from gradient_accumulator._keras.patching import call_with
+from gradient_accumulator._keras.variables import stored
+from gradient_accumulator._kernel import Variable
+
+
+class JaxTrainer(Trainer):
+    loop = loop.JaxLoop
+    optimizer_reaches_layers = False
+
+    def own_step(self, model: keras.Model, batch: Any, collect: Collect) -> Any:
+        def apply(
+            optimizer_variables: Any, grads: Any, trainable_variables: Any
+        ) -> Any:
+            collect(list(grads), model.trainable_variables)
+            return trainable_variables, optimizer_variables
+
+        groups = loop.jax_state(model, with_optimizer=True)
+        state = tuple([variable.value for variable in group] for group in groups)
+        hook = optimizers.instead_of(model.optimizer, "stateless_apply", apply)
+        logs, after = call_with([hook], model.train_step, (*map(list, state),), batch)
+        for group in zip(groups, state, after, strict=True):
+            for variable, old, new in zip(*group, strict=True):
+                if new is not old:
+                    variable.assign(new)
+        return logs
+
+    def is_masked(self, step: frames.Call) -> bool:
+        # `grad` has dropped the mask from `y_pred`, so trace the model once more.
+        names = ("trainable_variables", "non_trainable_variables", "x")
+        arguments, found = [step.get(name) for name in names], []
+
+        def trace(*arguments: Any) -> None:
+            y_pred, _ = step.get("self").stateless_call(*arguments)
+            found.append(losses.has_mask(y_pred))
+
+        if all(argument is not None for argument in arguments):
+            jax.eval_shape(trace, *arguments)
+        return any(found)
+
+    def is_lost(self, variable: Variable) -> bool:
+        (value,) = stored([variable])
+        return value is None or bool(value.is_deleted())

@@ -1,0 +1,286 @@
+"""What the library asks of a framework. The defaults suit one eager device."""
+
+import contextlib
+from abc import abstractmethod
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, Literal, NamedTuple, Protocol, TypeVar
+
+import keras
+import numpy as np
+from keras import ops
+
+from gradient_accumulator import _kernel
+from gradient_accumulator._keras import frames, losses, optimizers
+from gradient_accumulator._keras.loop import WindowedLoop
+from gradient_accumulator._keras.patching import Hook, call_with
+from gradient_accumulator._kernel import Tensor, Variable
+
+F = TypeVar("F", bound=Callable[..., Any])
+Context = contextlib.AbstractContextManager[Any]
+Branch = Callable[[], None]
+Mode = Literal["eager", "graph", "XLA"]
+Grads = list[Tensor | None]
+# Takes tensors, and returns a scalar to differentiate and anything else of interest.
+Scalar = Callable[[list[Tensor]], tuple[Tensor, Any]]
+# Takes gradients, each with its variable's position, and the weight to add them with.
+Add = Callable[[Iterable[tuple[int, Tensor | None]], Tensor], None]
+Collect = Callable[[Grads, list[Variable]], None]
+
+
+class Gradients(Protocol):
+    """Taking gradients, and applying them."""
+
+    @abstractmethod
+    def compute(
+        self, function: Scalar, variables: Sequence[Variable], inputs: list[Tensor]
+    ) -> tuple[Any, Grads, Grads]:
+        """Differentiates `function(inputs)`, which returns `(scalar, extra)`.
+
+        Returns `extra`, the variables' gradients and the inputs' gradients.
+        """
+
+    def add_weighted(
+        self, function: Scalar, variables: Sequence[Variable], add: Add, is_half: bool
+    ) -> Any:
+        """Gives `add` the gradients in the way that costs least, and returns `extra`.
+
+        Their weight is `extra[0]`. `is_half` tells of layers with fewer than 32 bits.
+        """
+        extra, gradients, _ = self.compute(function, variables, [])
+        add(enumerate(gradients), extra[0])
+        return extra
+
+    def apply(self, optimizer: Any, grads: Grads, variables: list[Variable]) -> None:
+        """Makes one update of a built optimizer."""
+        optimizer.apply(grads, variables)
+
+    def positions(self, optimizer: Any, variables: Sequence[Variable]) -> list[int]:
+        """Where each variable stands among those that the optimizer was built with."""
+        built = optimizers.built_variables(optimizer)
+        known = {self._identity(v): position for position, v in enumerate(built)}
+        found = [known.get(self._identity(variable), -1) for variable in variables]
+        if -1 in found:
+            raise ValueError(
+                f"Unknown variable: {variables[found.index(-1)]}. An optimizer trains "
+                "only the variables that it was built with, so make a new one."
+            )
+        return found
+
+    def _identity(self, variable: Variable) -> int:
+        return id(variable)
+
+    def dense(self, gradient: Tensor) -> Tensor:
+        """A gradient as an ordinary tensor, with repeated rows summed."""
+        return ops.convert_to_tensor(gradient)
+
+    def detached(self, value: Tensor) -> Tensor:
+        """A value that was seen inside the user's differentiation, for use after it."""
+        return ops.stop_gradient(ops.convert_to_tensor(value))
+
+
+class ReplicaGroup:
+    """The devices that share a window, as seen from the host."""
+
+    # How many there are on all workers, and on this one.
+    total = 1
+    local = 1
+    workers = 1
+    worker_index = 0
+    # How many devices a single replica spreads its micro-batch over.
+    width = 1
+
+    def scope(self) -> Context:
+        """Where variables must be created."""
+        return contextlib.nullcontext()
+
+    def run(self, function: Branch) -> None:
+        """Calls `function` on every replica, from the host or from a replica."""
+        function()
+
+    def deal(self, function: Callable[[Any], Any], arguments: Sequence[Any]) -> Any:
+        """Calls `function` on each local replica, with that replica's argument."""
+        return [function(argument) for argument in arguments]
+
+    def check_inside(self) -> None:
+        """Raises unless the caller is one of the replicas."""
+
+    def shares(self, batch: Any) -> list[Any]:
+        """The parts of a batch that this process holds."""
+        return [batch]
+
+    def gather(self, values: Tensor) -> Tensor:
+        """Joins every worker's `values` along the first axis, in worker order."""
+        return values
+
+
+class Replicas(Protocol):
+    """Training on several devices."""
+
+    @abstractmethod
+    def group(self, model: keras.Model | None = None) -> ReplicaGroup:
+        """The model's replicas, or those of the scope that is open."""
+
+    def all_sum(self, values: list[Tensor]) -> list[Tensor]:
+        """Sums each value over the replicas, from inside one."""
+        return values
+
+    def index(self) -> Tensor:
+        """Which replica the caller is."""
+        return 0
+
+    def already_summed(self, optimizer: Any) -> list[Hook]:
+        """Keeps an optimizer from summing its gradients over the replicas again."""
+        return []
+
+
+class Function(NamedTuple):
+    """A function of one micro-batch, which reads and writes Keras variables."""
+
+    # It is called as `call(argument, *shared)`.
+    call: Callable[..., Any]
+    mode: Mode
+    replicas: ReplicaGroup
+    # Every variable that it may use, and those whose old values nobody needs after it.
+    state: Sequence[Variable]
+    donated: Sequence[Variable] = ()
+    # Whether only its result matters, so that other work may be skipped.
+    is_pure: bool = False
+
+
+class Compiled(Protocol):
+    def __call__(self, arguments: Sequence[Any], /, *shared: Any) -> list[Any]:
+        """Runs on each argument in turn, dealing them out to the local replicas."""
+
+
+class Compiling(Protocol):
+    """Compiling functions, and control flow that works inside them."""
+
+    # Whether a failed computation leaves its outputs unusable, and says so later.
+    fails_late: bool = False
+
+    @abstractmethod
+    def compile(self, function: Function) -> Compiled: ...
+
+    def is_traced(self, mode: Mode) -> bool:
+        """Whether Python code runs once to make a graph, and not on every call."""
+        return False
+
+    def trace(self, function: Function, arguments: Sequence[Any]) -> None:
+        """Runs the function's Python code, computing as little as possible."""
+        self.compile(function)(arguments)
+
+    def concrete(self, value: Tensor) -> np.ndarray[Any, Any] | None:
+        """The value in NumPy, or None while it is being traced."""
+        return np.asarray(ops.convert_to_numpy(value))
+
+    def cond(self, holds: Tensor, then: Branch, otherwise: Branch) -> None:
+        """Runs one branch, which may update variables. All replicas must agree."""
+        known = self.concrete(holds)
+        if known is None:
+            self._traced_cond(holds, then, otherwise)
+        else:
+            (then if known else otherwise)()
+
+    def _traced_cond(self, holds: Tensor, then: Branch, otherwise: Branch) -> None:
+        """Never needed where all values are concrete."""
+        return
+
+    def require(self, holds: Tensor, message: str) -> None:
+        """Stops a traced function, when it runs, unless `holds`."""
+        return
+
+    @abstractmethod
+    def without_tf32(self) -> Context:
+        """A context in which a GPU multiplies float32 values with all their digits."""
+
+    def outside_trace(self) -> Context:
+        """A context for creating state while a step is being traced."""
+        return contextlib.nullcontext()
+
+    def verbatim(self, function: F) -> F:
+        """Keeps the framework from rewriting `function`'s control flow."""
+        return function
+
+
+class Buffers(Protocol):
+    """Tensors, and the memory behind variables."""
+
+    # Whether cross-entropies use the logits that an activation hangs on its output.
+    carry_logits: bool = False
+
+    @abstractmethod
+    def is_out_of_memory(self, error: BaseException) -> bool: ...
+
+    def to_tensors(self, batch: Any) -> Any:
+        """A batch from one of Keras's loops, as a structure of tensors."""
+        return batch
+
+    def add_weighted(
+        self,
+        totals: Sequence[Variable],
+        values: Sequence[Tensor],
+        weight: Tensor,
+        may_be_zero: bool,
+    ) -> None:
+        """Does `_kernel.add_weighted` in place."""
+        for total, value in zip(totals, values, strict=True):
+            total.assign(_kernel.add_weighted(total.value, value, weight))
+
+    def clear(self, variables: Sequence[Variable]) -> None:
+        """Sets the variables to zero, whatever they hold."""
+        for variable in variables:
+            variable.assign(ops.zeros(variable.shape, variable.dtype))
+
+    def copy(self, value: Tensor) -> Tensor:
+        """The value, safe from the caller refilling the array that it came from."""
+        return ops.copy(value)
+
+    def split(self, value: Tensor, sizes: Sequence[int]) -> list[Tensor]:
+        """Cuts `value` along its first axis."""
+        ends = np.cumsum(sizes).tolist()
+        return [value[end - size : end] for size, end in zip(sizes, ends, strict=True)]
+
+    def wait(self, variable: Variable) -> None:
+        """Raises the error, if any, of the computation that last wrote `variable`."""
+        return
+
+
+class Trainer:
+    """How Keras's `fit` and files work on the framework. The engine never asks."""
+
+    loop: type[WindowedLoop] = WindowedLoop
+    # Whether an optimizer's step can write variables that aren't its own.
+    optimizer_reaches_layers = True
+    # Whether Keras builds a model ahead of its first step, and not by tracing that.
+    builds_ahead = True
+
+    def own_step(self, model: keras.Model, batch: Any, collect: Collect) -> Any:
+        """Runs `model.train_step`, giving `collect` what it would have applied."""
+
+        def apply(grads: Grads, trainable_variables: Any = None) -> None:
+            collect(list(grads), list(trainable_variables or model.trainable_variables))
+
+        hook = optimizers.instead_of(model.optimizer, "apply", apply)
+        return call_with([hook], model.train_step, batch)
+
+    def is_masked(self, step: frames.Call) -> bool:
+        """Whether a running `train_step` predicts with a mask."""
+        return losses.has_mask(step.get("y_pred"))
+
+    def is_lost(self, variable: Variable) -> bool:
+        """Whether a step of Keras's own took the variable's value, and then failed."""
+        return False
+
+    def checkpointed(self, state: Any) -> Any:
+        """A `SavedState` in the form that the framework's own checkpoints take."""
+
+    def add_to_checkpoints(self, owner: Any, name: str, state: Any) -> None:
+        """Puts a `SavedState` in the framework's own checkpoints of `owner`."""
+
+
+class Backend(NamedTuple):
+    gradients: Gradients
+    compiling: Compiling
+    buffers: Buffers
+    replicas: Replicas
+    trainer: Trainer

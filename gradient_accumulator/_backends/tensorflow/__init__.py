@@ -1,0 +1,10 @@
+"""TensorFlow, which compiles stateful code into graphs."""
+
+from gradient_accumulator._backends.protocols import Backend
+from gradient_accumulator._backends.tensorflow.buffers import TfBuffers
+from gradient_accumulator._backends.tensorflow.compiling import TfCompiling
+from gradient_accumulator._backends.tensorflow.gradients import TfGradients
+from gradient_accumulator._backends.tensorflow.replicas import TfReplicas
+from gradient_accumulator._backends.tensorflow.trainer import TfTrainer
+
+BACKEND = Backend(TfGradients(), TfCompiling(), TfBuffers(), TfReplicas(), TfTrainer())

@@ -1,0 +1,94 @@
+"""In-place adds, which keep an embedding's gradient sparse."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import keras
+import numpy as np
+import optree
+import tensorflow as tf
+
+from gradient_accumulator import _kernel
+from gradient_accumulator._backends.protocols import Buffers
+from gradient_accumulator._kernel import Tensor, Variable
+
+_SCATTERED = "_was_scattered_into"
+
+
+class TfBuffers(Buffers):
+    carry_logits = True
+
+    def is_out_of_memory(self, error: BaseException) -> bool:
+        return isinstance(error, tf.errors.ResourceExhaustedError)
+
+    def to_tensors(self, batch: Any) -> Any:
+        def leaf(value: Any) -> Any:
+            # This is how Keras gets a None through `tf.data`.
+            if isinstance(value, tf.experimental.Optional):
+                return None
+            is_ready = isinstance(value, tf.distribute.DistributedValues)
+            return value if is_ready else as_tensor(value)
+
+        return optree.tree_map(leaf, batch)
+
+    def add_weighted(
+        self,
+        totals: Sequence[Variable],
+        values: Sequence[Tensor],
+        weight: Tensor,
+        may_be_zero: bool,
+    ) -> None:
+        for total, value in zip(totals, values, strict=True):
+            # A replica-local variable refuses to scatter, but its handle doesn't.
+            handle, dtype = total.value.handle, total.value.dtype
+            if isinstance(value, tf.IndexedSlices):
+                if not tf.distribute.has_strategy():
+                    vars(total)[_SCATTERED] = True
+                tf.raw_ops.ResourceScatterAdd(
+                    resource=handle,
+                    indices=value.indices,
+                    updates=_kernel.weighted(value.values, weight, dtype),
+                )
+            elif may_be_zero:
+                addend = _kernel.weighted(value, weight, dtype)
+                tf.raw_ops.AssignAddVariableOp(resource=handle, value=addend)
+            else:
+                # A descent step at a negative rate multiplies and adds in one pass.
+                tf.raw_ops.ResourceApplyGradientDescent(
+                    var=handle,
+                    alpha=-keras.ops.cast(weight, dtype),
+                    delta=tf.cast(value, dtype),
+                )
+
+    def clear(self, variables: Sequence[Variable]) -> None:
+        for variable in variables:
+            if _SCATTERED not in vars(variable):
+                super().clear([variable])
+            else:
+                # Once a variable was scattered into, TensorFlow copies whatever it is
+                # assigned. Scattering the zeros too saves that copy.
+                tf.raw_ops.ResourceScatterUpdate(
+                    resource=variable.value.handle,
+                    indices=tf.range(variable.shape[0]),
+                    updates=tf.zeros((), variable.dtype),
+                )
+
+    def copy(self, value: Tensor) -> Tensor:
+        return tf.nest.map_structure(
+            lambda part: tf.raw_ops.DeepCopy(x=part), value, expand_composites=True
+        )
+
+    def split(self, value: Tensor, sizes: Sequence[int]) -> list[Tensor]:
+        if isinstance(value, tf.RaggedTensor):
+            return super().split(value, sizes)
+        if not isinstance(value, tf.SparseTensor):
+            return list(tf.split(value, list(sizes)))
+        rest = list(value.shape[1:])
+        return [
+            tf.sparse.slice(value, [end - size] + [0] * len(rest), [size, *rest])
+            for size, end in zip(sizes, np.cumsum(sizes), strict=True)
+        ]
+
+
+def as_tensor(value: Any) -> Tensor:
+    return value if tf.is_tensor(value) else tf.convert_to_tensor(value)

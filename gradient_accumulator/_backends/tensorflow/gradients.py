@@ -1,0 +1,31 @@
+"""Gradients from a tape."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import keras
+import tensorflow as tf
+
+from gradient_accumulator._backends.protocols import Gradients, Grads, Scalar
+from gradient_accumulator._kernel import Tensor, Variable
+
+
+class TfGradients(Gradients):
+    def compute(
+        self, function: Scalar, variables: Sequence[Variable], inputs: list[Tensor]
+    ) -> tuple[Any, Grads, Grads]:
+        if not variables and not inputs:
+            return function(inputs)[1], [], []
+        with tf.GradientTape(watch_accessed_variables=bool(variables)) as tape:
+            tape.watch(inputs)
+            value, extra = function(inputs)
+        by_variable, by_input = tape.gradient(value, (list(variables), inputs))
+        return extra, by_variable, [g if g is None else self.dense(g) for g in by_input]
+
+    def _identity(self, variable: Variable) -> int:
+        # Optimizers also take the `tf.Variable` inside, or one replica's copy of it.
+        inner = variable.value if isinstance(variable, keras.Variable) else variable
+        return id(tf.distribute.get_strategy().extended.value_container(inner))
+
+    def dense(self, gradient: Tensor) -> Tensor:
+        return tf.convert_to_tensor(gradient)

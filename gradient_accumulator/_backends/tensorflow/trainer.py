@@ -1,0 +1,49 @@
+"""Puts the library's state in a `tf.train.Checkpoint`."""
+
+from typing import Any
+
+import tensorflow as tf
+
+from gradient_accumulator._backends.protocols import Trainer
+from gradient_accumulator._keras.loop import WindowedLoop
+from gradient_accumulator._kernel import Tensor
+
+_STATE = "accumulation_state"
+
+
+class _Checkpointed(tf.__internal__.tracking.Trackable):
+    def __init__(self, state: Any) -> None:
+        super().__init__()
+        self._state = state
+
+    def _serialize_to_tensors(self) -> dict[str, Tensor]:
+        with tf.init_scope():
+            return {"state": tf.constant(self._state.to_bytes())}
+
+    def _restore_from_tensors(self, tensors: dict[str, Tensor]) -> None:
+        self._state.from_bytes(tensors["state"].numpy())
+
+
+class _Loop(WindowedLoop):
+    """A tracked attribute would be shared with the plain model, so this lists it."""
+
+    def _trackable_children(self, save_type: str = "checkpoint", **kwargs: Any) -> Any:
+        children = super()._trackable_children(save_type, **kwargs)
+        own = self._lookup_dependency(_STATE) if save_type == "checkpoint" else None
+        return {**children, _STATE: own} if own else children
+
+    def _lookup_dependency(self, name: str, *args: Any) -> Any:
+        if name == _STATE:
+            return self._checkpointed_state()
+        return super()._lookup_dependency(name, *args)
+
+
+class TfTrainer(Trainer):
+    loop = _Loop
+    builds_ahead = False
+
+    def checkpointed(self, state: Any) -> Any:
+        return _Checkpointed(state)
+
+    def add_to_checkpoints(self, owner: Any, name: str, state: Any) -> None:
+        owner._track_trackable(_Checkpointed(state), name, overwrite=True)

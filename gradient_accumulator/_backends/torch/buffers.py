@@ -1,0 +1,65 @@
+"""Fused in-place adds."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import keras
+import numpy as np
+import optree
+import torch
+from keras import ops
+
+from gradient_accumulator._backends.protocols import Buffers
+from gradient_accumulator._keras.variables import raw_values
+from gradient_accumulator._kernel import Tensor, Variable
+
+
+class TorchBuffers(Buffers):
+    def is_out_of_memory(self, error: BaseException) -> bool:
+        # The CPU allocator has no exception class of its own.
+        is_cpu = isinstance(error, RuntimeError) and "allocate memory" in str(error)
+        return is_cpu or isinstance(error, torch.OutOfMemoryError)
+
+    def to_tensors(self, batch: Any) -> Any:
+        return to_tensors(batch)
+
+    def add_weighted(
+        self,
+        totals: Sequence[Variable],
+        values: Sequence[Tensor],
+        weight: Tensor,
+        may_be_zero: bool,
+    ) -> None:
+        if not totals or not (weight := float(weight)):
+            return
+        targets, addends = [], []
+        with torch.no_grad():
+            for target, value in zip(raw_values(totals), values, strict=True):
+                addend = _tensor(value, target.device)
+                # One sparse addend would take the whole list off the fused path.
+                if addend.is_sparse:
+                    target.add_(addend, alpha=weight)
+                else:
+                    targets.append(target)
+                    addends.append(addend)
+            if targets:
+                torch._foreach_add_(targets, addends, alpha=weight)
+
+    def clear(self, variables: Sequence[Variable]) -> None:
+        if variables:
+            with torch.no_grad():
+                torch._foreach_zero_(raw_values(variables))
+
+
+def _tensor(value: Any, device: Any) -> Tensor:
+    """`ops.convert_to_tensor`, at a fraction of its cost."""
+    if isinstance(value, keras.Variable):
+        return value.value
+    return value if torch.is_tensor(value) else torch.as_tensor(value, device=device)
+
+
+def to_tensors(structure: Any) -> Any:
+    def convert(leaf: Any) -> Any:
+        return ops.convert_to_tensor(leaf) if isinstance(leaf, np.ndarray) else leaf
+
+    return optree.tree_map(convert, structure)

@@ -1,0 +1,41 @@
+"""Runs functions as they are."""
+
+import contextlib
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import keras
+import numpy as np
+import torch
+
+from gradient_accumulator._backends.protocols import Compiled, Compiling, Function
+from gradient_accumulator._backends.torch.buffers import to_tensors
+from gradient_accumulator._kernel import Tensor
+
+
+class TorchCompiling(Compiling):
+    def compile(self, function: Function) -> Compiled:
+        def run(arguments: Sequence[Any], /, *shared: Any) -> list[Any]:
+            tensors = to_tensors(shared)
+            # Whatever takes a gradient turns recording on for itself.
+            with torch.no_grad():
+                return [function.call(argument, *tensors) for argument in arguments]
+
+        return run
+
+    def concrete(self, value: Tensor) -> np.ndarray[Any, Any] | None:
+        value = value.value if isinstance(value, keras.Variable) else value
+        if not torch.is_tensor(value) or value.dtype == torch.bfloat16:
+            return super().concrete(value)
+        return np.asarray(value.numpy(force=True))
+
+    @contextlib.contextmanager
+    def without_tf32(self) -> Iterator[None]:
+        cuda, cudnn = torch.backends.cuda, torch.backends.cudnn
+        # Older versions have no settings by operation.
+        kinds = (cuda.matmul, cudnn.conv, cudnn.rnn) if hasattr(cudnn, "conv") else ()
+        with contextlib.ExitStack() as stack:
+            for op in kinds:
+                stack.callback(setattr, op, "fp32_precision", op.fp32_precision)
+                op.fp32_precision = "ieee"
+            yield

@@ -1,0 +1,80 @@
+"""Gradients from autograd, each added and freed as soon as it is ready."""
+
+import contextlib
+import functools
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import optree
+import torch
+from keras import ops
+
+from gradient_accumulator._backends.protocols import Add, Gradients, Grads, Scalar
+from gradient_accumulator._keras.embeddings import sparse_lookups
+from gradient_accumulator._keras.patching import call_with
+from gradient_accumulator._keras.variables import raw_values
+from gradient_accumulator._kernel import Tensor, Variable
+
+# Below this many elements, a gradient costs less than a hook to free it would.
+_LARGE = 2**18
+
+
+class TorchGradients(Gradients):
+    def compute(
+        self, function: Scalar, variables: Sequence[Variable], inputs: list[Tensor]
+    ) -> tuple[Any, Grads, Grads]:
+        if not variables and not inputs:
+            return function(inputs)[1], [], []
+        inputs = [x.detach().requires_grad_() for x in inputs]
+        with torch.enable_grad():
+            value, extra = function(inputs)
+        sources = [*(variable.value for variable in variables), *inputs]
+        live = [source for source in sources if source.requires_grad]
+        found: Any = [None] * len(live)
+        if value.requires_grad:
+            found = torch.autograd.grad(value, live, allow_unused=True)
+        found = iter(found)
+        gradients = [next(found) if x.requires_grad else None for x in sources]
+        count = len(variables)
+        return _detached(extra), gradients[:count], gradients[count:]
+
+    def add_weighted(
+        self, function: Scalar, variables: Sequence[Variable], add: Add, is_half: bool
+    ) -> Any:
+        live = {i: x for i, x in enumerate(raw_values(variables)) if x.requires_grad}
+        if not live:
+            return function([])[1]
+        tables = [x for x in live.values() if x.dtype == torch.float32 and not x.is_mps]
+        with torch.enable_grad():
+            hook = sparse_lookups(torch.nn.functional, tables)
+            value, extra = call_with([hook], function, [])
+        weight = float(extra[0])
+
+        def add_and_free(positions: Iterable[int], *_: Tensor) -> None:
+            add([(position, live[position].grad) for position in positions], weight)
+            for position in positions:
+                live[position].grad = None
+
+        with contextlib.ExitStack() as stack:
+            for position, parameter in live.items():
+                parameter.grad = None
+                # This way, the large gradients never all exist together.
+                if parameter.numel() >= _LARGE:
+                    ready = functools.partial(add_and_free, [position])
+                    handle = parameter.register_post_accumulate_grad_hook(ready)
+                    stack.enter_context(handle)
+            if value.requires_grad:
+                value.backward(inputs=list(live.values()))
+        add_and_free(live)
+        return _detached(extra)
+
+    def apply(self, optimizer: Any, grads: Grads, variables: list[Variable]) -> None:
+        with torch.no_grad():
+            super().apply(optimizer, grads, variables)
+
+    def dense(self, gradient: Tensor) -> Tensor:
+        return ops.convert_to_tensor(gradient).to_dense()
+
+
+def _detached(structure: Any) -> Any:
+    return optree.tree_map(lambda x: x.detach() if torch.is_tensor(x) else x, structure)

@@ -1,0 +1,133 @@
+"""Batch norm with the whole window's moments, and their exact gradient.
+
+Each call `l` of a norm layer is given the window's mean and variance `s[l]` as an
+input. These are weighted sums of the micro-batches' moments `h[l]`, which depend
+only on the calls before `l`; so one forward sweep per level of depth finds them.
+
+The loss also depends on the weights through `s`. Adding `sum(m[l] * h[l])` to the
+objective accounts for that, once each `m[l]` equals the objective's gradient for
+`s[l]`. That gradient depends only on the `m` after `l`; so one backward sweep per
+level finds those, deepest first.
+"""
+
+import contextlib
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import keras
+from keras import ops
+
+from gradient_accumulator._backends import backend
+from gradient_accumulator._backends.protocols import Grads
+from gradient_accumulator._engine.forward_pass import ForwardPass, StopPass
+from gradient_accumulator._engine.moments import PooledMoments
+from gradient_accumulator._engine.objectives import ScalarObjective
+from gradient_accumulator._engine.plan import MicroBatch, Missing, Plan, Totals
+from gradient_accumulator._engine.sums import Sums
+from gradient_accumulator._engine.sweeper import Sweeper
+from gradient_accumulator._engine.window import Window
+from gradient_accumulator._keras import graph
+from gradient_accumulator._keras.patching import call_with
+from gradient_accumulator._kernel import Moments, Tensor
+
+
+class ExactBatch:
+    """Two stages, which leave alone a window that goes through the network whole."""
+
+    def __init__(self, objective: ScalarObjective, tell: Callable[[str], None]) -> None:
+        self._objective = objective
+        # The cache has each message told only once.
+        self._tell = functools.cache(tell)
+        layers = objective.calls.pooled_layers
+        depths = graph.call_depths(objective.step.model, layers)
+        calls = [
+            [call for call, depth in enumerate(depths) if depth == level]
+            for level in range(1, max(depths) + 1)
+        ]
+        self._levels = [(x, functools.partial(self._moments, x)) for x in calls]
+        self._pooled = PooledMoments(layers)
+        rows = [keras.KerasTensor(v.shape[1:], v.dtype) for v in self._pooled.variables]
+        self._sums = Sums([row for row in rows for _ in ("mean", "variance")])
+        zeros = [ops.zeros(row.shape, row.dtype) for row in rows]
+        # Any finite moments will do for a call whose own are yet to be found.
+        self._placeholders = [Moments(zero, zero, zero + 1) for zero in zeros]
+
+    def find_moments(self, sweeper: Sweeper, window: Window, plan: Plan) -> Plan:
+        if not window.is_divided:
+            return plan
+        depth = len(self._levels)
+        self._tell(
+            f"exact_batch: {2 * depth + 1 + self._objective.is_coupled} sweeps over "
+            f"each window, for a depth of {depth} in batch norm layers."
+        )
+        own, moments = self._pooled.variables, list(self._placeholders)
+        for calls, function in self._levels:
+            sweeper.once(sweeper.compiled(_clear, self._pooled, writes=own))
+            plan = plan.with_totals(moments=list(moments))
+            _, plan = sweeper.replay(function, plan, self._pooled.add, own)
+            found = sweeper.once(sweeper.compiled(self._pooled_moments, writes=own))
+            for call in calls:
+                moments[call] = found[call]
+        return plan.with_totals(moments=moments)
+
+    def _moments(
+        self, calls: list[int], batch: MicroBatch, totals: Totals
+    ) -> list[tuple[int, Moments]]:
+        objective = self._objective
+        # The sweep that notes each micro-batch's state must run to the end.
+        stop_at = None if batch.state is None else calls[-1]
+        seen = ForwardPass(
+            objective.samples(batch.data), "exact_batch", totals, stop_at
+        )
+        with contextlib.suppress(StopPass):
+            call_with(seen.hooks(add_loss=False), objective.forward, batch.data)
+        return [(call, seen.moments[call]) for call in calls]
+
+    def _pooled_moments(self, _: None) -> list[Moments]:
+        return self._pooled.pooled()
+
+    def find_moment_gradients(
+        self, sweeper: Sweeper, window: Window, plan: Plan
+    ) -> Plan:
+        if not window.is_divided:
+            return plan
+        own = self._sums.variables
+        plan = plan.with_totals(moment_gradients=[None] * 2 * len(self._placeholders))
+        for _ in self._levels:
+            sweeper.once(sweeper.compiled(_clear, self._sums, writes=own))
+            missing, plan = sweeper.replay(self._gradients, plan, self._add, own)
+            means = sweeper.once(sweeper.compiled(self._means, writes=own))
+            # A call that the loss doesn't depend on gets None and not zeros, so that
+            # the layers before it get no gradient either.
+            unused = set.intersection(*map(set, missing))
+            found = [None if i in unused else mean for i, mean in enumerate(means)]
+            plan = plan.with_totals(moment_gradients=found)
+        return plan
+
+    def _gradients(self, batch: MicroBatch, totals: Totals) -> tuple[Grads, Tensor]:
+        objective, moments = self._objective, totals.moments or []
+
+        def value(rows: list[Tensor]) -> tuple[Tensor, None]:
+            sizes = [whole.size for whole in moments]
+            given = list(map(Moments, sizes, rows[::2], rows[1::2]))
+            return objective.evaluate(batch, totals._replace(moments=given))[0], None
+
+        rows = [row for whole in moments for row in (whole.mean, whole.variance)]
+        _, _, gradients = objective.as_part(
+            batch.data, totals, lambda: backend.gradients.compute(value, [], rows)
+        )
+        return gradients, objective.samples(batch.data)
+
+    def _add(self, result: tuple[Grads, Tensor]) -> Missing:
+        gradients, samples = result
+        given = [(i, g) for i, g in enumerate(gradients) if g is not None]
+        self._sums.add(given, samples, self._objective.step.replicas.total > 1)
+        return dict.fromkeys(i for i, g in enumerate(gradients) if g is None)
+
+    def _means(self, _: None) -> list[Tensor]:
+        return self._sums.means(range(2 * len(self._placeholders)))
+
+
+def _clear(sums: Any, _: None) -> None:
+    sums.clear()

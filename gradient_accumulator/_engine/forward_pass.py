@@ -1,0 +1,130 @@
+"""One micro-batch's pass through the model, rescaled to its part in the window.
+
+The window's loss is a weighted mean of its micro-batches' losses, each weighted
+by its samples. That holds as it stands for a mean over samples and for weight
+regularizers. Any other term, such as a mean over unmasked tokens or a sum, is
+rescaled where Keras reduces it, so that it holds too. The user's code can
+therefore combine the terms as it likes.
+"""
+
+from typing import Any
+
+import keras
+from keras import ops
+
+from gradient_accumulator import _kernel
+from gradient_accumulator._engine.plan import Totals
+from gradient_accumulator._keras import batch_norm, losses
+from gradient_accumulator._keras.patching import Hook
+from gradient_accumulator._kernel import Moments, Tensor
+from gradient_accumulator.normalization._layers import (
+    AccumulatingBatchNormalization,
+    normalize_by_own_moments,
+)
+
+_IRREGULAR = (
+    "The loss's terms changed from one micro-batch to the next, so they can't be "
+    "weighted. Compute the same Keras losses, with one value per sample, for every "
+    "batch; or pass `coupled_loss=True`."
+)
+
+
+class StopPass(BaseException):
+    """Ends a pass early. Keras would rewrap an `Exception`."""
+
+
+class ForwardPass:
+    """Gives the hooks for one pass, and records what they see, in order.
+
+    Args:
+        samples: The micro-batch's size.
+        batch_norm_mode: As in `Step`.
+        totals: The window's; None leaves every term and batch norm call as it is.
+        stop_at: The index of the batch norm call at which to raise `StopPass`.
+    """
+
+    def __init__(
+        self,
+        samples: Tensor,
+        batch_norm_mode: str | None,
+        totals: Totals | None = None,
+        stop_at: int | None = None,
+    ) -> None:
+        self.samples = samples
+        self._mode = batch_norm_mode
+        self._totals = totals
+        self._stop_at = stop_at
+        self.terms: list[losses.Term] = []
+        self.term_values: list[Tensor] = []
+        self.added_losses: list[tuple[keras.Layer, Tensor]] = []
+        # The layer of each batch norm call in training mode.
+        self.norm_layers: list[keras.Layer] = []
+        # Those whose moments are pooled over the window, and the moments.
+        self.pooled_layers: list[keras.Layer] = []
+        self.moments: list[Moments] = []
+
+    def hooks(self, add_loss: bool = True, norms: bool = True) -> list[Hook]:
+        return [
+            losses.on_term(self._on_term),
+            *([losses.on_add_loss(self._on_add_loss)] if add_loss else []),
+            *([batch_norm.on_training_call(self._on_norm)] if norms else []),
+        ]
+
+    def denominators(self) -> list[Tensor]:
+        return [t.denominator(self.samples, self.samples.dtype) for t in self.terms]
+
+    def inverse_share(self) -> Tensor:
+        """The factor that undoes the micro-batch's weight, so a sum counts in full."""
+        assert self._totals is not None
+        return _kernel.ratio(self._totals.samples, self.samples)
+
+    def _on_term(self, term: losses.Term, value: Tensor) -> Tensor:
+        factor = self._factor(term, len(self.terms))
+        self.terms.append(term)
+        self.term_values.append(value if factor is None else _times(value, factor))
+        return self.term_values[-1]
+
+    def _factor(self, term: losses.Term, index: int) -> Tensor | None:
+        if self._totals is None:
+            return None
+        if term.reduction == "sum":
+            return self.inverse_share()
+        denominators = self._totals.denominators
+        if denominators is None and not term.is_weighted:
+            return None
+        if denominators is None or index >= denominators.shape[0]:
+            raise ValueError(_IRREGULAR)
+        own = term.denominator(self.samples, self.samples.dtype)
+        return _kernel.ratio(own, denominators[index]) * self.inverse_share()
+
+    def _on_add_loss(self, layer: keras.Layer, value: Tensor) -> Tensor:
+        is_summed = self._totals.is_summed if self._totals else None
+        index = len(self.added_losses)
+        if is_summed is not None and index < is_summed.shape[0]:
+            # The factor is 1 for a mean, and the inverse share for a sum.
+            value = _times(value, 1 + is_summed[index] * (self.inverse_share() - 1))
+        self.added_losses.append((layer, value))
+        return value
+
+    def _on_norm(self, layer: keras.Layer, inputs: Tensor, mask: Any) -> Tensor:
+        if self._mode == "frozen":
+            return batch_norm.stock_call(layer, inputs, mask, training=False)
+        self.norm_layers.append(layer)
+        if self._mode is None and not isinstance(layer, AccumulatingBatchNormalization):
+            return batch_norm.stock_call(layer, inputs, mask, training=True)
+        index = len(self.moments)
+        self.pooled_layers.append(layer)
+        if self._totals is None or self._totals.moments is None:
+            outputs, moments = normalize_by_own_moments(layer, inputs, mask)
+            self.moments.append(moments)
+            return outputs
+        self.moments.append(_kernel.moments(inputs, layer.axis, mask))
+        if index == self._stop_at:
+            raise StopPass
+        _, mean, variance = self._totals.moments[index]
+        return batch_norm.normalize(layer, inputs, mask, mean, variance)
+
+
+def _times(value: Tensor, factor: Tensor) -> Tensor:
+    dtype = _kernel.sum_dtype(value.dtype)
+    return ops.cast(value, dtype) * ops.cast(factor, dtype)

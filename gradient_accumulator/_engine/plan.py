@@ -1,0 +1,53 @@
+"""What the stages find out about a window. Each returns a new plan."""
+
+from typing import Any, NamedTuple
+
+from gradient_accumulator._kernel import Logs, Moments, Tensor
+
+# The positions of the variables that got no gradient. They are the keys of a dict,
+# because a compiled function can take and return that at no cost, and no set.
+Missing = dict[int, None]
+
+
+class Totals(NamedTuple):
+    """What every micro-batch must know of the whole window."""
+
+    samples: Tensor
+    # One for each loss term; None when each is proportional to the samples.
+    denominators: Tensor | None = None
+    # One for each `add_loss`: 1 if it sums over the samples, 0 if it averages.
+    is_summed: Tensor | None = None
+    # One for each call of a batch norm layer, to use in place of the micro-batch's.
+    moments: list[Moments] | None = None
+    # The objective's gradients for each of those calls' mean and variance, in turn.
+    moment_gradients: list[Tensor | None] | None = None
+
+
+class MicroBatch(NamedTuple):
+    data: Any
+    # The seeds and layer state from which it starts, once a sweep has noted them.
+    state: list[Tensor] | None = None
+    # A coupled loss's gradient for each of its outputs.
+    output_gradients: list[Tensor | None] | None = None
+
+
+class Contribution(NamedTuple):
+    """What a computation hands back, besides what it has added to the sums."""
+
+    logs: Logs
+    missing: Missing
+
+
+class Plan(NamedTuple):
+    totals: Totals
+    micro_batches: list[MicroBatch]
+    # That of a loss which a stage has taken on the whole window.
+    contribution: Contribution | None = None
+
+    def with_totals(self, **found: Any) -> "Plan":
+        return self._replace(totals=self.totals._replace(**found))
+
+    def with_each(self, field: str, values: list[Any]) -> "Plan":
+        """The plan, with one of `values` in that field of each micro-batch."""
+        pairs = zip(self.micro_batches, values, strict=True)
+        return self._replace(micro_batches=[m._replace(**{field: x}) for m, x in pairs])

@@ -1,0 +1,59 @@
+"""All that the engine knows of the model that it runs."""
+
+from collections.abc import Callable, Sequence
+from typing import Any, Literal, Protocol
+
+import keras
+
+from gradient_accumulator._backends.protocols import Function, Grads, ReplicaGroup
+from gradient_accumulator._keras.patching import Hook
+from gradient_accumulator._keras.variables import Sandbox
+from gradient_accumulator._kernel import Logs, Tensor, Variable
+
+
+class Step(Protocol):
+    """What is computed for one batch. A strategy provides it."""
+
+    model: keras.Model
+    replicas: ReplicaGroup
+    # Whether the layers run in training mode, and whether gradients are wanted.
+    training: bool
+    needs_gradients: bool
+    # How batch norm runs: "batch", "exact_batch", "frozen", or None for as it is.
+    batch_norm_mode: str | None
+    coupled_loss: bool | Literal["auto"]
+    # Which parts are the user's code, so that nothing about them can be assumed.
+    has_own_step: bool
+    has_own_loss: bool
+    has_own_metrics: bool
+
+    def function(
+        self,
+        call: Callable[..., Any],
+        donated: Sequence[Variable] = (),
+        is_pure: bool = False,
+    ) -> Function:
+        """`call`, with the state that it may use and the way to compile it."""
+
+    def predict(self, batch: Any) -> Any: ...
+
+    def loss(self, batch: Any, y_pred: Any) -> Tensor: ...
+
+    def has_one_loss(self) -> bool:
+        """Whether `loss` calls a single Keras loss, and only adds to its value."""
+
+    def scale_loss(self, loss: Tensor) -> Tensor: ...
+
+    def update_metrics(self, batch: Any, y_pred: Any) -> Logs:
+        """Returns the logs, if they are the user's own."""
+
+    def weighting_metrics(self, samples: Tensor, total: Tensor) -> list[Hook]:
+        """Has the metrics count these samples as a part of one batch of `total`."""
+
+    def run_own_step(
+        self, batch: Any, sandbox: Sandbox | None = None
+    ) -> tuple[Logs, Grads, list[Variable]]:
+        """Returns the step's logs, and the gradients that it would have applied.
+
+        Given the `sandbox` that it runs in, it also refuses writes to the weights.
+        """

@@ -1,0 +1,132 @@
+"""Turns a window's gradient into one update: check, clip, apply."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import keras
+from keras import ops
+
+from gradient_accumulator import _kernel
+from gradient_accumulator._backends import backend
+from gradient_accumulator._backends.protocols import Grads
+from gradient_accumulator._checks import check_flag
+from gradient_accumulator._engine.sums import is_overwritten
+from gradient_accumulator._keras.loss_scaling import loss_scaler, report_overflow
+from gradient_accumulator._keras.patching import call_with
+from gradient_accumulator._keras.saving import Arrays, export, restore
+from gradient_accumulator._keras.variables import state_variable
+from gradient_accumulator._kernel import Tensor, Variable
+from gradient_accumulator.clippers import ClipperLike, get_clipper
+from gradient_accumulator.clippers._contract import may_keep_state, prepare
+
+
+class Updater:
+    """The options and the state of the update, which both strategies share."""
+
+    def __init__(self, clipper: ClipperLike | None, skip_nonfinite: bool) -> None:
+        self.skip_nonfinite = check_flag("skip_nonfinite", skip_nonfinite)
+        self.clipper = None if clipper is None else get_clipper(clipper)
+        self._skipped: list[Variable] = []
+
+    def build(self, variables: Sequence[Variable]) -> None:
+        if self.skip_nonfinite and not self._skipped:
+            self._skipped = [state_variable((), "int32", "skipped_windows")]
+        if self.clipper is not None:
+            prepare(self.clipper, [v for v in variables if not is_overwritten(v)])
+
+    @property
+    def variables(self) -> list[Variable]:
+        return [*self._skipped, *(self.clipper.variables if self.clipper else ())]
+
+    @property
+    def may_keep_state(self) -> bool:
+        """Whether there are `variables`, or may be once this is built."""
+        return self.skip_nonfinite or bool(
+            self.clipper and may_keep_state(self.clipper)
+        )
+
+    @property
+    def skipped_windows(self) -> int:
+        return sum(int(counter.numpy()) for counter in self._skipped)
+
+    def export(self) -> Arrays:
+        clipper = self.clipper.variables if self.clipper else []
+        return {**export("skipped", self._skipped), **export("clipper", clipper)}
+
+    def restore(self, arrays: Arrays) -> None:
+        if self._skipped:
+            restore("skipped", self._skipped, arrays)
+        if self.clipper and self.clipper.variables:
+            restore("clipper", self.clipper.variables, arrays)
+
+    def get_config(self) -> dict[str, Any]:
+        clipper = self.clipper and self.clipper.get_config()
+        return {"clipper": clipper, "skip_nonfinite": self.skip_nonfinite}
+
+    def apply(
+        self,
+        optimizer: keras.Optimizer,
+        gradients: Grads,
+        variables: list[Variable],
+        also_finite: Sequence[Tensor] = (),
+        on_skip: Callable[[], None] = lambda: None,
+    ) -> None:
+        """Updates with loss-scaled gradients that are summed over the replicas.
+
+        Under `skip_nonfinite`, the window is also skipped unless this replica's
+        `also_finite` are.
+        """
+        scaler = loss_scaler(optimizer)
+
+        def update() -> None:
+            clipped = self._clip(optimizer, gradients, variables)
+            hooks = backend.replicas.already_summed(optimizer)
+            call_with(hooks, backend.gradients.apply, optimizer, clipped, variables)
+
+        def skip() -> None:
+            if scaler:
+                report_overflow(scaler)
+            if self.skip_nonfinite:
+                self._skipped[0].assign_add(1)
+                on_skip()
+
+        # A scaler checks for itself, but a clipper could hide an overflow from it.
+        if not self.skip_nonfinite and not (scaler and self.clipper):
+            update()
+            return
+        finite = _kernel.all_finite([g for g in gradients if g is not None])
+        if self.skip_nonfinite and also_finite:
+            faulty = ops.cast(
+                ops.logical_not(_kernel.all_finite(also_finite)), "float32"
+            )
+            finite = ops.logical_and(finite, backend.replicas.all_sum([faulty])[0] < 1)
+        backend.compiling.cond(finite, update, skip)
+
+    def _clip(
+        self, optimizer: Any, gradients: Grads, variables: Sequence[Variable]
+    ) -> Grads:
+        is_scaled = loss_scaler(optimizer) or optimizer.loss_scale_factor
+        scale = optimizer.scale_loss(ops.ones(())) if is_scaled else None
+
+        def scaled(gradient: Tensor, by: Callable[[Tensor, Tensor], Tensor]) -> Tensor:
+            if gradient is None or scale is None:
+                return gradient
+            return by(gradient, ops.cast(scale, gradient.dtype))
+
+        if self.clipper is not None:
+            chosen = [i for i, v in enumerate(variables) if not is_overwritten(v)]
+            clipped = self.clipper(
+                [scaled(gradients[i], ops.divide) for i in chosen],
+                [variables[i] for i in chosen],
+            )
+            # The user's optimizer will unscale the gradients, so scale them again.
+            new = dict(
+                zip(chosen, (scaled(g, ops.multiply) for g in clipped), strict=True)
+            )
+            gradients = [new.get(i, gradient) for i, gradient in enumerate(gradients)]
+        if is_scaled:
+            return gradients
+        return [
+            g if g is None or g.dtype == v.dtype else ops.cast(g, v.dtype)
+            for g, v in zip(gradients, variables, strict=True)
+        ]

@@ -1,0 +1,119 @@
+"""Cuts a window's batches into micro-batches."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import optree
+from keras import ops
+
+from gradient_accumulator._backends import backend
+from gradient_accumulator._backends.protocols import ReplicaGroup
+from gradient_accumulator._kernel import Tensor
+
+
+class Window:
+    """This process's micro-batches, in the order of the data.
+
+    Attributes:
+        micro_batches: With empty ones at the end, so that each replica gets as many.
+        sizes: The number of samples in each.
+        samples: The number of samples in the window, on all workers.
+        offset: How many of those belong to earlier workers.
+        is_divided: Whether the samples go through the network in several parts.
+    """
+
+    def __init__(
+        self, batches: Sequence[Any], size: int | None, replicas: ReplicaGroup
+    ) -> None:
+        shares = [share for batch in batches for share in replicas.shares(batch)]
+        most = size and size * replicas.width
+        self.micro_batches, self.sizes = [], []
+        for share in shares:
+            count = size_of(share)
+            if most and count > most:
+                sizes = [min(most, count - start) for start in range(0, count, most)]
+                self.micro_batches += cut(share, sizes)
+                self.sizes += sizes
+            elif count:
+                self.micro_batches.append(share)
+                self.sizes.append(count)
+        self.samples, self.offset = sum(self.sizes), 0
+        self.is_divided = len(self.sizes) > 1 or replicas.workers > 1
+        # In each round, every local replica takes one micro-batch.
+        rounds = max(1, math.ceil(len(self.sizes) / replicas.local))
+        if replicas.workers > 1:
+            counts = np.asarray(replicas.gather(np.array([[self.samples, rounds]])))
+            self.samples, rounds = int(counts[:, 0].sum()), int(counts[:, 1].max())
+            self.offset = int(counts[: replicas.worker_index, 0].sum())
+        if not self.samples:
+            raise ValueError(
+                "A window must hold a sample. Received: only empty batches."
+            )
+        missing = rounds * replicas.local - len(self.sizes)
+        self.micro_batches += [emptied(shares[0])] * missing if missing else []
+        self.sizes += [0] * missing
+
+    def has_one_shape(self) -> bool:
+        """Whether the micro-batches differ in nothing but their number of samples."""
+        first, *rest = map(_sample_shapes, self.micro_batches)
+        is_fixed = all(None not in shape for shape in first)
+        return is_fixed and all(shapes == first for shapes in rest)
+
+    def two_small_parts(self) -> list[Any] | None:
+        """Two batches that can be joined, together one micro-batch or two samples."""
+        first, *rest = self.micro_batches
+        size = self.sizes[0]
+        if size != 1:
+            return cut(first, [size // 2, size - size // 2]) if size else None
+        singles = (batch for batch in rest if size_of(batch) == 1)
+        alike = (x for x in singles if _sample_shapes(x) == _sample_shapes(first))
+        return next(([first, second] for second in alike), None)
+
+
+def size_of(batch: Any) -> Tensor:
+    """The number of samples; a tensor in a graph that doesn't know it yet."""
+    for leaf in optree.tree_leaves(batch):
+        if len(leaf.shape):
+            size = leaf.shape[0]
+            return ops.shape(leaf)[0] if size is None else size
+    raise ValueError(
+        f"A batch must hold an array with a batch axis. Received: {batch!r}."
+    )
+
+
+def _sample_shapes(batch: Any) -> list[tuple[int, ...]]:
+    return [tuple(leaf.shape[1:]) for leaf in optree.tree_leaves(batch)]
+
+
+def cut(batch: Any, sizes: Sequence[int]) -> list[Any]:
+    """Cuts every array along its first axis. Scalars go to every part."""
+    leaves, structure = optree.tree_flatten(batch)
+    if any(len(leaf.shape) and leaf.shape[0] != sum(sizes) for leaf in leaves):
+        raise ValueError(
+            "To be cut into micro-batches, a batch's arrays must all have its samples "
+            f"on their first axis. Received: the shapes {[x.shape for x in leaves]}. "
+            "Pass smaller batches and `steps`, in place of `micro_batch_size`."
+        )
+    parts = [
+        backend.buffers.split(leaf, sizes) if len(leaf.shape) else [leaf] * len(sizes)
+        for leaf in leaves
+    ]
+    return [structure.unflatten(part) for part in zip(*parts, strict=True)]
+
+
+def join(parts: Sequence[Any]) -> Any:
+    """Undoes `cut`."""
+    return optree.tree_map(
+        lambda *leaves: ops.concatenate(leaves) if len(leaves[0].shape) else leaves[0],
+        *parts,
+    )
+
+
+def emptied(batch: Any) -> Any:
+    """A batch like this one, with no samples."""
+    return optree.tree_map(
+        lambda x: backend.buffers.split(x, [0, x.shape[0]])[0] if len(x.shape) else x,
+        batch,
+    )

@@ -1,0 +1,5 @@
+"""Every use of a private name of Keras, and every patch.
+
+Keras may change these in any release. So each name is looked up through `guards`,
+and each hook is checked to have run: a change stops training, and never alters it.
+"""

@@ -1,0 +1,76 @@
+"""Takes Keras's batch norm apart: normalizing, and moving the statistics."""
+
+from collections.abc import Callable
+from typing import Any
+
+import keras
+from keras import ops
+from keras.layers import BatchNormalization as BatchNorm
+
+from gradient_accumulator._keras import frames, patching
+from gradient_accumulator._keras.guards import changed, imported, private
+from gradient_accumulator._keras.patching import Hook
+from gradient_accumulator._keras.variables import Sandbox, get_global
+from gradient_accumulator._kernel import Tensor, Variable
+
+# Whether Keras is only inferring shapes.
+is_symbolic = imported("backend.common.symbolic_scope:in_symbolic_scope")
+
+
+def on_training_call(handler: Callable[[BatchNorm, Tensor, Any], Tensor]) -> Hook:
+    """Has `handler(layer, inputs, mask)` stand in for each call in training mode."""
+
+    def call(
+        original: Any, layer: Any, inputs: Any, training: Any = None, mask: Any = None
+    ) -> Tensor:
+        if training and layer.trainable and not is_symbolic():
+            return handler(layer, inputs, mask)
+        return original(layer, inputs, training, mask)
+
+    return Hook(BatchNorm, "call", call)
+
+
+def is_hooked() -> bool:
+    return patching.is_hooked(BatchNorm, "call")
+
+
+def stock_call(layer: BatchNorm, inputs: Tensor, mask: Any, training: bool) -> Tensor:
+    return patching.original(BatchNorm, "call")(layer, inputs, training, mask)
+
+
+def normalize(
+    layer: BatchNorm, inputs: Tensor, mask: Any, mean: Tensor, variance: Tensor
+) -> Tensor:
+    """The layer's output in training, had the batch these moments. Moves nothing."""
+    with Sandbox():
+        return _train(layer, inputs, mask, mean, variance)
+
+
+def advance(layer: BatchNorm, mean: Tensor, variance: Tensor) -> None:
+    """Moves the statistics as one batch with these moments would."""
+    shape = [1] * layer.input_spec.ndim
+    shape[layer.axis] = mean.shape[0]
+    _train(layer, ops.zeros(shape, mean.dtype), None, mean, variance)
+
+
+def _train(layer: BatchNorm, inputs: Tensor, mask: Any, *moments: Tensor) -> Tensor:
+    given = Hook(layer, "_moments", lambda *_, **__: moments, must_run=True)
+    return patching.call_with([given], stock_call, layer, inputs, mask, True)
+
+
+def count_call(layer: keras.Layer) -> int:
+    """Counts a call, and returns how many came before it in this forward pass."""
+    # Keras makes one such object for each outermost call of a layer.
+    context = get_global("current_call_ctx")
+    if context is None:
+        if any(call.get("self") is layer for call in frames.running("__call__")):
+            raise changed("`current_call_ctx` is gone")
+        return 0
+    calls = vars(context).setdefault("calls_by_layer", {})
+    calls[id(layer)] = calls.get(id(layer), -1) + 1
+    return int(calls[id(layer)])
+
+
+def moving_statistics(layer: BatchNorm) -> list[Variable]:
+    """The moving mean and variance, and those of batch renormalization."""
+    return list(private(layer, "_non_trainable_variables"))

@@ -1,0 +1,47 @@
+"""What `compile` leaves on a model."""
+
+from typing import Any
+
+import keras
+
+from gradient_accumulator._keras.guards import private
+from gradient_accumulator._keras.patching import Hook, call_with
+
+
+def overrides(model: keras.Model, method: str) -> bool:
+    function = getattr(getattr(model, method), "__func__", None)
+    return function is not getattr(keras.Model, method)
+
+
+def arguments(model: keras.Model) -> dict[str, Any]:
+    return dict(private(private(model, "_compile_config"), "config"))
+
+
+def loss_tracker(model: keras.Model) -> keras.Metric:
+    """The metric that logs `loss`. Each `compile` makes a new one."""
+    return private(model, "_loss_tracker")
+
+
+def metrics(model: keras.Model) -> keras.Metric | None:
+    """The one object that holds all the metrics given to `compile`."""
+    return private(model, "_compile_metrics")
+
+
+def losses(model: keras.Model) -> list[keras.Loss]:
+    """The losses given to `compile`, once the model has computed one."""
+    holder = private(model, "_compile_loss")
+    entries = None if holder is None else private(holder, "_flat_losses")
+    return [private(entry, "loss") for entry in entries or ()]
+
+
+def output_loss_trackers(model: keras.Model) -> list[keras.Metric]:
+    """The metrics that log each output's loss."""
+    holder = private(model, "_compile_loss")
+    return [] if holder is None else list(private(holder, "metrics"))
+
+
+def build_for(model: keras.Model, batch: Any) -> None:
+    """Builds what `fit` would before its first step, except for the optimizer."""
+    build = private(model, "_symbolic_build")
+    unbuilt = Hook(model.optimizer, "build", lambda *_: None)
+    call_with([unbuilt], lambda: build(data_batch=batch))

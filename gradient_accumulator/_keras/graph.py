@@ -1,0 +1,121 @@
+"""Reads and rebuilds the graph of layers in a model."""
+
+from collections.abc import Callable
+from typing import Any
+
+import keras
+from keras import tree
+
+from gradient_accumulator._keras.guards import changed, imported, private, set_private
+from gradient_accumulator._keras.patching import Hook
+from gradient_accumulator._kernel import Variable
+
+Functional = imported("models.functional:Functional")
+# Whether `(args, kwargs)` for `keras.Model` make a Functional model.
+describes_graph = imported("models.model:functional_init_arguments")
+
+
+def all_layers(layer: keras.Layer) -> list[keras.Layer]:
+    """The layer and everything inside it."""
+    return list(private(layer, "_flatten_layers")())
+
+
+def own_variables(layer: keras.Layer) -> list[Variable]:
+    """The layer's weights, without those of the layers inside it."""
+    trainable = private(layer, "_trainable_variables")
+    return [*trainable, *private(layer, "_non_trainable_variables")]
+
+
+def is_plain_graph(layer: keras.Layer) -> bool:
+    """Whether `layer` is a Sequential or Functional model, and no subclass."""
+    return type(layer) in (keras.Sequential, Functional)
+
+
+def rebuild(model: keras.Model, replace: Callable[[Any], Any]) -> keras.Model:
+    """An uncompiled plain graph like `model`, with `replace(layer)` for each layer."""
+    if isinstance(model, keras.Sequential):
+        # The public list of layers leaves out the input layer.
+        layers = private(model, "_layers")
+        copy = keras.Sequential([replace(x) for x in layers], name=model.name)
+    else:
+        run = private(model, "_run_through_graph")
+        outputs = run(model.input, operation_fn=replace)
+        copy = keras.Model(model.input, outputs, name=model.name)
+    # The public setter would overwrite the flag of every layer inside.
+    set_private(copy, "_trainable", model.trainable)
+    return copy
+
+
+def share_variables(layer: keras.Layer, source: keras.Layer) -> None:
+    """Gives a built layer those of `source`'s variables that match its own."""
+    theirs = {(v.name, tuple(v.shape)): v for v in own_variables(source)}
+    tracker = private(layer, "_tracker")
+    for name, mine in list(vars(layer).items()):
+        if not isinstance(mine, keras.Variable):
+            continue
+        shared = theirs.get((mine.name, tuple(mine.shape)))
+        if shared is None:
+            continue
+        vars(layer)[name] = shared
+        for store, (_, variables) in private(tracker, "config").items():
+            ids = private(tracker, "stored_ids")[store]
+            if id(mine) in ids:
+                variables[[v is mine for v in variables].index(True)] = shared
+                ids ^= {id(mine), id(shared)}
+        if not any(weight is shared for weight in layer.weights):
+            raise changed("a layer's `_tracker` no longer holds its weights")
+        # On TensorFlow, checkpoints have a list of the layer's variables of their own.
+        if hasattr(layer, "_track_trackable"):
+            layer._track_trackable(shared, name, overwrite=True)
+    # On torch, this lists the layer's parameters again.
+    private(layer, "_post_build")()
+
+
+def call_depths(model: keras.Model, calls: list[keras.Layer]) -> list[int]:
+    """For each of a forward pass's `calls`, the most of them on a path that ends there.
+
+    Where a custom layer hides the paths, each call is taken to feed the next.
+    """
+    counted = {id(layer) for layer in calls}
+    found: list[tuple[Any, int]] = []
+
+    def through(layer: Any, depth: int) -> int:
+        if id(layer) in counted:
+            found.append((layer, depth + 1))
+            return depth + 1
+        if not is_plain_graph(layer):
+            return depth
+        is_sequential = isinstance(layer, keras.Sequential)
+        graph = private(layer, "_functional") if is_sequential else layer
+        if graph is None:
+            return depth
+
+        def call(operation: Any, *args: Any, **kwargs: Any) -> list[_Depth]:
+            reached = [x for x in tree.flatten((args, kwargs)) if isinstance(x, _Depth)]
+            nodes = private(operation, "_inbound_nodes")
+            outputs = max(len(node.outputs) for node in nodes)
+            return [_Depth(through(operation, max(reached)))] * outputs
+
+        run = private(graph, "_run_through_graph")
+        inputs = [_Depth(depth)] * len(graph.inputs)
+        return int(max(tree.flatten(run(inputs, call_fn=call))))
+
+    through(model, 0)
+    if [id(layer) for layer, _ in found] == [id(layer) for layer in calls]:
+        return [depth for _, depth in found]
+    return list(range(1, len(calls) + 1))
+
+
+class _Depth(int):
+    """Stands for a tensor while the graph is walked."""
+
+
+def on_output(handler: Callable[[keras.Layer, Any], None]) -> Hook:
+    """Calls `handler(layer, outputs)` as each layer returns."""
+
+    def call(original: Any, layer: keras.Layer, *args: Any, **kwargs: Any) -> Any:
+        outputs = original(layer, *args, **kwargs)
+        handler(layer, outputs)
+        return outputs
+
+    return Hook(keras.Layer, "__call__", call)

@@ -1,0 +1,172 @@
+"""Makes Keras's own `fit` and `evaluate` step through whole windows."""
+
+import functools
+import logging
+from collections.abc import Callable, Iterable, Iterator
+from typing import TYPE_CHECKING, Any
+
+import keras
+
+from gradient_accumulator._keras import frames
+from gradient_accumulator._keras.compiled import overrides
+from gradient_accumulator._keras.guards import changed, private, set_private
+from gradient_accumulator._keras.variables import store, stored
+from gradient_accumulator._kernel import Logs, Variable
+
+_Model = keras.Model if TYPE_CHECKING else object
+# Runs one window of batches, or a single batch that comes from outside a loop.
+Run = Callable[[Any], Logs]
+
+
+class Batches(list[Any]):
+    """The batches of one call of the train or test function."""
+
+    # How many of them make a window.
+    steps = 1
+    # Their iterator, kept as long as Keras would: closing one of `tf.data` can block.
+    source: Any = None
+
+
+class WindowedLoop(_Model):  # type: ignore[misc, valid-type]
+    """A mixin for a model whose train and test functions take `Batches`."""
+
+    def _steps_per_update(self) -> int:
+        raise NotImplementedError
+
+    # A loop shows its iterator to one of the next two methods, and to no other.
+    def _symbolic_build(self, iterator: Any = None, data_batch: Any = None) -> None:
+        if not isinstance(iterator, _InWindows):
+            private(super(), "_symbolic_build")(iterator, data_batch)
+            self._regroup(iterator)
+
+    def _maybe_symbolic_build(
+        self, iterator: Any = None, data_batch: Any = None
+    ) -> None:
+        # On TensorFlow, Keras builds from the mean of the replicas' shares, which
+        # fails when they are uneven. The engine builds from a micro-batch instead.
+        if iterator is not None and not self._regroup(iterator):
+            private(super(), "_maybe_symbolic_build")(iterator, data_batch)
+
+    def _regroup(self, iterator: Any) -> bool:
+        """Has the iterator yield `Batches`, unless the loop is left to Keras."""
+        if isinstance(iterator, _InWindows):
+            return True
+        steps = None if iterator is None else self._steps_per_window(iterator)
+        if steps is not None:
+            set_private(iterator, "steps_per_execution", 1)
+            iterator.__class__ = _in_windows(iterator.__class__)
+            iterator.steps, iterator.size = steps, steps * self.steps_per_execution
+        return steps is not None
+
+    def _steps_per_window(self, iterator: Any) -> int | None:
+        calls = [c for c in frames.running("fit", "evaluate") if c.get("self") is self]
+        if not calls:
+            raise changed("a loop started outside `fit` and `evaluate`")
+        if calls[0].name == "fit":
+            return self._steps_per_update()
+        if overrides(self, "test_step"):
+            return None
+        fit = next((c for c in calls if c.name == "fit" and c.is_keras), None)
+        if fit is None or iterator is not private(self, "_eval_epoch_iterator"):
+            return 1
+        # By default, the large-batch run would validate in large batches too.
+        return 1 if fit.get("validation_batch_size") else self._steps_per_update()
+
+    def _step_function(self, run_window: Run, run_batch: Run) -> Callable[..., Any]:
+        """A train or test function, in the form that Keras calls."""
+
+        def function(data: Iterable[Any]) -> Logs:
+            batches = next(iter(data))
+            if not isinstance(batches, Batches):
+                _check_outside_loop()
+                return run_batch(batches)
+            while batches:
+                # Keras holds on to `data` while it reads the next batches, so each
+                # window is taken out of it.
+                window = batches[: batches.steps]
+                del batches[: batches.steps]
+                logs = run_window(window)
+            return logs
+
+        return function
+
+    def __reduce__(self) -> Any:
+        # The model's class is made at run time, so a pickle can't name it.
+        return private(keras.Model, "_unpickle_model"), super().__reduce__()[1]
+
+
+class JaxLoop(WindowedLoop):
+    """On jax, Keras takes the values out of the variables and passes them along."""
+
+    def _maybe_symbolic_build(
+        self, iterator: Any = None, data_batch: Any = None
+    ) -> None:
+        if not isinstance(iterator, _InWindows):
+            build = private(super(WindowedLoop, self), "_maybe_symbolic_build")
+            build(iterator, data_batch)
+            self._regroup(iterator)
+
+    def _step_function(self, run_window: Run, run_batch: Run) -> Callable[..., Any]:
+        stateful = super()._step_function(run_window, run_batch)
+        groups = functools.cache(functools.partial(jax_state, self))
+
+        # The values go back into the variables, so that those hold live buffers
+        # whatever goes wrong in the step.
+        def function(state: Any, data: Any) -> Any:
+            variables = groups(with_optimizer=len(state) == 4)
+            for group, values in zip(variables, state, strict=True):
+                store(group, values)
+            set_private(self, "_jax_state_synced", True)
+            logs = stateful(data)
+            return logs, tuple(map(stored, variables))
+
+        return function
+
+
+def jax_state(model: keras.Model, with_optimizer: bool) -> list[list[Variable]]:
+    """The variables behind the state that Keras passes to a step on jax."""
+    optimizer = [model.optimizer.variables] if with_optimizer else []
+    layers = [model.trainable_variables, model.non_trainable_variables]
+    return [*layers, *optimizer, model.metrics_variables]
+
+
+def _check_outside_loop() -> None:
+    callers = frames.running("fit", "evaluate", "train_on_batch", "test_on_batch")
+    caller = next(callers, None)
+    if caller and caller.is_keras and caller.name in ("fit", "evaluate"):
+        raise changed(f"its `{caller.name}` could not be made to pass whole windows")
+
+
+class _InWindows:
+    """A mixin for Keras's epoch iterator, which then yields `size` batches a step."""
+
+    steps: int
+    size: int
+
+    def __iter__(self) -> Iterator[tuple[int, int, Iterator[Batches]]]:
+        singles = super().__iter__()  # type: ignore[misc]
+        batches = Batches()
+        with private(self, "catch_stop_iteration")():
+            # Keras's iterator is its own `iter`, so a plain loop would come back here.
+            for last, _, source in iter(lambda: next(singles), None):
+                is_list = isinstance(source, list)
+                batches.append(source.pop() if is_list else next(source))
+                batches.steps, batches.source = self.steps, source
+                if len(batches) == self.size:
+                    yield last - len(batches) + 1, last, iter([batches])
+                    batches = Batches()
+        if batches:
+            yield last - len(batches) + 1, last, iter([batches])
+
+
+@functools.cache
+def _in_windows(cls: type) -> type:
+    return type(cls.__name__, (_InWindows, cls), {})
+
+
+def tell(message: str) -> None:
+    """Prints beside Keras's progress bar, or logs where Keras does instead."""
+    if keras.config.is_interactive_logging_enabled():
+        print(message, flush=True)
+    else:
+        logging.getLogger("absl").info(message)

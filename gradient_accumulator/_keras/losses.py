@@ -1,0 +1,128 @@
+"""Watches how Keras reduces losses, and keeps what it hangs on a prediction."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import keras
+from keras import ops, tree
+
+from gradient_accumulator._keras.guards import changed, imported, private
+from gradient_accumulator._keras.patching import Hook
+from gradient_accumulator._kernel import Tensor
+
+_module = imported("losses.loss")
+_FunctionWrapper = imported("losses.losses:LossFunctionWrapper")
+_get_mask = imported("backend.common.masking:get_keras_mask")
+_set_mask = imported("backend.common.masking:set_keras_mask")
+
+
+class Term(NamedTuple):
+    """One call of a Keras loss, as its reduction sees it."""
+
+    values: Tensor
+    sample_weight: Tensor | None
+    mask: Tensor | None
+    reduction: str
+
+    @property
+    def is_weighted(self) -> bool:
+        """Whether the data's values decide the denominator, not just their shape."""
+        by_weight = self.reduction == "mean_with_sample_weight"
+        return self.mask is not None or (by_weight and self.sample_weight is not None)
+
+    def denominator(self, samples: Tensor, dtype: str) -> Tensor:
+        """What Keras divides by. A loss that reduced itself counts as a mean."""
+        if self.is_weighted and self.reduction == "mean_with_sample_weight":
+            apply_mask = private(_module, "apply_mask")
+            weights = apply_mask(self.sample_weight, self.mask, dtype, self.reduction)
+            return ops.sum(ops.cast(weights, dtype))
+        if self.mask is not None:
+            return ops.sum(ops.cast(self.mask, dtype))
+        size = ops.size(self.values) if len(self.values.shape) else samples
+        return ops.cast(size, dtype)
+
+
+def on_term(handler: Callable[[Term, Tensor], Tensor]) -> Hook:
+    """Passes every reduced loss through `handler(term, value)`."""
+
+    def reduce(original: Any, values: Tensor, **options: Any) -> Tensor:
+        if not options.keys() >= {"sample_weight", "mask", "reduction"}:
+            raise changed("`reduce_weighted_values` gets other arguments")
+        value = original(values, **options)
+        if options["reduction"] in (None, "none"):
+            return value
+        given = (options[field] for field in Term._fields[1:])
+        term = Term(ops.convert_to_tensor(values), *given)
+        # Keras leaves the losses of an empty batch unreduced.
+        return handler(term, ops.sum(value) if len(value.shape) else value)
+
+    return Hook(_module, "reduce_weighted_values", reduce)
+
+
+def on_loss(handler: Callable[[keras.Loss, Tensor], None]) -> Hook:
+    """Calls `handler(loss, y_pred)` before every call of a Keras loss."""
+
+    def call(
+        original: Any, loss: Any, y_true: Any, y_pred: Any, *args: Any, **kwargs: Any
+    ) -> Tensor:
+        handler(loss, y_pred)
+        return original(loss, y_true, y_pred, *args, **kwargs)
+
+    return Hook(keras.Loss, "__call__", call)
+
+
+def on_add_loss(handler: Callable[[keras.Layer, Tensor], Tensor]) -> Hook:
+    """Passes every `add_loss` through `handler(layer, value)`."""
+
+    def add_loss(original: Any, layer: keras.Layer, loss: Any) -> None:
+        original(layer, [handler(layer, value) for value in tree.flatten(loss)])
+
+    return Hook(keras.Layer, "add_loss", add_loss)
+
+
+def clear_added_losses(model: keras.Layer) -> None:
+    private(model, "_clear_losses")()
+
+
+def as_on_one_device() -> list[Hook]:
+    """Stops Keras from dividing losses by the number of replicas."""
+    names = ("scale_loss_for_distribution", "unscale_loss_for_distribution")
+    return [Hook(_module, name, lambda _, value: value) for name in names]
+
+
+def function_of(loss: keras.Loss) -> Any:
+    """The function that a loss wraps, or None."""
+    return private(loss, "fn") if isinstance(loss, _FunctionWrapper) else None
+
+
+def option_of(loss: keras.Loss, name: str) -> Any:
+    """An argument of the stock loss class that `loss` is or extends, or None."""
+    stock = (cls for cls in type(loss).__mro__ if cls.__module__.startswith("keras."))
+    cls: Any = next(stock)
+    # The config of a wrapped function would have to serialize that function.
+    return None if cls is _FunctionWrapper else cls.get_config(loss).get(name)
+
+
+def has_mask(y_pred: Any) -> bool:
+    return any(_get_mask(x) is not None for x in tree.flatten(y_pred) if x is not None)
+
+
+class Output(NamedTuple):
+    """A prediction with what Keras hangs on it, which most operations would drop."""
+
+    value: Tensor
+    mask: Tensor | None
+    # The input of a softmax or sigmoid, which a cross-entropy may use in its place.
+    logits: Tensor | None
+
+    @classmethod
+    def of(cls, value: Tensor, with_logits: bool) -> "Output":
+        logits = getattr(value, "_keras_logits", None) if with_logits else None
+        return cls(value, _get_mask(value), logits)
+
+    def restored(self) -> Tensor:
+        if self.mask is not None:
+            _set_mask(self.value, self.mask)
+        if self.logits is not None:
+            self.value._keras_logits = self.logits
+        return self.value

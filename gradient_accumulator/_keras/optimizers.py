@@ -1,0 +1,92 @@
+"""Looks into stacks of optimizers, and steps in on what they do."""
+
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any
+
+import keras
+
+from gradient_accumulator._keras.guards import changed, private, set_private
+from gradient_accumulator._keras.patching import Hook, call_with
+from gradient_accumulator._kernel import Variable
+
+_AVERAGES = "_model_variables_moving_average"
+
+
+def stack(optimizer: Any) -> Iterator[Any]:
+    """The optimizer and all those inside it, outermost first."""
+    yield optimizer
+    if hasattr(optimizer, "inner_optimizer"):
+        yield from stack(optimizer.inner_optimizer)
+    else:
+        for inner in getattr(optimizer, "optimizers", ()):
+            yield from stack(inner)
+
+
+def built_variables(optimizer: Any) -> list[Variable]:
+    return list(private(optimizer, "_trainable_variables"))
+
+
+def mark_built(optimizer: Any, variables: Sequence[Variable]) -> None:
+    """Records the variables, without the slots that `build` would create."""
+    set_private(optimizer, "_trainable_variables", list(variables))
+    optimizer.built = True
+
+
+def build_around(outer: Any, inner: Any) -> None:
+    """Builds `outer`, and keeps it from building `inner` a second time."""
+    as_it_is = Hook(inner, "build", lambda *_: None)
+    call_with([as_it_is], outer.build, built_variables(inner))
+
+
+def show_averages(optimizer: Any, averages: list[Variable]) -> None:
+    """Puts moving averages where `SwapEMAWeights` looks for them."""
+    vars(optimizer)[_AVERAGES] = averages
+
+
+def show_through(outer: Any) -> None:
+    """Lets callbacks, which look one wrapper deep, see the bottom of a stack."""
+    for inner in list(stack(outer))[1:]:
+        if not hasattr(outer, "optimizers") and hasattr(inner, "optimizers"):
+            vars(outer)["optimizers"] = inner.optimizers
+        is_innermost = len(list(stack(inner))) == 1
+        if is_innermost and inner.built and inner.use_ema:
+            private(inner, _AVERAGES)
+        if hasattr(inner, _AVERAGES) and not hasattr(outer, "optimizers"):
+            vars(outer).setdefault(_AVERAGES, getattr(inner, _AVERAGES))
+
+
+def stateless_apply(optimizer: Any, *arguments: Any, **options: Any) -> Any:
+    """Keras's `stateless_apply`, with `options` for the `apply` that it calls."""
+
+    def apply(original: Any, *args: Any, **kwargs: Any) -> None:
+        original(*args, **kwargs, **options)
+
+    hook = Hook(optimizer, "apply", apply, must_run=True)
+    return call_with([hook], keras.Optimizer.stateless_apply, optimizer, *arguments)
+
+
+def instead_of(optimizer: Any, method: str, function: Callable[..., Any]) -> Hook:
+    """Calls `function` in place of a public method of an optimizer, or of its class."""
+    return Hook(optimizer, method, lambda _, *args, **kwargs: function(*args, **kwargs))
+
+
+def no_all_reduce(optimizers: Iterable[Any]) -> list[Hook]:
+    """On TensorFlow, keeps optimizers from summing over the replicas again."""
+    name, skipped = "_all_reduce_sum_gradients", []
+
+    def skip(_: Any, gradients_and_variables: Any) -> list[Any]:
+        skipped.append(True)
+        return list(gradients_and_variables)
+
+    # `must_run` won't do, as an update that overflowed rightly calls neither.
+    def update_step(original: Any, *args: Any) -> Any:
+        if not skipped:
+            raise changed(f"it no longer calls `{name}`")
+        return original(*args)
+
+    # A loss scaler may start new threads for the replicas, in which to update.
+    return [
+        Hook(optimizer, method, handler, all_threads=True)
+        for optimizer in optimizers
+        for method, handler in ((name, skip), ("update_step", update_step))
+    ]

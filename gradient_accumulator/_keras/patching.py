@@ -1,0 +1,135 @@
+"""Replaces functions of Keras for the length of one call.
+
+This is a function that takes a function, and no context manager, because an
+interrupt can land between the end of a `with` block and its clean-up.
+"""
+
+import dataclasses
+import functools
+import inspect
+import threading
+from collections.abc import Callable, Iterable
+from contextvars import ContextVar
+from typing import Any, NamedTuple, TypeVar
+
+from gradient_accumulator._keras.guards import changed, private
+
+T = TypeVar("T")
+_Key = tuple[int, str]
+
+
+class Hook(NamedTuple):
+    """Sends the calls of `owner.name` to `handler(original, *args, **kwargs)`."""
+
+    owner: Any
+    name: str
+    handler: Callable[..., Any]
+    # Whether never being called means that Keras has changed.
+    must_run: bool = False
+    # By default other threads, which may be training other models, get the original.
+    all_threads: bool = False
+
+
+@dataclasses.dataclass
+class _Patch:
+    """A replaced function, which all the calls that hook it share."""
+
+    owner: Any
+    original: Callable[..., Any]
+    # The owner's own entry under that name, unless it inherits the function.
+    previous: list[Any]
+    users: set[object]
+
+
+_lock = threading.RLock()
+_patches: dict[_Key, _Patch] = {}
+_handlers: ContextVar[dict[_Key, Callable[..., Any]] | None] = ContextVar(
+    "handlers", default=None
+)
+
+
+def call_with(hooks: Iterable[Hook], function: Callable[..., T], *args: Any) -> T:
+    """Returns `function(*args)`, run with these hooks in place."""
+    by_key = {(id(hook.owner), hook.name): hook for hook in hooks}
+    not_run = {key for key, hook in by_key.items() if hook.must_run}
+    outer, user = _handlers.get() or {}, object()
+
+    def handle(key: _Key, /, *args: Any, **kwargs: Any) -> Any:
+        not_run.discard(key)
+        return by_key[key].handler(*args, **kwargs)
+
+    def undo() -> None:
+        _handlers.set(outer)
+        for key in by_key:
+            _remove(key, user)
+
+    try:
+        _handlers.set(outer | {key: functools.partial(handle, key) for key in by_key})
+        for key, hook in by_key.items():
+            _install(key, hook, user)
+        result = function(*args)
+        undo()
+    except BaseException:
+        # This also finishes an `undo` that was itself interrupted.
+        undo()
+        raise
+    if not_run:
+        raise changed(f"it no longer calls `{min(not_run)[1]}`")
+    return result
+
+
+def is_hooked(owner: Any, name: str) -> bool:
+    return (id(owner), name) in (_handlers.get() or {})
+
+
+def original(owner: Any, name: str) -> Any:
+    """`owner.name` as it is without any hook."""
+    with _lock:
+        patch = _patches.get((id(owner), name))
+        return patch.original if patch else private(owner, name)
+
+
+def _install(key: _Key, hook: Hook, user: object) -> None:
+    owner, name = hook.owner, hook.name
+    with _lock:
+        if key in _patches:
+            _patches[key].users.add(user)
+            return
+        function = private(owner, name)
+        fallback = hook.handler if hook.all_threads else None
+
+        @functools.wraps(function)
+        def dispatch(*args: Any, **kwargs: Any) -> Any:
+            handler = (_handlers.get() or {}).get(key, fallback)
+            if handler is None:
+                return function(*args, **kwargs)
+            return handler(function, *args, **kwargs)
+
+        # The patch is recorded before it is made, so `_remove` can always undo it.
+        previous = [vars(owner)[name]] if name in vars(owner) else []
+        _patches[key] = _Patch(owner, function, previous, {user})
+        _write(owner, name, dispatch)
+
+
+def _remove(key: _Key, user: object) -> None:
+    """Restores the function once its last user leaves. It is safe to call twice."""
+    with _lock:
+        if patch := _patches.get(key):
+            patch.users.discard(user)
+            if not patch.users:
+                _write(patch.owner, key[1], *patch.previous)
+                del _patches[key]
+
+
+def _write(owner: Any, name: str, *value: Any) -> None:
+    """Sets the attribute, or deletes it if no value is given."""
+    if not inspect.isclass(owner):
+        # Keras's `__setattr__` would track the value as a part of the object.
+        if value:
+            vars(owner)[name] = value[0]
+        else:
+            vars(owner).pop(name, None)
+    elif value:
+        setattr(owner, name, *value)
+    elif name in vars(owner):
+        delattr(owner, name)

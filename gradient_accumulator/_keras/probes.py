@@ -1,0 +1,37 @@
+"""Tries the engine's hooks on tiny inputs, to see that Keras still goes through them.
+
+In a model of the user's, a hook that is never called may just have had nothing to do.
+"""
+
+import keras
+from keras import ops
+
+from gradient_accumulator._keras import losses, random
+from gradient_accumulator._keras.guards import changed
+from gradient_accumulator._keras.patching import Hook, call_with
+from gradient_accumulator._keras.variables import Sandbox
+from gradient_accumulator._kernel import Variable
+
+
+def check_hooks(variable: Variable, with_logits: bool) -> None:
+    """Raises if Keras has changed. It reads `variable`, a float32 or wider scalar."""
+    x = ops.ones((1, 1))
+    with Sandbox([(variable, ops.full((), -1, variable.dtype))]):
+        if variable.value != -1:
+            raise changed("a variable was read without `get_current_value`")
+    if with_logits and losses.Output.of(keras.activations.sigmoid(x), True)[2] is None:
+        raise changed("`_keras_logits` is gone")
+
+    def run() -> None:
+        keras.losses.MeanAbsoluteError()(x, x)
+        keras.layers.ActivityRegularization(1.0, name="probe", dtype="float32")(x)
+        keras.random.dropout(x, 0.5, seed=0)
+
+    hooks: list[Hook] = [
+        losses.on_term(lambda _, value: value),
+        losses.on_loss(lambda *_: None),
+        losses.on_add_loss(lambda _, value: value),
+        losses.as_on_one_device()[0],
+        random.no_randomness()[0],
+    ]
+    call_with([hook._replace(must_run=True) for hook in hooks], run)

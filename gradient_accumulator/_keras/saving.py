@@ -1,0 +1,96 @@
+"""Saves state that isn't part of a model's weights."""
+
+import io
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from gradient_accumulator._keras.guards import changed, imported
+from gradient_accumulator._keras.variables import get_global
+from gradient_accumulator._kernel import Variable
+
+Arrays = dict[str, np.ndarray[Any, Any]]
+_Saveable = imported("saving.keras_saveable:KerasSaveable")
+
+
+def is_saving_h5() -> bool:
+    """Whether a whole model is being written in the legacy `.h5` format."""
+    with imported("legacy.saving.saving_options:keras_option_scope")(True):
+        if not get_global("use_legacy_config"):
+            raise changed("`use_legacy_config` is gone")
+    return bool(get_global("use_legacy_config"))
+
+
+def portable(config: Any) -> Any:
+    """A config that names optimizers by their public classes.
+
+    On torch, Keras names its own subclasses, which load on any backend and then fail.
+    """
+    if isinstance(config, list):
+        return [portable(item) for item in config]
+    if not isinstance(config, dict):
+        return config
+    if str(config.get("module")).startswith("keras.src.backend.torch.optimizers"):
+        return {**config, "module": "keras.optimizers", "registered_name": None}
+    return {key: portable(value) for key, value in config.items()}
+
+
+class SavedState(_Saveable):  # type: ignore[misc, valid-type]
+    """Named arrays that go into the file of whichever object holds this.
+
+    Keras gives them a group of their own, which an object without them ignores.
+    `restore` gets an empty mapping from a file that lacks the group.
+    """
+
+    def __init__(
+        self, export: Callable[[], Arrays], restore: Callable[[Arrays], None]
+    ) -> None:
+        self._export = export
+        self._restore = restore
+
+    def _obj_type(self) -> str:
+        # Keras saves only objects of the kinds that it knows. This one has no extras.
+        return "Operation"
+
+    def save_own_variables(self, store: Any) -> None:
+        for name, value in self._export().items():
+            store[name] = value
+
+    def load_own_variables(self, store: Mapping[str, Any]) -> None:
+        names = store.keys()
+        self._restore({name: np.asarray(store[name]) for name in names})
+
+    def to_bytes(self) -> bytes:
+        buffer = io.BytesIO()
+        np.savez(buffer, allow_pickle=False, **self._export())
+        return buffer.getvalue()
+
+    def from_bytes(self, data: bytes) -> None:
+        self.load_own_variables(np.load(io.BytesIO(data)))
+
+
+def export(prefix: str, variables: Sequence[Variable]) -> Arrays:
+    """The variables' values, named by position."""
+    values = [np.asarray(variable.numpy()) for variable in variables]
+    # NumPy's own files have no bfloat16, whose kind of dtype is "V".
+    return {
+        f"{prefix}_{index}": value.astype("float32")
+        if value.dtype.kind == "V"
+        else value
+        for index, value in enumerate(values)
+    }
+
+
+def restore(prefix: str, variables: Sequence[Variable], arrays: Arrays) -> bool:
+    """Undoes `export`. Returns False, and does nothing, if none were saved."""
+    count = sum(name.rpartition("_")[0] == prefix for name in arrays)
+    values = [arrays[f"{prefix}_{index}"] for index in range(count)]
+    saved, held = ([tuple(x.shape) for x in xs] for xs in (values, variables))
+    if values and saved != held:
+        raise ValueError(
+            f"The saved {prefix} state has the shapes {saved}, where {held} are needed."
+        )
+    for variable, value in zip(variables, values, strict=False):
+        variable.assign(value.astype(variable.dtype))
+    return bool(values)

@@ -1,0 +1,120 @@
+"""Reads and writes variables, and runs code without keeping what it writes."""
+
+import contextlib
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any, Self
+
+import keras
+from keras import ops
+
+from gradient_accumulator._keras.guards import changed, imported, private
+from gradient_accumulator._kernel import Tensor, Variable
+
+get_global = imported("backend.common.global_state:get_global_attribute")
+_current_scope = imported("backend.common.stateless_scope:get_stateless_scope")
+
+
+class Sandbox(keras.StatelessScope):
+    """A scope that reads variables as they stand, and holds back every write.
+
+    Args:
+        values: Variables, each with a value to read in place of its own.
+    """
+
+    def __init__(self, values: Iterable[tuple[Variable, Tensor]] = ()) -> None:
+        super().__init__(collect_losses=True)
+        private(super(), "get_current_value")
+        self._outer = _current_scope()
+        self._values = {id(variable): value for variable, value in values}
+        self._written: dict[int, Variable] = {}
+
+    def __enter__(self) -> Self:
+        super().__enter__()
+        return self
+
+    def __exit__(self, *error: Any) -> None:
+        super().__exit__(*error)
+        if private(self, "state_mapping"):
+            raise changed("a variable was written without `add_update`")
+
+    def add_update(self, update: tuple[Variable, Tensor]) -> None:
+        variable, self._values[id(variable)] = update
+        self._written[id(variable)] = variable
+
+    def get_current_value(self, variable: Variable) -> Tensor:
+        value = self._values.get(id(variable))
+        return _value_in(self._outer, variable) if value is None else value
+
+    @property
+    def writes(self) -> list[tuple[Variable, Tensor]]:
+        return [(v, self._values[key]) for key, v in self._written.items()]
+
+
+def _value_in(scope: Any, variable: Variable) -> Tensor:
+    value = private(scope, "get_current_value")(variable) if scope else None
+    return private(variable, "_value") if value is None else value
+
+
+@contextlib.contextmanager
+def only_if(
+    condition: Tensor, among: Iterable[Variable] | None = None
+) -> Iterator[None]:
+    """Keeps the block's writes, or those `among` these, only if `condition` holds."""
+    with Sandbox() as sandbox:
+        yield
+    chosen = None if among is None else set(map(id, among))
+    for variable, value in sandbox.writes:
+        if chosen is None or id(variable) in chosen:
+            value = ops.where(condition, value, read(variable))
+        variable.assign(value)
+
+
+def read(variable: Variable) -> Tensor:
+    """A variable's value in its own dtype, safe from later writes."""
+    if not isinstance(variable, keras.Variable):
+        return ops.copy(variable)
+    return ops.stop_gradient(ops.copy(_value_in(_current_scope(), variable)))
+
+
+def raw_values(variables: Iterable[Variable]) -> list[Tensor]:
+    """Each variable's `value`, at a fraction of that property's cost."""
+    if _current_scope():
+        return [variable.value for variable in variables]
+    return stored(variables)
+
+
+def stored(variables: Iterable[Variable]) -> list[Tensor]:
+    """The tensors that the variables hold, whatever scope is open."""
+    try:
+        return [variable._value for variable in variables]
+    except AttributeError as error:
+        raise changed("`_value` is gone") from error
+
+
+def store(variables: Sequence[Variable], values: Iterable[Tensor]) -> None:
+    """Undoes `stored`, without the checks and conversions of `assign`."""
+    stored(variables[:1])
+    for variable, value in zip(variables, values, strict=True):
+        variable._value = value
+
+
+def assign(variables: Iterable[Variable], values: Iterable[Tensor]) -> None:
+    for variable, value in zip(variables, values, strict=True):
+        variable.assign(value)
+
+
+def local_variable(shape: Iterable[int], dtype: str, name: str) -> Variable:
+    """Zeros that each replica adds to on its own; the host reads their sum."""
+    return state_variable(
+        shape, dtype, name, synchronization="on_read", aggregation="sum"
+    )
+
+
+def state_variable(
+    shape: Iterable[int], dtype: str, name: str, **options: Any
+) -> Variable:
+    """A variable that is never trained, nor cast under mixed precision."""
+    options = {"initializer": "zeros", "autocast": False, **options}
+    return keras.Variable(
+        shape=tuple(shape), dtype=dtype, name=name, trainable=False, **options
+    )

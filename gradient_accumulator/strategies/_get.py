@@ -1,0 +1,69 @@
+"""`get_accumulator`, with the types that each built-in strategy takes and returns."""
+
+from typing import Any, Literal, TypeVar, overload
+
+import keras
+
+from gradient_accumulator._checks import check_options, refuse_keras_2
+from gradient_accumulator.clippers import ClipperLike
+from gradient_accumulator.normalization import (
+    AccumulatingBatchNormalization,
+    NormalizationLike,
+)
+from gradient_accumulator.strategies._contract import registry
+from gradient_accumulator.strategies.optimizer import AccumulatingOptimizer
+
+M = TypeVar("M", bound=keras.Model)
+
+
+@overload
+def get_accumulator(
+    strategy: Literal["model"],
+    target: M,
+    *,
+    steps: int = ...,
+    micro_batch_size: int | Literal["auto"] | None = ...,
+    clipper: ClipperLike | None = ...,
+    normalization: NormalizationLike | None = ...,
+    coupled_loss: bool | Literal["auto"] = ...,
+    skip_nonfinite: bool = ...,
+) -> M: ...
+@overload
+def get_accumulator(
+    strategy: Literal["optimizer"],
+    target: keras.Optimizer | str | dict[str, Any] | None = ...,
+    *,
+    steps: int,
+    clipper: ClipperLike | None = ...,
+    reduction: Literal["mean", "sum"] = ...,
+    skip_nonfinite: bool = ...,
+) -> AccumulatingOptimizer: ...
+@overload
+def get_accumulator(
+    strategy: Literal["layer"], target: None = ..., *, steps: int
+) -> AccumulatingBatchNormalization: ...
+@overload
+def get_accumulator(
+    strategy: Literal["layer"],
+    target: keras.Layer | None = ...,
+    *,
+    steps: int = ...,
+    normalization: NormalizationLike = ...,
+) -> keras.Layer: ...
+@overload
+def get_accumulator(strategy: str, target: Any = ..., **options: Any) -> Any: ...
+def get_accumulator(strategy: str, target: Any = None, **options: Any) -> Any:
+    """Makes a model, an optimizer or a layer train in windows.
+
+    Args:
+        strategy: ``"model"``, ``"optimizer"``, ``"layer"``, or a plugin's name.
+        target: What to accumulate. Bad arguments leave it untouched.
+        **options: The strategy's options; see :doc:`/strategies`.
+
+    Returns:
+        An object of the target's kind, to use in its place.
+    """
+    function = registry.get(strategy)
+    check_options(f"the {strategy!r} strategy", function, options, skip=1)
+    refuse_keras_2("target", target)
+    return function(target, **options)

@@ -1,0 +1,112 @@
+"""Runs windows through the engine, and ends each with its update and its logs."""
+
+import warnings
+from collections.abc import Callable
+from typing import Any
+
+from gradient_accumulator._backends import backend
+from gradient_accumulator._backends.protocols import Grads
+from gradient_accumulator._engine.run import make_engine
+from gradient_accumulator._engine.snapshot import Saved, Snapshot
+from gradient_accumulator._engine.sweeper import WindowResult
+from gradient_accumulator._engine.update import Updater
+from gradient_accumulator._engine.window import Window
+from gradient_accumulator._keras import compiled, loop
+from gradient_accumulator._keras.batch_norm import moving_statistics
+from gradient_accumulator._kernel import Logs, Tensor, is_float
+from gradient_accumulator.strategies.model._step import ModelStep
+
+
+class Runner:
+    """For one step and one kind of batch.
+
+    A step in training mode that needs no gradients is a preview. It gives the logs
+    of a batch that `train_on_batch` holds back, and changes only the metrics.
+
+    Args:
+        step: What to run.
+        window: The first window, which the engine is made for.
+        updater: Applies the gradients.
+        may_retry: Whether a window that fails may be run again.
+        warn: Takes what makes training inexact.
+    """
+
+    def __init__(
+        self,
+        step: ModelStep,
+        window: Window,
+        updater: Updater,
+        may_retry: bool,
+        warn: Callable[[str], None],
+    ) -> None:
+        self._step, self._updater, model = step, updater, step.model
+        reporters = (warn, loop.tell) if step.needs_gradients else ()
+        self._engine = make_engine(step, window, *reporters)
+        objective = self._engine.objective
+        self._trained = objective.variables
+        self._updated = self._build_update() if step.needs_gradients else []
+        self._is_preview = step.training and not step.needs_gradients
+        self._may_skip = bool(self._trained) and updater.skip_nonfinite
+        pooled = objective.calls.pooled_layers
+        moving = [v for layer in pooled for v in moving_statistics(layer)]
+        of_metrics = set(map(id, model.metrics_variables))
+        self._layer_state = [
+            v for v in [*objective.found.written, *moving] if id(v) not in of_metrics
+        ]
+        # Saving the state costs a call per window, so it is done only where needed.
+        state = [*self._layer_state, *model.metrics_variables * (not self._is_preview)]
+        is_needed = self._is_preview or self._may_skip or may_retry
+        is_needed |= backend.compiling.fails_late
+        self._snapshot = Snapshot(step, state if is_needed else [])
+
+    def _build_update(self) -> list[Any]:
+        """Returns the variables that an update replaces."""
+        model, trained = self._step.model, self._trained
+        if not trained:
+            warnings.warn(
+                "The model does not have any trainable weights.", stacklevel=2
+            )
+            return []
+        with backend.compiling.outside_trace(), self._step.replicas.scope():
+            if not model.optimizer.built:
+                model.optimizer.build(trained)
+            # This refuses an optimizer that was built for other variables.
+            backend.gradients.positions(model.optimizer, trained)
+            self._updater.build(model.trainable_variables)
+        return [*trained, *model.optimizer.variables, *self._updater.variables]
+
+    def run(self, window: Window) -> tuple[WindowResult, Saved]:
+        """Returns the result, and the state before it. No weight changes."""
+        before = self._snapshot.save()
+        try:
+            return self._engine.run(window), before
+        except BaseException:
+            self._snapshot.restore(before)
+            raise
+
+    def finish(self, result: WindowResult, before: Saved) -> Logs:
+        """Makes the update, and returns the logs."""
+        skipped = self._updater.skipped_windows if self._may_skip else 0
+        results = self._engine.sweeper.finish(result, self._update, self._updated)
+        was_skipped = self._may_skip and self._updater.skipped_windows > skipped
+        if was_skipped or self._is_preview:
+            self._snapshot.restore(before)
+        if results is None or was_skipped:
+            results = self._step.model.get_metrics_result()
+        names = self._engine.objective.found.metric_logs
+        if not names and not result.logs:
+            return dict(results)
+        of_metrics = {key: results[x] for key, x in names.items() if x in results}
+        return of_metrics | {k: x for k, x in result.logs.items() if k not in names}
+
+    def _update(self, gradients: Grads, loss: Tensor, samples: Tensor) -> Logs | None:
+        """Runs compiled, on each replica. Returns the metrics' results, if it can."""
+        model, replicas = self._step.model, self._step.replicas.total
+        if self._trained:
+            state = [loss, *(v.value for v in self._layer_state if is_float(v))]
+            self._updater.apply(model.optimizer, gradients, self._trained, state)
+        if not self._step.has_own_step:
+            tracker = compiled.loss_tracker(model)
+            tracker.update_state(loss, sample_weight=samples / replicas)
+        # A replica can read only its own part of a metric.
+        return model.get_metrics_result() if replicas == 1 else None

@@ -1,0 +1,135 @@
+"""A compiled Keras model's train or test step, in the form that the engine runs."""
+
+import functools
+import inspect
+from collections.abc import Callable, Sequence
+from typing import Any, NoReturn
+
+import keras
+from keras.utils import unpack_x_y_sample_weight
+
+from gradient_accumulator._backends import backend
+from gradient_accumulator._backends.protocols import Function, Grads, Mode
+from gradient_accumulator._engine.step import Step
+from gradient_accumulator._keras import compiled, metrics, optimizers
+from gradient_accumulator._keras.patching import Hook, call_with
+from gradient_accumulator._keras.variables import Sandbox
+from gradient_accumulator._kernel import Logs, Tensor, Variable
+from gradient_accumulator.strategies.model._settings import Settings
+
+
+class ModelStep(Step):
+    """Calls the model as `fit` and `evaluate` do.
+
+    Args:
+        model: The plain model.
+        settings: The strategy's options.
+        training: As in `Step`.
+        needs_gradients: As in `Step`.
+        loss_scale: A factor for the loss, to use in place of the optimizer's.
+    """
+
+    def __init__(
+        self,
+        model: keras.Model,
+        settings: Settings,
+        training: bool,
+        needs_gradients: bool,
+        loss_scale: float | None = None,
+    ) -> None:
+        self.model = model
+        self.replicas = backend.replicas.group(model)
+        self.training = training
+        self.needs_gradients = needs_gradients
+        self.batch_norm_mode = settings.batch_norm_mode if training else None
+        self.coupled_loss = settings.coupled_loss
+        self.has_own_step = training and compiled.overrides(model, "train_step")
+        self.has_own_loss = compiled.overrides(model, "compute_loss")
+        self.has_own_metrics = compiled.overrides(model, "compute_metrics")
+        self._loss_scale = loss_scale
+        self._call_options = _training_argument(model.call, training)
+        self._loss_options = _training_argument(model.compute_loss, training)
+
+    def function(
+        self,
+        call: Callable[..., Any],
+        donated: Sequence[Variable] = (),
+        is_pure: bool = False,
+    ) -> Function:
+        model = self.model
+        in_graph: Mode = "XLA" if model.jit_compile else "graph"
+        mode: Mode = "eager" if model.run_eagerly else in_graph
+        optimizer = [] if model.optimizer is None else model.optimizer.variables
+        state = [*model.variables, *model.metrics_variables, *optimizer]
+        return Function(call, mode, self.replicas, state, donated, is_pure)
+
+    def predict(self, batch: Any) -> Any:
+        return self.model(unpack_x_y_sample_weight(batch)[0], **self._call_options)
+
+    def loss(self, batch: Any, y_pred: Any) -> Tensor:
+        x, y, weight = unpack_x_y_sample_weight(batch)
+        return self.model.compute_loss(x, y, y_pred, weight, **self._loss_options)
+
+    def has_one_loss(self) -> bool:
+        is_stock = not (self.has_own_step or self.has_own_loss)
+        return is_stock and len(compiled.losses(self.model)) == 1
+
+    def scale_loss(self, loss: Tensor) -> Tensor:
+        if self._loss_scale is not None:
+            return loss * self._loss_scale
+        optimizer = self.model.optimizer if self.needs_gradients else None
+        return loss if optimizer is None else optimizer.scale_loss(loss)
+
+    def update_metrics(self, batch: Any, y_pred: Any) -> Logs:
+        x, y, weight = unpack_x_y_sample_weight(batch)
+        if self.has_own_metrics:
+            return dict(self.model.compute_metrics(x, y, y_pred, sample_weight=weight))
+        # Keras's `compute_metrics` would also read every result, on each micro-batch.
+        if (given := compiled.metrics(self.model)) is not None:
+            given.update_state(y, y_pred, weight)
+        return {}
+
+    def weighting_metrics(self, samples: Tensor, total: Tensor) -> list[Hook]:
+        if not self._has_trackers:
+            return []
+        trackers = functools.partial(compiled.output_loss_trackers, self.model)
+        return [metrics.weighting_means(trackers, samples, samples / total)]
+
+    @functools.cached_property
+    def _has_trackers(self) -> bool:
+        """Whether any metric but that of `loss` is updated. The dry run builds them."""
+        return self.has_own_step or len(self.model.metrics) > 1
+
+    def run_own_step(
+        self, batch: Any, sandbox: Sandbox | None = None
+    ) -> tuple[Logs, Grads, list[Variable]]:
+        applied: list[tuple[Grads, list[Variable]]] = []
+
+        def other(optimizer: keras.Optimizer, *args: Any, **kwargs: Any) -> None:
+            self._refuse(f"it uses another optimizer, {optimizer.name!r}")
+
+        hooks = [optimizers.instead_of(keras.Optimizer, "apply", other)]
+        if self._loss_scale is not None:
+            own = self.model.optimizer
+            hooks.append(optimizers.instead_of(own, "scale_loss", self.scale_loss))
+        run = backend.trainer.own_step
+        logs = call_with(hooks, run, self.model, batch, lambda *x: applied.append(x))
+        if len(applied) != 1:
+            self._refuse(f"it calls `self.optimizer` {len(applied)} times")
+        for variable, _ in sandbox.writes if sandbox else ():
+            if variable.trainable:
+                self._refuse(f"it writes to {variable.path!r} itself")
+        return dict(logs or {}), *applied[0]
+
+    def _refuse(self, cause: str) -> NoReturn:
+        raise ValueError(
+            f"The model strategy can run `{type(self.model).__name__}.train_step` only "
+            f"if that updates once, through `self.optimizer`, but {cause}. Use the "
+            "optimizer strategy: wrap each optimizer with "
+            '`get_accumulator("optimizer", ...)`.'
+        )
+
+
+def _training_argument(method: Callable[..., Any], training: bool) -> dict[str, bool]:
+    takes_it = "training" in inspect.signature(method).parameters
+    return {"training": training} if takes_it else {}
