@@ -23,10 +23,7 @@ def is_float(tensor: Tensor) -> bool:
 
 
 def add_weighted(total: Tensor, value: Tensor, weight: Tensor) -> Tensor:
-    """`total + weight * value`, in the dtype of `total`.
-
-    Backends fuse this into one in-place operation where they can.
-    """
+    """`total + weight * value`, in the dtype of `total`."""
     return total + weighted(value, weight, total.dtype)
 
 

@@ -6,7 +6,7 @@ import pytest
 from keras import layers
 
 import gradient_accumulator as ga
-from gradient_accumulator._backends.protocols import ReplicaGroup
+from gradient_accumulator._backends.protocols import Replicas
 from gradient_accumulator._engine.window import Window
 from gradient_accumulator._keras import loop
 from tests.oracle import (
@@ -241,7 +241,7 @@ def test_evaluate_runs_in_micro_batches_and_equals_the_plain_model():
 
 def test_a_batch_without_a_batch_axis_is_refused():
     with pytest.raises(ValueError, match="an array with a batch axis"):
-        Window([(np.float32(1), np.float32(1))], None, ReplicaGroup())
+        Window([(np.float32(1), np.float32(1))], None, Replicas())
 
 
 def test_a_windows_batches_are_released_before_the_next_is_read(monkeypatch):

@@ -10,9 +10,9 @@ import numpy as np
 from keras import ops
 
 from gradient_accumulator import _kernel
-from gradient_accumulator._keras import frames, losses, optimizers
+from gradient_accumulator._keras import Hook, call_with, frames, losses, optimizers
 from gradient_accumulator._keras.loop import WindowedLoop
-from gradient_accumulator._keras.patching import Hook, call_with
+from gradient_accumulator._keras.saving import SavedState
 from gradient_accumulator._kernel import Tensor, Variable
 
 F = TypeVar("F", bound=Callable[..., Any])
@@ -24,6 +24,8 @@ Grads = list[Tensor | None]
 Scalar = Callable[[list[Tensor]], tuple[Tensor, Any]]
 # Takes gradients, each with its variable's position, and the weight to add them with.
 Add = Callable[[Iterable[tuple[int, Tensor | None]], Tensor], None]
+# Takes `(arguments, *shared)`, and deals the arguments out to the local replicas.
+Compiled = Callable[..., list[Any]]
 Collect = Callable[[Grads, list[Variable]], None]
 
 
@@ -54,6 +56,10 @@ class Gradients(Protocol):
         """Makes one update of a built optimizer."""
         optimizer.apply(grads, variables)
 
+    def already_summed(self, optimizer: Any) -> list[Hook]:
+        """Keeps an optimizer from summing its gradients over the replicas again."""
+        return []
+
     def positions(self, optimizer: Any, variables: Sequence[Variable]) -> list[int]:
         """Where each variable stands among those that the optimizer was built with."""
         built = optimizers.built_variables(optimizer)
@@ -78,16 +84,21 @@ class Gradients(Protocol):
         return ops.stop_gradient(ops.convert_to_tensor(value))
 
 
-class ReplicaGroup:
-    """The devices that share a window, as seen from the host."""
+class Replicas:
+    """The devices that share a window: a model's, or those of the open scope."""
 
     # How many there are on all workers, and on this one.
     total = 1
     local = 1
     workers = 1
-    worker_index = 0
     # How many devices a single replica spreads its micro-batch over.
     width = 1
+
+    def __init__(self, model: keras.Model | None = None) -> None:
+        """Raises if they are set up in a way that isn't supported."""
+
+    def worker_index(self) -> int:
+        return 0
 
     def scope(self) -> Context:
         """Where variables must be created."""
@@ -112,25 +123,14 @@ class ReplicaGroup:
         """Joins every worker's `values` along the first axis, in worker order."""
         return values
 
-
-class Replicas(Protocol):
-    """Training on several devices."""
-
-    @abstractmethod
-    def group(self, model: keras.Model | None = None) -> ReplicaGroup:
-        """The model's replicas, or those of the scope that is open."""
-
-    def all_sum(self, values: list[Tensor]) -> list[Tensor]:
+    @staticmethod
+    def all_sum(values: list[Tensor]) -> list[Tensor]:
         """Sums each value over the replicas, from inside one."""
         return values
 
     def index(self) -> Tensor:
         """Which replica the caller is."""
         return 0
-
-    def already_summed(self, optimizer: Any) -> list[Hook]:
-        """Keeps an optimizer from summing its gradients over the replicas again."""
-        return []
 
 
 class Function(NamedTuple):
@@ -139,17 +139,12 @@ class Function(NamedTuple):
     # It is called as `call(argument, *shared)`.
     call: Callable[..., Any]
     mode: Mode
-    replicas: ReplicaGroup
+    replicas: Replicas
     # Every variable that it may use, and those whose old values nobody needs after it.
     state: Sequence[Variable]
     donated: Sequence[Variable] = ()
     # Whether only its result matters, so that other work may be skipped.
     is_pure: bool = False
-
-
-class Compiled(Protocol):
-    def __call__(self, arguments: Sequence[Any], /, *shared: Any) -> list[Any]:
-        """Runs on each argument in turn, dealing them out to the local replicas."""
 
 
 class Compiling(Protocol):
@@ -271,16 +266,13 @@ class Trainer:
         """Whether a step of Keras's own took the variable's value, and then failed."""
         return False
 
-    def checkpointed(self, state: Any) -> Any:
-        """A `SavedState` in the form that the framework's own checkpoints take."""
-
-    def add_to_checkpoints(self, owner: Any, name: str, state: Any) -> None:
-        """Puts a `SavedState` in the framework's own checkpoints of `owner`."""
+    def checkpoint(self, state: SavedState, owner: Any = None, name: str = "") -> None:
+        """Readies `state` for the framework's own checkpoints, as a part of `owner`."""
 
 
 class Backend(NamedTuple):
     gradients: Gradients
     compiling: Compiling
     buffers: Buffers
-    replicas: Replicas
+    replicas: type[Replicas]
     trainer: Trainer

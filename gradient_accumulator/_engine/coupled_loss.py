@@ -16,9 +16,7 @@ from gradient_accumulator._engine.objectives import Objective, Prediction
 from gradient_accumulator._engine.plan import Contribution, MicroBatch, Plan, Totals
 from gradient_accumulator._engine.sweeper import Sweeper
 from gradient_accumulator._engine.window import Window
-from gradient_accumulator._keras import losses
-from gradient_accumulator._keras.patching import call_with
-from gradient_accumulator._keras.variables import only_if
+from gradient_accumulator._keras import call_with, losses, only_if
 from gradient_accumulator._kernel import Tensor, is_float
 
 
@@ -90,7 +88,7 @@ class OutputGradients:
             loss, gradients, by_output, logs = call_with(hooks, run)
         else:
             # Every replica computes the same, so only the first updates the metrics.
-            is_first = ops.equal(backend.replicas.index(), 0)
+            is_first = ops.equal(step.replicas.index(), 0)
             with only_if(is_first, step.model.metrics_variables):
                 hooks += losses.as_on_one_device()
                 loss, gradients, by_output, logs = call_with(hooks, run)

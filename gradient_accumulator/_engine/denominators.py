@@ -9,7 +9,7 @@ from gradient_accumulator._engine.objectives import Objective
 from gradient_accumulator._engine.plan import Plan
 from gradient_accumulator._engine.sweeper import Sweeper
 from gradient_accumulator._engine.window import Window
-from gradient_accumulator._keras.variables import Sandbox
+from gradient_accumulator._keras import Sandbox
 from gradient_accumulator._kernel import Tensor
 
 

@@ -11,9 +11,7 @@ from gradient_accumulator._engine import causes
 from gradient_accumulator._engine.forward_pass import ForwardPass
 from gradient_accumulator._engine.step import Step
 from gradient_accumulator._engine.window import size_of
-from gradient_accumulator._keras import graph, guards, losses, metrics
-from gradient_accumulator._keras.patching import call_with
-from gradient_accumulator._keras.variables import Sandbox
+from gradient_accumulator._keras import Sandbox, call_with, graph, guards, losses
 from gradient_accumulator._kernel import Logs, Variable
 
 
@@ -107,7 +105,7 @@ def _watch(step: Step, batch: Any) -> DryRun:
         trainable = step.model.trainable_variables
         return DryRun(calls, before_loss, written, trainable, names)
 
-    hooks = [*seen.hooks(), losses.on_loss(on_loss), *metrics.on_result(on_result)]
+    hooks = [*seen.hooks(), losses.on_loss(on_loss), *losses.on_result(on_result)]
     with Sandbox() as sandbox:
         return call_with(hooks, run, sandbox)
 

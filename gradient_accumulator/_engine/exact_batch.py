@@ -13,7 +13,6 @@ level finds those, deepest first.
 import contextlib
 import functools
 from collections.abc import Callable
-from typing import Any
 
 import keras
 from keras import ops
@@ -21,21 +20,24 @@ from keras import ops
 from gradient_accumulator._backends import backend
 from gradient_accumulator._backends.protocols import Grads
 from gradient_accumulator._engine.forward_pass import ForwardPass, StopPass
-from gradient_accumulator._engine.moments import PooledMoments
-from gradient_accumulator._engine.objectives import ScalarObjective
+from gradient_accumulator._engine.objectives import Objective
 from gradient_accumulator._engine.plan import MicroBatch, Missing, Plan, Totals
-from gradient_accumulator._engine.sums import Sums
+from gradient_accumulator._engine.sums import PooledMoments, Sums
 from gradient_accumulator._engine.sweeper import Sweeper
 from gradient_accumulator._engine.window import Window
-from gradient_accumulator._keras import graph
-from gradient_accumulator._keras.patching import call_with
+from gradient_accumulator._keras import call_with, graph
 from gradient_accumulator._kernel import Moments, Tensor
 
 
 class ExactBatch:
     """Two stages, which leave alone a window that goes through the network whole."""
 
-    def __init__(self, objective: ScalarObjective, tell: Callable[[str], None]) -> None:
+    def __init__(
+        self,
+        objective: Objective,
+        pooled: PooledMoments,
+        tell: Callable[[str], None],
+    ) -> None:
         self._objective = objective
         # The cache has each message told only once.
         self._tell = functools.cache(tell)
@@ -46,7 +48,7 @@ class ExactBatch:
             for level in range(1, max(depths) + 1)
         ]
         self._levels = [(x, functools.partial(self._moments, x)) for x in calls]
-        self._pooled = PooledMoments(layers)
+        self._pooled = pooled
         rows = [keras.KerasTensor(v.shape[1:], v.dtype) for v in self._pooled.variables]
         self._sums = Sums([row for row in rows for _ in ("mean", "variance")])
         zeros = [ops.zeros(row.shape, row.dtype) for row in rows]
@@ -63,10 +65,9 @@ class ExactBatch:
         )
         own, moments = self._pooled.variables, list(self._placeholders)
         for calls, function in self._levels:
-            sweeper.once(sweeper.compiled(_clear, self._pooled, writes=own))
             plan = plan.with_totals(moments=list(moments))
             _, plan = sweeper.replay(function, plan, self._pooled.add, own)
-            found = sweeper.once(sweeper.compiled(self._pooled_moments, writes=own))
+            found = sweeper.once(sweeper.compiled(self._take_moments, writes=own))
             for call in calls:
                 moments[call] = found[call]
         return plan.with_totals(moments=moments)
@@ -84,8 +85,8 @@ class ExactBatch:
             call_with(seen.hooks(add_loss=False), objective.forward, batch.data)
         return [(call, seen.moments[call]) for call in calls]
 
-    def _pooled_moments(self, _: None) -> list[Moments]:
-        return self._pooled.pooled()
+    def _take_moments(self, _: None) -> list[Moments]:
+        return self._pooled.take()
 
     def find_moment_gradients(
         self, sweeper: Sweeper, window: Window, plan: Plan
@@ -95,7 +96,7 @@ class ExactBatch:
         own = self._sums.variables
         plan = plan.with_totals(moment_gradients=[None] * 2 * len(self._placeholders))
         for _ in self._levels:
-            sweeper.once(sweeper.compiled(_clear, self._sums, writes=own))
+            sweeper.once(sweeper.compiled(self._clear, writes=own))
             missing, plan = sweeper.replay(self._gradients, plan, self._add, own)
             means = sweeper.once(sweeper.compiled(self._means, writes=own))
             # A call that the loss doesn't depend on gets None and not zeros, so that
@@ -128,6 +129,5 @@ class ExactBatch:
     def _means(self, _: None) -> list[Tensor]:
         return self._sums.means(range(2 * len(self._placeholders)))
 
-
-def _clear(sums: Any, _: None) -> None:
-    sums.clear()
+    def _clear(self, _: None) -> None:
+        self._sums.clear()

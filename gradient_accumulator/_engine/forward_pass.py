@@ -14,8 +14,7 @@ from keras import ops
 
 from gradient_accumulator import _kernel
 from gradient_accumulator._engine.plan import Totals
-from gradient_accumulator._keras import batch_norm, losses
-from gradient_accumulator._keras.patching import Hook
+from gradient_accumulator._keras import Hook, batch_norm, losses
 from gradient_accumulator._kernel import Moments, Tensor
 from gradient_accumulator.normalization._layers import (
     AccumulatingBatchNormalization,
@@ -77,6 +76,17 @@ class ForwardPass:
         """The factor that undoes the micro-batch's weight, so a sum counts in full."""
         assert self._totals is not None
         return _kernel.ratio(self._totals.samples, self.samples)
+
+    def through_moments(self, value: Tensor) -> Tensor:
+        """Adds the micro-batch's part of `sum(m * h)`, which `exact_batch` explains."""
+        totals, parts = self._totals, []
+        if not (totals and totals.moments and totals.moment_gradients):
+            return value
+        for own, whole in zip(self.moments, totals.moments, strict=True):
+            share = _kernel.ratio(own.size, whole.size)
+            parts += [share * own.mean, share * _kernel.spread_about(own, whole.mean)]
+        added = _kernel.dot(totals.moment_gradients, parts, value.dtype)
+        return value + added * self.inverse_share()
 
     def _on_term(self, term: losses.Term, value: Tensor) -> Tensor:
         factor = self._factor(term, len(self.terms))

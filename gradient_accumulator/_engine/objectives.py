@@ -13,13 +13,10 @@ from gradient_accumulator._backends.protocols import Add
 from gradient_accumulator._engine import causes
 from gradient_accumulator._engine.dry_run import Calls, DryRun
 from gradient_accumulator._engine.forward_pass import ForwardPass
-from gradient_accumulator._engine.moments import through_moments
 from gradient_accumulator._engine.plan import MicroBatch, Totals
 from gradient_accumulator._engine.step import Step
 from gradient_accumulator._engine.window import size_of
-from gradient_accumulator._keras import graph, losses, random
-from gradient_accumulator._keras.patching import call_with
-from gradient_accumulator._keras.variables import only_if
+from gradient_accumulator._keras import call_with, graph, losses, only_if, random
 from gradient_accumulator._kernel import Logs, Moments, Tensor, Variable
 
 T = TypeVar("T")
@@ -85,20 +82,30 @@ class Objective(ABC):
     def forward(self, batch: Any) -> Any:
         """Runs the micro-batch's part of the step, only for what hooks see of it."""
 
-    @abstractmethod
+    def evaluate(self, batch: MicroBatch, totals: Totals) -> tuple[Tensor, Outcome]:
+        """The scalar to differentiate, unless `add_gradients` does without one."""
+        raise NotImplementedError
+
     def add_gradients(
         self, batch: MicroBatch, totals: Totals, add: Add
     ) -> tuple[Outcome, Logs]:
         """Gives `add` the micro-batch's gradients, and updates the metrics."""
+        outcome = backend.gradients.add_weighted(
+            lambda _: self.evaluate(batch, totals),
+            self.variables,
+            add,
+            self.has_half_precision or self._is_quantized,
+        )
+        if outcome.prediction is None:
+            return outcome, {}
+        y_pred = outcome.prediction.y_pred()
+        return outcome, self.step.update_metrics(batch.data, y_pred)
 
     def samples(self, batch: Any) -> Tensor:
         return ops.cast(size_of(batch), self.dtype)
 
     def watch(
-        self,
-        function: Callable[[Any], T],
-        batch: Any,
-        totals: Totals | None = None,
+        self, function: Callable[[Any], T], batch: Any, totals: Totals | None = None
     ) -> tuple[T, ForwardPass]:
         """Runs `function(batch)` as a `ForwardPass`, with only the hooks it needs."""
         mode = self.step.batch_norm_mode
@@ -137,30 +144,8 @@ class Objective(ABC):
         return [v for v in self.found.written if id(v) not in known]
 
 
-class ScalarObjective(Objective):
-    """One that the engine differentiates itself."""
-
-    @abstractmethod
-    def evaluate(self, batch: MicroBatch, totals: Totals) -> tuple[Tensor, Outcome]:
-        """The scalar to differentiate, and the rest."""
-
-    def add_gradients(
-        self, batch: MicroBatch, totals: Totals, add: Add
-    ) -> tuple[Outcome, Logs]:
-        outcome = backend.gradients.add_weighted(
-            lambda _: self.evaluate(batch, totals),
-            self.variables,
-            add,
-            self.has_half_precision or self._is_quantized,
-        )
-        if outcome.prediction is None:
-            return outcome, {}
-        y_pred = outcome.prediction.y_pred()
-        return outcome, self.step.update_metrics(batch.data, y_pred)
-
-
 @final
-class LossObjective(ScalarObjective):
+class LossObjective(Objective):
     """The micro-batch's own loss."""
 
     def forward(self, batch: Any) -> tuple[Any, Tensor]:
@@ -175,7 +160,7 @@ class LossObjective(ScalarObjective):
             # Keras differentiates the sum of an unreduced loss, and logs its mean.
             value, loss = ops.cast(ops.sum(loss), self.dtype), ops.mean(loss)
             value = value * seen.inverse_share() if rescaling else value
-        value = through_moments(self.scaled(value), seen, totals)
+        value = seen.through_moments(self.scaled(value))
         weight = self._weight(seen) if self.weighs_by_denominator else seen.samples
         return value, Outcome(weight, seen.moments, loss, self.prediction(y_pred))
 
@@ -188,7 +173,7 @@ class LossObjective(ScalarObjective):
 
 
 @final
-class CoupledObjective(ScalarObjective):
+class CoupledObjective(Objective):
     """The outputs times their gradients, which `OutputGradients` has found."""
 
     is_coupled = True
@@ -208,7 +193,7 @@ class CoupledObjective(ScalarObjective):
         ]
         outputs = self.prediction(y_pred, seen).floats()
         value = _kernel.dot(gradients, outputs, self.dtype)
-        return through_moments(value, seen, totals), Outcome(seen.samples, seen.moments)
+        return seen.through_moments(value), Outcome(seen.samples, seen.moments)
 
 
 @final

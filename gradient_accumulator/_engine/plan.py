@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 from gradient_accumulator._kernel import Logs, Moments, Tensor
 
 # The positions of the variables that got no gradient. They are the keys of a dict,
-# because a compiled function can take and return that at no cost, and no set.
+# because a compiled function can return those at no cost, and can't return a set.
 Missing = dict[int, None]
 
 

@@ -8,11 +8,7 @@ from gradient_accumulator._engine.coupled_loss import OutputGradients
 from gradient_accumulator._engine.denominators import Denominators
 from gradient_accumulator._engine.dry_run import dry_run
 from gradient_accumulator._engine.exact_batch import ExactBatch
-from gradient_accumulator._engine.objectives import (
-    Objective,
-    ScalarObjective,
-    objective_of,
-)
+from gradient_accumulator._engine.objectives import Objective, objective_of
 from gradient_accumulator._engine.plan import Plan
 from gradient_accumulator._engine.step import Step
 from gradient_accumulator._engine.sweeper import Sweeper, WindowResult
@@ -25,10 +21,7 @@ Stage = Callable[[Sweeper, Window, Plan], Plan]
 
 
 def run_window(
-    objective: Objective,
-    window: Window,
-    stages: Sequence[Stage],
-    sweeper: Sweeper,
+    objective: Objective, window: Window, stages: Sequence[Stage], sweeper: Sweeper
 ) -> WindowResult:
     """Sums the micro-batches' gradients so that their mean is the large batch's."""
     plan = sweeper.start(window)
@@ -59,8 +52,8 @@ def make_engine(
     objective = objective_of(step, found)
     with backend.compiling.outside_trace(), step.replicas.scope():
         sweeper, exact = Sweeper(objective), None
-        if isinstance(objective, ScalarObjective) and objective.is_exact_batch:
-            exact = ExactBatch(objective, tell)
+        if objective.is_exact_batch:
+            exact = ExactBatch(objective, sweeper.moments, tell)
         check_hooks(sweeper.sums.variables[0], backend.buffers.carry_logits)
     stages: list[Stage | None] = [
         Trial(objective, warn),

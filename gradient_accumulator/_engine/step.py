@@ -1,13 +1,11 @@
 """All that the engine knows of the model that it runs."""
 
-from collections.abc import Callable, Sequence
 from typing import Any, Literal, Protocol
 
 import keras
 
-from gradient_accumulator._backends.protocols import Function, Grads, ReplicaGroup
-from gradient_accumulator._keras.patching import Hook
-from gradient_accumulator._keras.variables import Sandbox
+from gradient_accumulator._backends.protocols import Function, Grads, Replicas
+from gradient_accumulator._keras import Hook, Sandbox
 from gradient_accumulator._kernel import Logs, Tensor, Variable
 
 
@@ -15,7 +13,7 @@ class Step(Protocol):
     """What is computed for one batch. A strategy provides it."""
 
     model: keras.Model
-    replicas: ReplicaGroup
+    replicas: Replicas
     # Whether the layers run in training mode, and whether gradients are wanted.
     training: bool
     needs_gradients: bool
@@ -27,12 +25,7 @@ class Step(Protocol):
     has_own_loss: bool
     has_own_metrics: bool
 
-    def function(
-        self,
-        call: Callable[..., Any],
-        donated: Sequence[Variable] = (),
-        is_pure: bool = False,
-    ) -> Function:
+    def function(self, call: Any, donated: Any = (), is_pure: bool = False) -> Function:
         """`call`, with the state that it may use and the way to compile it."""
 
     def predict(self, batch: Any) -> Any: ...

@@ -1,8 +1,9 @@
-"""A window's weighted sums, which stay on each replica until the update."""
+"""A window's weighted sums and moments, which stay on each replica until the update."""
 
 from collections.abc import Iterable, Sequence
 from typing import Any
 
+import keras
 import numpy as np
 from keras import initializers, ops
 
@@ -13,7 +14,7 @@ from gradient_accumulator._keras.variables import (
     read,
     state_variable,
 )
-from gradient_accumulator._kernel import Tensor, Variable
+from gradient_accumulator._kernel import Moments, Tensor, Variable
 
 _LOWEST = float(np.finfo("float32").min)
 
@@ -98,3 +99,36 @@ class Sums:
         backend.buffers.clear([self._weight, *summed])
         for total in (self._totals[position] for position in self._peaks):
             total.assign(ops.full(total.shape, _LOWEST, total.dtype))
+
+
+class PooledMoments:
+    """For each call of a batch norm layer, the count, mean and variance so far."""
+
+    def __init__(self, layers: Sequence[keras.Layer]) -> None:
+        self.variables = [
+            local_variable(
+                (len(Moments._fields), layer.moving_mean.shape[0]),
+                _kernel.sum_dtype(layer.compute_dtype),
+                "pooled_moments",
+            )
+            for layer in layers
+        ]
+
+    def add(self, moments: Iterable[tuple[int, Moments]]) -> None:
+        """Takes in a micro-batch's moments, each given with its call's index."""
+        for index, part in moments:
+            merged = _kernel.merge(self._local(index), part)
+            self.variables[index].assign(ops.stack(merged))
+
+    def take(self) -> list[Moments]:
+        """Returns each call's moments over all replicas, and clears them."""
+        local = map(self._local, range(len(self.variables)))
+        pooled = [_kernel.pool(moments, backend.replicas.all_sum) for moments in local]
+        self.clear()
+        return pooled
+
+    def clear(self) -> None:
+        backend.buffers.clear(self.variables)
+
+    def _local(self, index: int) -> Moments:
+        return Moments(*ops.unstack(ops.copy(self.variables[index].value)))

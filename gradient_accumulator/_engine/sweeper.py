@@ -15,20 +15,13 @@ from keras import ops
 
 from gradient_accumulator._backends import backend
 from gradient_accumulator._backends.protocols import Compiled, Grads
-from gradient_accumulator._engine.moments import PooledMoments
 from gradient_accumulator._engine.objectives import Objective
-from gradient_accumulator._engine.plan import (
-    Contribution,
-    MicroBatch,
-    Missing,
-    Plan,
-    Totals,
-)
-from gradient_accumulator._engine.snapshot import Snapshot
-from gradient_accumulator._engine.sums import Sums
+from gradient_accumulator._engine.plan import Contribution, MicroBatch, Plan, Totals
+from gradient_accumulator._engine.step import Step
+from gradient_accumulator._engine.sums import PooledMoments, Sums
 from gradient_accumulator._engine.window import Window
 from gradient_accumulator._keras import batch_norm, losses
-from gradient_accumulator._keras.variables import Sandbox
+from gradient_accumulator._keras.variables import Sandbox, assign, read
 from gradient_accumulator._kernel import Logs, Tensor, Variable
 
 
@@ -38,7 +31,8 @@ class WindowResult(NamedTuple):
     # The weighted gradients and then the loss, in place on each replica.
     sums: Sums
     samples: Tensor
-    missing: Missing
+    # The positions of the variables that got no gradient.
+    missing: set[int]
     # The means over the window of the user's own logs.
     logs: Logs
 
@@ -128,14 +122,12 @@ class Sweeper:
             parts.append((plan.contribution, window.samples))
         missing = set.intersection(*(set(part.missing) for part, _ in parts))
         logs = _mean_logs([(part.logs, n) for part, n in parts if part.logs and n])
-        return WindowResult(
-            self.sums, plan.totals.samples, dict.fromkeys(sorted(missing)), logs
-        )
+        return WindowResult(self.sums, plan.totals.samples, missing, logs)
 
     def _accumulate(
         self, objective: Objective, batch: MicroBatch, totals: Totals
     ) -> Contribution:
-        missing: Missing = dict.fromkeys(range(self._count))
+        missing = dict.fromkeys(range(self._count))
 
         def add(gradients: Iterable[tuple[int, Any]], weight: Tensor) -> None:
             for position in self.add_gradients(gradients, weight):
@@ -175,23 +167,17 @@ class Sweeper:
         One compiled function sums over the replicas, moves batch norm's statistics,
         calls `use`, which may replace the variables in `writes`, and clears the sums.
         """
-        finish = self.compiled(
-            self._finish, result.sums, use, writes=[*self._own, *writes]
-        )
-        returned = self.once(finish, result.samples, result.missing)
+        fixed = result.sums, use, frozenset(result.missing)
+        finish = self.compiled(self._finish, *fixed, writes=[*self._own, *writes])
+        returned = self.once(finish, result.samples)
         self._is_clear = True
         return returned
 
-    def _finish(
-        self, sums: Sums, use: Any, _: None, samples: Tensor, missing: Missing
-    ) -> Any:
+    def _finish(self, sums: Sums, use: Any, missing: Any, _: None, samples: Any) -> Any:
         present = [i for i in range(self._count) if i not in missing]
         *means, loss = sums.means([*present, self._count])
-        for layer, moments in zip(
-            self._norm_layers, self.moments.pooled(), strict=True
-        ):
+        for layer, moments in zip(self._norm_layers, self.moments.take(), strict=True):
             batch_norm.advance(layer, moments.mean, moments.variance)
-        self.moments.clear()
         found = dict(zip(present, means, strict=True))
         returned = use([found.get(i) for i in range(self._count)], loss, samples)
         sums.clear()
@@ -204,3 +190,26 @@ def _mean_logs(parts: list[tuple[Logs, int]]) -> Logs:
         key: np.average([ops.convert_to_numpy(x[key]) for x, _ in parts], 0, sizes)
         for key in (parts[0][0] if parts else ())
     }
+
+
+# The values of the variables, for each local replica.
+Saved = list[list[Tensor]]
+
+
+class Snapshot:
+    def __init__(self, step: Step, variables: Sequence[Variable]) -> None:
+        self.variables = list({id(v): v for v in variables}.values())
+        self._replicas = [None] * step.replicas.local
+        self._read = backend.compiling.compile(step.function(lambda _: self.values()))
+        write = functools.partial(assign, self.variables)
+        self._write = backend.compiling.compile(step.function(write))
+
+    def values(self) -> list[Tensor]:
+        """The values on the replica that calls this."""
+        return [read(variable) for variable in self.variables]
+
+    def save(self) -> Saved:
+        return self._read(self._replicas) if self.variables else []
+
+    def restore(self, saved: Saved) -> None:
+        self._write(saved)

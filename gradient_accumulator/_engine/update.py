@@ -11,10 +11,9 @@ from gradient_accumulator._backends import backend
 from gradient_accumulator._backends.protocols import Grads
 from gradient_accumulator._checks import check_flag
 from gradient_accumulator._engine.sums import is_overwritten
-from gradient_accumulator._keras.loss_scaling import loss_scaler, report_overflow
-from gradient_accumulator._keras.patching import call_with
+from gradient_accumulator._keras import call_with, state_variable
+from gradient_accumulator._keras.optimizers import loss_scaler, report_overflow
 from gradient_accumulator._keras.saving import Arrays, export, restore
-from gradient_accumulator._keras.variables import state_variable
 from gradient_accumulator._kernel import Tensor, Variable
 from gradient_accumulator.clippers import ClipperLike, get_clipper
 from gradient_accumulator.clippers._contract import may_keep_state, prepare
@@ -80,7 +79,7 @@ class Updater:
 
         def update() -> None:
             clipped = self._clip(optimizer, gradients, variables)
-            hooks = backend.replicas.already_summed(optimizer)
+            hooks = backend.gradients.already_summed(optimizer)
             call_with(hooks, backend.gradients.apply, optimizer, clipped, variables)
 
         def skip() -> None:

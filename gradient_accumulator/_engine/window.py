@@ -9,7 +9,7 @@ import optree
 from keras import ops
 
 from gradient_accumulator._backends import backend
-from gradient_accumulator._backends.protocols import ReplicaGroup
+from gradient_accumulator._backends.protocols import Replicas
 from gradient_accumulator._kernel import Tensor
 
 
@@ -25,7 +25,7 @@ class Window:
     """
 
     def __init__(
-        self, batches: Sequence[Any], size: int | None, replicas: ReplicaGroup
+        self, batches: Sequence[Any], size: int | None, replicas: Replicas
     ) -> None:
         shares = [share for batch in batches for share in replicas.shares(batch)]
         most = size and size * replicas.width
@@ -46,7 +46,7 @@ class Window:
         if replicas.workers > 1:
             counts = np.asarray(replicas.gather(np.array([[self.samples, rounds]])))
             self.samples, rounds = int(counts[:, 0].sum()), int(counts[:, 1].max())
-            self.offset = int(counts[: replicas.worker_index, 0].sum())
+            self.offset = int(counts[: replicas.worker_index(), 0].sum())
         if not self.samples:
             raise ValueError(
                 "A window must hold a sample. Received: only empty batches."

@@ -14,8 +14,8 @@ from gradient_accumulator._keras.variables import store, stored
 from gradient_accumulator._kernel import Logs, Variable
 
 _Model = keras.Model if TYPE_CHECKING else object
-# Runs one window of batches, or a single batch that comes from outside a loop.
-Run = Callable[[Any], Logs]
+# Takes batches, and whether they are a whole window or one batch from outside a loop.
+Run = Callable[[list[Any], bool], Logs]
 
 
 class Batches(list[Any]):
@@ -72,20 +72,20 @@ class WindowedLoop(_Model):  # type: ignore[misc, valid-type]
         # By default, the large-batch run would validate in large batches too.
         return 1 if fit.get("validation_batch_size") else self._steps_per_update()
 
-    def _step_function(self, run_window: Run, run_batch: Run) -> Callable[..., Any]:
+    def _step_function(self, run: Run) -> Callable[..., Any]:
         """A train or test function, in the form that Keras calls."""
 
         def function(data: Iterable[Any]) -> Logs:
             batches = next(iter(data))
             if not isinstance(batches, Batches):
                 _check_outside_loop()
-                return run_batch(batches)
+                return run([batches], False)
             while batches:
                 # Keras holds on to `data` while it reads the next batches, so each
                 # window is taken out of it.
                 window = batches[: batches.steps]
                 del batches[: batches.steps]
-                logs = run_window(window)
+                logs = run(window, True)
             return logs
 
         return function
@@ -106,8 +106,8 @@ class JaxLoop(WindowedLoop):
             build(iterator, data_batch)
             self._regroup(iterator)
 
-    def _step_function(self, run_window: Run, run_batch: Run) -> Callable[..., Any]:
-        stateful = super()._step_function(run_window, run_batch)
+    def _step_function(self, run: Run) -> Callable[..., Any]:
+        stateful = super()._step_function(run)
         groups = functools.cache(functools.partial(jax_state, self))
 
         # The values go back into the variables, so that those hold live buffers

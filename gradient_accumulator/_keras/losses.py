@@ -1,6 +1,7 @@
-"""Watches how Keras reduces losses, and keeps what it hangs on a prediction."""
+"""Watches what Keras does with a prediction: its losses, and its metrics."""
 
-from collections.abc import Callable
+import inspect
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import keras
@@ -126,3 +127,43 @@ class Output(NamedTuple):
         if self.logits is not None:
             self.value._keras_logits = self.logits
         return self.value
+
+
+def on_result(handler: Callable[[keras.Metric, Any], None]) -> list[Hook]:
+    """Calls `handler(metric, result)` whenever a metric's result is read."""
+
+    def result(original: Any, metric: keras.Metric) -> Any:
+        value = original(metric)
+        handler(metric, value)
+        return value
+
+    # The classes are hooked, because a metric may be created on its first update.
+    return [
+        Hook(cls, "result", result)
+        for cls in _subclasses(keras.Metric)
+        if inspect.isfunction(vars(cls).get("result"))
+    ]
+
+
+def _subclasses(cls: type) -> set[type]:
+    return {cls}.union(*map(_subclasses, cls.__subclasses__()))
+
+
+def weighting_means(
+    by_samples: Callable[[], Sequence[keras.Metric]], samples: Tensor, share: Tensor
+) -> Hook:
+    """Counts a micro-batch's scalar in a `Mean` as its `share` of one batch.
+
+    The metrics that `by_samples` lists count the micro-batch's `samples` instead.
+    """
+
+    def update(
+        original: Any, metric: Any, values: Any, sample_weight: Any = None
+    ) -> Any:
+        if any(metric is other for other in by_samples()):
+            sample_weight = samples
+        elif sample_weight is None and not len(getattr(values, "shape", ())):
+            sample_weight = share
+        return original(metric, values, sample_weight)
+
+    return Hook(keras.metrics.Mean, "update_state", update)

@@ -8,6 +8,7 @@ import keras
 from keras import ops
 
 from gradient_accumulator._keras.guards import changed, imported, private
+from gradient_accumulator._keras.patching import Hook
 from gradient_accumulator._kernel import Tensor, Variable
 
 get_global = imported("backend.common.global_state:get_global_attribute")
@@ -118,3 +119,19 @@ def state_variable(
     return keras.Variable(
         shape=tuple(shape), dtype=dtype, name=name, trainable=False, **options
     )
+
+
+def sparse_lookups(functional: Any, tables: Iterable[Tensor]) -> Hook:
+    """Has `torch.nn.functional` give these embedding tables sparse gradients.
+
+    A lookup that this misses is slower, but still right.
+    """
+    known = set(map(id, tables))
+
+    def lookup(embedding: Any, *args: Any, **options: Any) -> Tensor:
+        # This is the form in which `keras.ops.take` calls it.
+        if len(args) == 2 and not options and id(args[1]) in known:
+            return embedding(*args, sparse=True)
+        return embedding(*args, **options)
+
+    return Hook(functional, "embedding", lookup)

@@ -1,6 +1,6 @@
 """Clippers: the contract, and one module per method."""
 
-from gradient_accumulator.clippers import _adaptive, _auto, _fixed  # noqa: F401
+from gradient_accumulator.clippers import _adaptive, _auto, _fixed
 from gradient_accumulator.clippers._contract import (
     Clipper,
     ClipperLike,
@@ -8,5 +8,3 @@ from gradient_accumulator.clippers._contract import (
     list_clippers,
     register_clipper,
 )
-
-__all__ = ["Clipper", "ClipperLike", "get_clipper", "list_clippers", "register_clipper"]

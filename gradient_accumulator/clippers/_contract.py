@@ -8,7 +8,7 @@ import keras
 
 from gradient_accumulator._backends import backend
 from gradient_accumulator._checks import check_options
-from gradient_accumulator._keras.variables import state_variable
+from gradient_accumulator._keras import state_variable
 from gradient_accumulator._kernel import Tensor, Variable
 from gradient_accumulator._registry import P, Registry
 

@@ -11,13 +11,3 @@ from gradient_accumulator.compat._layers import (
 )
 from gradient_accumulator.compat._model import GradientAccumulateModel
 from gradient_accumulator.compat._optimizer import GradientAccumulateOptimizer
-
-__all__ = [
-    "AccumBatchNormalization",
-    "GradientAccumulateModel",
-    "GradientAccumulateOptimizer",
-    "adaptive_clip_grad",
-    "compute_norm",
-    "replace_batchnorm_layers",
-    "unitwise_norm",
-]

@@ -1,6 +1,6 @@
 """Normalizations: the contract, the layers, and converting a model."""
 
-from gradient_accumulator.normalization import _built_in  # noqa: F401
+from gradient_accumulator.normalization import _built_in
 from gradient_accumulator.normalization._contract import (
     Normalization,
     NormalizationLike,
@@ -10,14 +10,3 @@ from gradient_accumulator.normalization._contract import (
 )
 from gradient_accumulator.normalization._convert import convert, to_stock
 from gradient_accumulator.normalization._layers import AccumulatingBatchNormalization
-
-__all__ = [
-    "AccumulatingBatchNormalization",
-    "Normalization",
-    "NormalizationLike",
-    "convert",
-    "get_normalization",
-    "list_normalizations",
-    "register_normalization",
-    "to_stock",
-]

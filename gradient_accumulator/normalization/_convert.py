@@ -76,7 +76,7 @@ def _replace(
 
     if not isinstance(target, keras.Model) or not reaches(target):
         return replace(target)
-    with backend.replicas.group(target).scope():
+    with backend.replicas(target).scope():
         model = replace(target)
         model.dtype_policy = target.dtype_policy
         if target.compiled:

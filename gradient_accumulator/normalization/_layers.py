@@ -43,7 +43,7 @@ class AccumulatingBatchNormalization(BatchNorm):
         super().build(input_shape)
         self._window = LayerWindow(self)
         self.window_state = self._window.saved
-        backend.trainer.add_to_checkpoints(self, "window", self.window_state)
+        backend.trainer.checkpoint(self.window_state, self, "window")
         _built.add(self)
 
     @property

@@ -7,9 +7,8 @@ from keras import ops
 
 from gradient_accumulator import _kernel
 from gradient_accumulator._backends import backend
-from gradient_accumulator._keras import batch_norm
+from gradient_accumulator._keras import batch_norm, only_if, state_variable
 from gradient_accumulator._keras.saving import Arrays, SavedState
-from gradient_accumulator._keras.variables import only_if, state_variable
 from gradient_accumulator._kernel import Moments, Tensor
 
 # A shared layer moves its statistics once for each of its calls, so each call pools

@@ -3,5 +3,3 @@
 from gradient_accumulator.optimizers._moving_average import MovingAverage
 from gradient_accumulator.optimizers._multi import MultiOptimizer
 from gradient_accumulator.optimizers._wrapper import OptimizerWrapper, get_optimizer
-
-__all__ = ["MovingAverage", "MultiOptimizer", "OptimizerWrapper", "get_optimizer"]

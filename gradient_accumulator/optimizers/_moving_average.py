@@ -13,9 +13,8 @@ from gradient_accumulator._checks import (
     check_integer,
     check_number,
 )
-from gradient_accumulator._keras import optimizers
+from gradient_accumulator._keras import optimizers, read, state_variable
 from gradient_accumulator._keras.saving import Arrays, export, restore
-from gradient_accumulator._keras.variables import read, state_variable
 from gradient_accumulator._kernel import Tensor, Variable, sum_dtype
 from gradient_accumulator.optimizers._wrapper import OptimizerWrapper, get_optimizer
 

@@ -8,12 +8,6 @@ import keras
 from gradient_accumulator._backends import backend
 from gradient_accumulator._checks import refuse_keras_2
 from gradient_accumulator._keras import optimizers
-from gradient_accumulator._keras.loss_scaling import (
-    ScaledInside,
-    check_compile_asks,
-    loss_scaler,
-    scaler_around,
-)
 from gradient_accumulator._keras.saving import Arrays, SavedState, portable
 from gradient_accumulator._kernel import Tensor, Variable
 
@@ -55,7 +49,7 @@ class _Setting:
             setattr(self._holder(wrapper), self._name, value)
 
 
-class OptimizerWrapper(ScaledInside):
+class OptimizerWrapper(optimizers.ScaledInside):
     """Forwards to an inner optimizer, and keeps loss scaling on the inside.
 
     Subclasses define `_apply`, and may add state with the other hooks.
@@ -75,10 +69,10 @@ class OptimizerWrapper(ScaledInside):
     def __init__(self, inner_optimizer: keras.Optimizer, name: str | None) -> None:
         keras.Optimizer.__init__(self, learning_rate=_no_rate, name=name)
         self.inner_optimizer = inner_optimizer
-        self._replicas = backend.replicas.group()
+        self._replicas = backend.replicas()
         self._unclaimed_state: Arrays | None = None
         self.wrapper_state = SavedState(self._export_state, self._restore_state)
-        backend.trainer.add_to_checkpoints(self, "state", self.wrapper_state)
+        backend.trainer.checkpoint(self.wrapper_state, self, "state")
 
     def _apply(
         self, grads: list[Tensor], variables: list[Variable], **rest: Any
@@ -111,10 +105,11 @@ class OptimizerWrapper(ScaledInside):
         if self.built:
             return
         variables = list(var_list)
-        if scaler_around(self):
+        backend.replicas()  # The devices may have been set up since `__init__`.
+        if optimizers.scaler_around(self):
             self._check_may_be_scaled()
-        if not loss_scaler(self):
-            check_compile_asks()
+        if not optimizers.loss_scaler(self):
+            optimizers.check_compile_asks()
         with backend.compiling.outside_trace(), self._replicas.scope():
             trained = self._inner_variables(variables)
             if not self.inner_optimizer.built:
@@ -231,7 +226,7 @@ class OptimizerWrapper(ScaledInside):
         if "inner_optimizer" not in vars(self):
             return
         # A `LossScaleOptimizer` sets this on the optimizer that it is given.
-        outer = scaler_around(self)
+        outer = optimizers.scaler_around(self)
         if outer is not None:
             self._check_may_be_scaled()
             optimizers.show_through(outer)
@@ -248,7 +243,7 @@ class OptimizerWrapper(ScaledInside):
         accumulates = any(
             getattr(o, "accumulates", False) for o in optimizers.stack(self)
         )
-        if accumulates or loss_scaler(self):
+        if accumulates or optimizers.loss_scaler(self):
             raise ValueError(
                 f"A `LossScaleOptimizer` cannot go around `{type(self).__name__}`: it "
                 "would scale twice, or drop single micro-batches on overflow. Put it "
@@ -257,7 +252,7 @@ class OptimizerWrapper(ScaledInside):
             )
 
     def _add_loss_scaling(self) -> None:
-        if loss_scaler(self):
+        if optimizers.loss_scaler(self):
             return
         if isinstance(self.inner_optimizer, OptimizerWrapper):
             self.inner_optimizer._add_loss_scaling()  # noqa: SLF001

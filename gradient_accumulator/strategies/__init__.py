@@ -1,19 +1,75 @@
 """The strategies, and `get_accumulator`, which picks one."""
 
-from gradient_accumulator.strategies import _layer, model  # noqa: F401
+from typing import Any, Literal, TypeVar, overload
+
+import keras
+
+from gradient_accumulator._checks import check_options, refuse_keras_2
+from gradient_accumulator.clippers import ClipperLike
+from gradient_accumulator.normalization import (
+    AccumulatingBatchNormalization,
+    NormalizationLike,
+)
+from gradient_accumulator.strategies import _layer, model
 from gradient_accumulator.strategies._contract import (
     list_strategies,
     register_strategy,
+    registry,
     unwrap,
 )
-from gradient_accumulator.strategies._get import get_accumulator
 from gradient_accumulator.strategies.optimizer import AccumulatingOptimizer, FlushWindow
 
-__all__ = [
-    "AccumulatingOptimizer",
-    "FlushWindow",
-    "get_accumulator",
-    "list_strategies",
-    "register_strategy",
-    "unwrap",
-]
+M = TypeVar("M", bound=keras.Model)
+
+
+@overload
+def get_accumulator(
+    strategy: Literal["model"],
+    target: M,
+    *,
+    steps: int = ...,
+    micro_batch_size: int | Literal["auto"] | None = ...,
+    clipper: ClipperLike | None = ...,
+    normalization: NormalizationLike | None = ...,
+    coupled_loss: bool | Literal["auto"] = ...,
+    skip_nonfinite: bool = ...,
+) -> M: ...
+@overload
+def get_accumulator(
+    strategy: Literal["optimizer"],
+    target: keras.Optimizer | str | dict[str, Any] | None = ...,
+    *,
+    steps: int,
+    clipper: ClipperLike | None = ...,
+    reduction: Literal["mean", "sum"] = ...,
+    skip_nonfinite: bool = ...,
+) -> AccumulatingOptimizer: ...
+@overload
+def get_accumulator(
+    strategy: Literal["layer"], target: None = ..., *, steps: int
+) -> AccumulatingBatchNormalization: ...
+@overload
+def get_accumulator(
+    strategy: Literal["layer"],
+    target: keras.Layer | None = ...,
+    *,
+    steps: int = ...,
+    normalization: NormalizationLike = ...,
+) -> keras.Layer: ...
+@overload
+def get_accumulator(strategy: str, target: Any = ..., **options: Any) -> Any: ...
+def get_accumulator(strategy: str, target: Any = None, **options: Any) -> Any:
+    """Makes a model, an optimizer or a layer train in windows.
+
+    Args:
+        strategy: ``"model"``, ``"optimizer"``, ``"layer"``, or a plugin's name.
+        target: What to accumulate. Bad arguments leave it untouched.
+        **options: The strategy's options; see :doc:`/strategies`.
+
+    Returns:
+        An object of the target's kind, to use in its place.
+    """
+    function = registry.get(strategy)
+    check_options(f"the {strategy!r} strategy", function, options, skip=1)
+    refuse_keras_2("target", target)
+    return function(target, **options)

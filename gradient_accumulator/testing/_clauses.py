@@ -62,7 +62,7 @@ def in_mode(
     mode: Mode, function: Callable[[Any], Any], state: Sequence[Variable]
 ) -> Callable[[Any], Any]:
     """`function`, run as a model compiled in this mode would run it."""
-    described = Function(function, mode, backend.replicas.group(), state)
+    described = Function(function, mode, backend.replicas(), state)
     compiled = backend.compiling.compile(described)
     return lambda argument: compiled([argument])[0]
 

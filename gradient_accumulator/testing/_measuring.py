@@ -9,7 +9,7 @@ import numpy as np
 from gradient_accumulator._backends import backend
 from gradient_accumulator._backends.protocols import Grads
 from gradient_accumulator._engine.run import make_engine
-from gradient_accumulator._engine.snapshot import Snapshot
+from gradient_accumulator._engine.sweeper import Snapshot
 from gradient_accumulator._engine.window import Window
 from gradient_accumulator._keras import compiled, graph
 from gradient_accumulator._keras.batch_norm import moving_statistics

@@ -1,8 +1,9 @@
 """Compares one window with the large batch, on the user's own model and data."""
 
 import dataclasses
+import functools
 import math
-from typing import Any
+from typing import Any, NamedTuple
 
 import keras
 import numpy as np
@@ -12,23 +13,23 @@ from keras import ops
 from gradient_accumulator._backends import backend
 from gradient_accumulator._checks import check_integer, refuse_keras_2
 from gradient_accumulator._engine import causes
-from gradient_accumulator._engine.comparison import compare_parts
 from gradient_accumulator._engine.objectives import Objective
-from gradient_accumulator._engine.trial import known_causes
+from gradient_accumulator._engine.trial import compare_parts, known_causes
 from gradient_accumulator._engine.window import Window, cut, size_of
-from gradient_accumulator._keras import graph, optimizers, random
-from gradient_accumulator._keras.patching import call_with
+from gradient_accumulator._keras import call_with, graph, optimizers, random
 from gradient_accumulator.normalization import AccumulatingBatchNormalization
+from gradient_accumulator.strategies.model import _wrapped
 from gradient_accumulator.strategies.model._settings import Settings
-from gradient_accumulator.strategies.model._wrapped import (
-    AccumulatingModel,
-    accumulation_of,
-)
 from gradient_accumulator.testing._measuring import Measurement, Meter
 
 _EXACT = 1e-5
 # In half precision, the limit is eight times the gap between numbers near 1.
 _HALF_PRECISION = {"float16": 2.0**-7, "bfloat16": 2.0**-4}
+_NOT_FINITE = "The gradient isn't finite, so nothing can be compared. Check the data."
+_NOTHING_FOUND = (
+    "No layer or loss was found at fault. If a loss compares samples, pass "
+    "`coupled_loss=True`; if the model is badly conditioned, try it in float64."
+)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -48,8 +49,7 @@ class Report:
         return "\n".join(lines + [f"- {cause}" for cause in self.causes])
 
 
-@dataclasses.dataclass(frozen=True)
-class _Strategy:
+class _Strategy(NamedTuple):
     """How the model's strategy trains a window."""
 
     model: keras.Model
@@ -111,10 +111,16 @@ def _compare(strategy: _Strategy, whole: Any, batches: list[Any]) -> Report:
     tolerance = _tolerance(strategy.model, meter.measure([backward]).distance(large))
     if error <= tolerance:
         return Report(True, error, [])
+    if not math.isfinite(error):
+        return Report(False, error, [_NOT_FINITE])
     objective = meter.engine.objective
     window = Window(batches, strategy.size, objective.step.replicas)
     parts = [part for part in window.micro_batches if size_of(part)]
-    return Report(False, error, _explain(objective, strategy, parts, tolerance, error))
+    is_summed, mixing = compare_parts(objective, parts, tolerance, by_layer=True)
+    found = [*known_causes(objective), *mixing]
+    if strategy.reduction is not None:
+        found += _weighting_causes(objective, strategy.reduction, parts, is_summed)
+    return Report(False, error, list(dict.fromkeys(found)) or [_NOTHING_FOUND])
 
 
 def _strategy_of(model: Any) -> _Strategy:
@@ -123,26 +129,19 @@ def _strategy_of(model: Any) -> _Strategy:
         raise TypeError(f"`model` must be a Keras model. Received: model={model!r}.")
     if not model.compiled or model.optimizer is None:
         raise ValueError(f"`model` must be compiled. Received: model={model!r}.")
-    if isinstance(model, AccumulatingModel):
-        known = accumulation_of(model)
-        settings = Settings(
-            normalization=known.settings.normalization,
-            coupled_loss=known.settings.coupled_loss,
-        )
-        return _Strategy(known.model, known.steps, settings, known.micro_batch_size)
-    plain = Settings(coupled_loss=False)
+    if isinstance(model, _wrapped.AccumulatingModel):
+        known = _wrapped.accumulation_of(model)
+        size = known.micro_batch_size
+        return _Strategy(known.model, known.steps, known.settings, size)
+    plain = functools.partial(_Strategy, model, settings=Settings(coupled_loss=False))
     for optimizer in optimizers.stack(model.optimizer):
         if getattr(optimizer, "accumulates", False):
-            return _Strategy(
-                model, optimizer.steps, plain, reduction=optimizer.reduction
-            )
+            return plain(optimizer.steps, reduction=optimizer.reduction)
         if optimizer.gradient_accumulation_steps:
-            return _Strategy(
-                model, optimizer.gradient_accumulation_steps, plain, reduction="mean"
-            )
+            return plain(optimizer.gradient_accumulation_steps, reduction="mean")
     for layer in graph.all_layers(model):
         if isinstance(layer, AccumulatingBatchNormalization):
-            return _Strategy(model, layer.steps, plain, reduction="mean")
+            return plain(layer.steps, reduction="mean")
     raise ValueError(
         f"`model` doesn't accumulate. Received: model={model!r}. Pass the result of "
         "`get_accumulator`, or a model that is compiled with it."
@@ -158,9 +157,8 @@ def _batch(x: Any, y: Any, sample_weight: Any) -> Any:
         is_float = isinstance(leaf, np.ndarray) and leaf.dtype.kind == "f"
         return ops.convert_to_tensor(leaf, keras.config.floatx() if is_float else None)
 
-    batch = optree.tree_map(
-        convert, keras.utils.pack_x_y_sample_weight(x, y, sample_weight)
-    )
+    data = keras.utils.pack_x_y_sample_weight(x, y, sample_weight)
+    batch = optree.tree_map(convert, data)
     sizes = {leaf.shape[0] for leaf in optree.tree_leaves(batch) if len(leaf.shape)}
     if len(sizes) != 1 or not min(sizes):
         raise ValueError(
@@ -183,30 +181,6 @@ def _tolerance(model: keras.Model, rounding: float) -> float:
     # Measured rounding is one draw, so it gets a margin. The cap keeps a model whose
     # result depends on the order of its samples from passing that off as rounding.
     return max(_EXACT, min(4 * rounding, 1e-3), *halves)
-
-
-def _explain(
-    objective: Objective,
-    strategy: _Strategy,
-    parts: list[Any],
-    tolerance: float,
-    error: float,
-) -> list[str]:
-    if not math.isfinite(error):
-        return [
-            "The gradient isn't finite, so nothing can be compared. Check the data."
-        ]
-    findings = compare_parts(objective, parts, tolerance, by_layer=True)
-    found = [*known_causes(objective), *findings.causes]
-    if strategy.reduction is not None:
-        found += _weighting_causes(
-            objective, strategy.reduction, parts, findings.is_summed
-        )
-    fallback = (
-        "No layer or loss was found at fault. If a loss compares samples, pass "
-        "`coupled_loss=True`; if the model is badly conditioned, try it in float64."
-    )
-    return list(dict.fromkeys(found)) or [fallback]
 
 
 def _weighting_causes(

@@ -6,8 +6,7 @@ from typing import Any
 import jax
 
 from gradient_accumulator._backends.protocols import Add, Gradients, Grads, Scalar
-from gradient_accumulator._keras.loss_scaling import loss_scaler
-from gradient_accumulator._keras.optimizers import built_variables
+from gradient_accumulator._keras.optimizers import built_variables, loss_scaler
 from gradient_accumulator._keras.variables import Sandbox, assign
 from gradient_accumulator._kernel import Tensor, Variable
 

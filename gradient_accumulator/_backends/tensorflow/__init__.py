@@ -7,4 +7,4 @@ from gradient_accumulator._backends.tensorflow.gradients import TfGradients
 from gradient_accumulator._backends.tensorflow.replicas import TfReplicas
 from gradient_accumulator._backends.tensorflow.trainer import TfTrainer
 
-BACKEND = Backend(TfGradients(), TfCompiling(), TfBuffers(), TfReplicas(), TfTrainer())
+BACKEND = Backend(TfGradients(), TfCompiling(), TfBuffers(), TfReplicas, TfTrainer())

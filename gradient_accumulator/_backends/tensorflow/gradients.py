@@ -7,6 +7,7 @@ import keras
 import tensorflow as tf
 
 from gradient_accumulator._backends.protocols import Gradients, Grads, Scalar
+from gradient_accumulator._keras import Hook, optimizers
 from gradient_accumulator._kernel import Tensor, Variable
 
 
@@ -21,6 +22,9 @@ class TfGradients(Gradients):
             value, extra = function(inputs)
         by_variable, by_input = tape.gradient(value, (list(variables), inputs))
         return extra, by_variable, [g if g is None else self.dense(g) for g in by_input]
+
+    def already_summed(self, optimizer: Any) -> list[Hook]:
+        return optimizers.no_all_reduce(optimizer)
 
     def _identity(self, variable: Variable) -> int:
         # Optimizers also take the `tf.Variable` inside, or one replica's copy of it.

@@ -10,9 +10,7 @@ import keras
 import optree
 import tensorflow as tf
 
-from gradient_accumulator._backends.protocols import ReplicaGroup, Replicas
-from gradient_accumulator._keras import optimizers
-from gradient_accumulator._keras.patching import Hook
+from gradient_accumulator._backends.protocols import Replicas
 from gradient_accumulator._kernel import Tensor
 
 _STRATEGIES = (
@@ -20,23 +18,26 @@ _STRATEGIES = (
     tf.distribute.MultiWorkerMirroredStrategy,
     tf.distribute.OneDeviceStrategy,
 )
+_verbatim = tf.autograph.experimental.do_not_convert
 
 
-class _StrategyGroup(ReplicaGroup):
-    def __init__(self, strategy: Any) -> None:
+class TfReplicas(Replicas):
+    def __init__(self, model: keras.Model | None = None) -> None:
+        current = tf.distribute.get_strategy()
+        self.strategy = strategy = (
+            current if model is None else model.distribute_strategy
+        )
+        self._is_default = type(strategy).__name__.startswith("_Default")
+        if self._is_default:
+            return
         if not isinstance(strategy, _STRATEGIES):
             raise ValueError(
                 f"`{type(strategy).__name__}` is not supported. Use one of: "
                 f"{', '.join(known.__name__ for known in _STRATEGIES)}."
             )
-        self.strategy = strategy
         self.total = strategy.num_replicas_in_sync
         self.local = len(strategy.extended.worker_devices)
         self.workers = self.total // self.local
-        if self.workers > 1:
-            ids = self._per_replica(lambda replica: replica)
-            first = strategy.experimental_local_results(ids)[0]
-            self.worker_index = int(first) // self.local
 
     def _per_replica(self, function: Callable[[int], Any]) -> Any:
         """A value for each local replica, from its number among all replicas."""
@@ -44,18 +45,19 @@ class _StrategyGroup(ReplicaGroup):
             lambda context: function(context.replica_id_in_sync_group)
         )
 
+    def worker_index(self) -> int:
+        numbers = self.strategy.experimental_local_results(self._per_replica(int))
+        return int(numbers[0]) // self.local
+
     def scope(self) -> Any:
-        if tf.distribute.has_strategy():
-            return contextlib.nullcontext()
-        return self.strategy.scope()
+        is_in_force = self._is_default or tf.distribute.has_strategy()
+        return contextlib.nullcontext() if is_in_force else self.strategy.scope()
 
     def run(self, function: Callable[[], None]) -> None:
-        if in_replica():
+        if self._is_default or in_replica():
             function()
         else:
-            self.strategy.run(
-                tf.autograph.experimental.do_not_convert(lambda: function())
-            )
+            self.strategy.run(_verbatim(lambda: function()))
 
     def check_inside(self) -> None:
         if self.total > 1 and not in_replica():
@@ -65,6 +67,8 @@ class _StrategyGroup(ReplicaGroup):
             )
 
     def deal(self, function: Callable[[Any], Any], arguments: Sequence[Any]) -> Any:
+        if self._is_default:
+            return super().deal(function, arguments)
         results = [None] * self.local
         # Each replica has a thread of its own, which must see the caller's hooks.
         context = contextvars.copy_context()
@@ -74,23 +78,19 @@ class _StrategyGroup(ReplicaGroup):
             results[index] = context.copy().run(function, arguments[index])
 
         indices = self._per_replica(lambda replica: replica % self.local)
-        self.strategy.run(
-            tf.autograph.experimental.do_not_convert(call), args=(indices,)
-        )
+        self.strategy.run(_verbatim(call), args=(indices,))
         return results
 
     def shares(self, batch: Any) -> list[Any]:
-        def share(leaf: Any, index: int) -> Any:
-            if isinstance(leaf, tf.distribute.DistributedValues):
-                return self.strategy.experimental_local_results(leaf)[index]
-            return leaf
+        def share(index: int, leaf: Any) -> Any:
+            parts = self.strategy.experimental_local_results
+            return parts(leaf)[index] if is_distributed(leaf) else leaf
 
-        leaves = optree.tree_leaves(batch)
-        if not any(isinstance(x, tf.distribute.DistributedValues) for x in leaves):
+        if self._is_default or not any(map(is_distributed, optree.tree_leaves(batch))):
             return [batch]
         return [
-            optree.tree_map(functools.partial(share, index=index), batch)
-            for index in range(self.local)
+            optree.tree_map(functools.partial(share, i), batch)
+            for i in range(self.local)
         ]
 
     def gather(self, values: Tensor) -> Tensor:
@@ -103,16 +103,8 @@ class _StrategyGroup(ReplicaGroup):
         parts = self._per_replica(lambda i: values[:0] if i % self.local else values)
         return self.strategy.gather(parts, axis=0)
 
-
-class TfReplicas(Replicas):
-    def group(self, model: keras.Model | None = None) -> ReplicaGroup:
-        strategy = (
-            tf.distribute.get_strategy() if model is None else model.distribute_strategy
-        )
-        is_default = type(strategy).__name__.startswith("_Default")
-        return ReplicaGroup() if is_default else _StrategyGroup(strategy)
-
-    def all_sum(self, values: list[Tensor]) -> list[Tensor]:
+    @staticmethod
+    def all_sum(values: list[Tensor]) -> list[Tensor]:
         if not in_replica():
             return values
         # A variable's read names no device, which a worker with one replica needs.
@@ -122,8 +114,9 @@ class TfReplicas(Replicas):
     def index(self) -> Tensor:
         return tf.distribute.get_replica_context().replica_id_in_sync_group
 
-    def already_summed(self, optimizer: Any) -> list[Hook]:
-        return optimizers.no_all_reduce(optimizers.stack(optimizer))
+
+def is_distributed(value: Any) -> bool:
+    return isinstance(value, tf.distribute.DistributedValues)
 
 
 def in_replica() -> bool:

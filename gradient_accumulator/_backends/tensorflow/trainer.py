@@ -34,7 +34,7 @@ class _Loop(WindowedLoop):
 
     def _lookup_dependency(self, name: str, *args: Any) -> Any:
         if name == _STATE:
-            return self._checkpointed_state()
+            return self.accumulation_state and self.accumulation_state.trackable
         return super()._lookup_dependency(name, *args)
 
 
@@ -42,8 +42,7 @@ class TfTrainer(Trainer):
     loop = _Loop
     builds_ahead = False
 
-    def checkpointed(self, state: Any) -> Any:
-        return _Checkpointed(state)
-
-    def add_to_checkpoints(self, owner: Any, name: str, state: Any) -> None:
-        owner._track_trackable(_Checkpointed(state), name, overwrite=True)
+    def checkpoint(self, state: Any, owner: Any = None, name: str = "") -> None:
+        state.trackable = _Checkpointed(state)
+        if owner is not None:
+            owner._track_trackable(state.trackable, name, overwrite=True)

@@ -4,9 +4,8 @@ from gradient_accumulator._backends.protocols import Backend
 from gradient_accumulator._backends.torch.buffers import TorchBuffers
 from gradient_accumulator._backends.torch.compiling import TorchCompiling
 from gradient_accumulator._backends.torch.gradients import TorchGradients
-from gradient_accumulator._backends.torch.replicas import TorchReplicas
-from gradient_accumulator._backends.torch.trainer import TorchTrainer
+from gradient_accumulator._backends.torch.trainer import TorchReplicas, TorchTrainer
 
 BACKEND = Backend(
-    TorchGradients(), TorchCompiling(), TorchBuffers(), TorchReplicas(), TorchTrainer()
+    TorchGradients(), TorchCompiling(), TorchBuffers(), TorchReplicas, TorchTrainer()
 )

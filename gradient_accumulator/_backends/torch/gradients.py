@@ -10,9 +10,8 @@ import torch
 from keras import ops
 
 from gradient_accumulator._backends.protocols import Add, Gradients, Grads, Scalar
-from gradient_accumulator._keras.embeddings import sparse_lookups
-from gradient_accumulator._keras.patching import call_with
-from gradient_accumulator._keras.variables import raw_values
+from gradient_accumulator._keras import call_with
+from gradient_accumulator._keras.variables import raw_values, sparse_lookups
 from gradient_accumulator._kernel import Tensor, Variable
 
 # Below this many elements, a gradient costs less than a hook to free it would.

@@ -2,10 +2,10 @@
 
 import math
 import warnings
-from typing import Any, Literal, NamedTuple
+from typing import Any, Literal
 
 import keras
-import optree
+from optree import tree_map, tree_structure
 
 from gradient_accumulator._backends import backend
 from gradient_accumulator._checks import Warner
@@ -13,7 +13,6 @@ from gradient_accumulator._engine.window import Window
 from gradient_accumulator._keras import compiled, loop
 from gradient_accumulator._keras.saving import Arrays, SavedState
 from gradient_accumulator._kernel import Logs
-from gradient_accumulator.clippers import Clipper
 from gradient_accumulator.clippers._contract import attach
 from gradient_accumulator.strategies._contract import refuse_accumulating
 from gradient_accumulator.strategies.model._runner import Runner
@@ -24,25 +23,9 @@ from gradient_accumulator.strategies.model._step import ModelStep
 Task = Literal["train", "test", "preview"]
 
 
-class _Setup(NamedTuple):
-    """What the runners were made for."""
-
-    loss_tracker: keras.Metric
-    # These are kept alive, so that no other object can take an id that is in `key`.
-    objects: list[Any]
-    key: Any
-
-    @classmethod
-    def of(cls, model: keras.Model) -> "_Setup":
-        tracker = compiled.loss_tracker(model)
-        objects = [tracker, model.optimizer, *model.trainable_variables]
-        key = [*map(id, objects)], model.run_eagerly, model.jit_compile
-        return cls(tracker, objects, key)
-
-
 class Accumulation:
     def __init__(self, model: keras.Model, settings: Settings) -> None:
-        self._replicas = backend.replicas.group(model)
+        self._replicas = backend.replicas(model)
         if settings.finds_size and self._replicas.workers > 1:
             raise ValueError(
                 '`micro_batch_size="auto"` is not supported on several workers, as one '
@@ -50,26 +33,19 @@ class Accumulation:
             )
         self.model = model
         self.settings = settings
-        self.micro_batch_size = settings.size
+        self.steps, self.micro_batch_size = settings.steps, settings.size
+        self.clipper = settings.updater.clipper
         self.functions: dict[str, Any] = {}
         # For each task, the structure of its batches and its runner.
         self._runners: dict[Task, tuple[Any, Runner]] = {}
-        self._setup: _Setup | None = None
+        self._setup: list[Any] = []
         # The batches that `train_on_batch` has given towards the next window.
         self._held: list[Any] = []
         self._warn = Warner()
         self.saved = SavedState(self._export, self._restore)
-        self.checkpointed = backend.trainer.checkpointed(self.saved)
+        backend.trainer.checkpoint(self.saved)
         if self.clipper is not None:
             attach(self.clipper, model)
-
-    @property
-    def steps(self) -> int:
-        return self.settings.steps
-
-    @property
-    def clipper(self) -> Clipper | None:
-        return self.settings.updater.clipper
 
     @property
     def skipped_windows(self) -> int:
@@ -89,10 +65,10 @@ class Accumulation:
             if self._replicas.total > 1 and model.built and not model.optimizer.built:
                 with self._replicas.scope():
                     model.optimizer.build(model.trainable_variables)
-        known, self._setup = self._setup, _Setup.of(model)
-        if known is not None and known.loss_tracker is not self._setup.loss_tracker:
+        known, self._setup = self._setup, _setup_of(model)
+        if known and known[0] is not self._setup[0]:
             self._drop_held("The model was compiled again")
-        if force or known is None or known.key != self._setup.key:
+        if force or [*map(id, known)] != [*map(id, self._setup)]:
             self._runners.clear()
             self.functions.clear()
 
@@ -107,29 +83,28 @@ class Accumulation:
             self.refresh(force=False, for_training=True)
             self._flush_held()
 
-    def train_window(self, batches: list[Any]) -> Logs:
+    def train(self, batches: list[Any], is_window: bool) -> Logs:
+        if not is_window:
+            return self._hold(*batches)
         logs = self._run("train", batches)
         if self.settings.updater.skip_nonfinite:
             logs["skipped_windows"] = self.skipped_windows
         return logs
 
-    def test_window(self, batches: list[Any]) -> Logs:
+    def test(self, batches: list[Any], is_window: bool) -> Logs:
         return self._run("test", batches)
 
-    def test_batch(self, batch: Any) -> Logs:
-        return self._run("test", [batch])
-
-    def train_batch(self, batch: Any) -> Logs:
+    def _hold(self, batch: Any) -> Logs:
         """Holds the batch back, unless it completes a window."""
         batch = backend.buffers.to_tensors(batch)
-        if self._held and _structure(batch) != _structure(self._held[0]):
+        if self._held and tree_structure(batch) != tree_structure(self._held[0]):
             raise ValueError(
                 "The batches of one window must have the same structure. Received: "
-                f"{_structure(batch)} after {_structure(self._held[0])}."
+                f"{tree_structure(batch)} after {tree_structure(self._held[0])}."
             )
         is_last = len(self._held) + 1 >= self.steps
         logs = {} if is_last else self._run("preview", [batch])
-        self._held.append(optree.tree_map(backend.buffers.copy, batch))
+        self._held.append(tree_map(backend.buffers.copy, batch))
         return self._flush_held() if is_last else logs
 
     def _flush_held(self) -> Logs:
@@ -162,17 +137,14 @@ class Accumulation:
                 return runner.finish(result, before)
 
     def _runner(self, task: Task, window: Window) -> Runner:
-        structure, settings = _structure(window.micro_batches[0]), self.settings
+        structure, settings = tree_structure(window.micro_batches[0]), self.settings
         if task not in self._runners or self._runners[task][0] != structure:
             # The old one goes first, so that two sets of sums never exist at once.
             self._runners.pop(task, None)
             step = ModelStep(self.model, settings, task != "test", task == "train")
-            runner = Runner(
-                step, window, settings.updater, settings.finds_size, self._warn
-            )
-            self._runners[task] = structure, runner
+            self._runners[task] = structure, Runner(step, window, settings, self._warn)
             # The dry run may just have built the model.
-            self._setup = _Setup.of(self.model)
+            self._setup = _setup_of(self.model)
         return self._runners[task][1]
 
     def _halve(self, window: Window, error: Exception) -> None:
@@ -212,5 +184,8 @@ class Accumulation:
         self.settings.updater.restore(arrays)
 
 
-def _structure(batch: Any) -> Any:
-    return optree.tree_structure(batch)
+def _setup_of(model: keras.Model) -> list[Any]:
+    """The objects that runners are made for. Each `compile` replaces the first."""
+    modes = [model.run_eagerly, model.jit_compile]
+    tracker = compiled.loss_tracker(model)
+    return [tracker, model.optimizer, *modes, *model.trainable_variables]

@@ -1,52 +1,39 @@
 """Runs windows through the engine, and ends each with its update and its logs."""
 
 import warnings
-from collections.abc import Callable
 from typing import Any
 
 from gradient_accumulator._backends import backend
 from gradient_accumulator._backends.protocols import Grads
+from gradient_accumulator._checks import Warner
 from gradient_accumulator._engine.run import make_engine
-from gradient_accumulator._engine.snapshot import Saved, Snapshot
-from gradient_accumulator._engine.sweeper import WindowResult
-from gradient_accumulator._engine.update import Updater
+from gradient_accumulator._engine.sweeper import Saved, Snapshot, WindowResult
 from gradient_accumulator._engine.window import Window
 from gradient_accumulator._keras import compiled, loop
 from gradient_accumulator._keras.batch_norm import moving_statistics
 from gradient_accumulator._kernel import Logs, Tensor, is_float
+from gradient_accumulator.strategies.model._settings import Settings
 from gradient_accumulator.strategies.model._step import ModelStep
 
 
 class Runner:
-    """For one step and one kind of batch.
+    """For one step, and the kind of batch that its first window holds.
 
     A step in training mode that needs no gradients is a preview. It gives the logs
     of a batch that `train_on_batch` holds back, and changes only the metrics.
-
-    Args:
-        step: What to run.
-        window: The first window, which the engine is made for.
-        updater: Applies the gradients.
-        may_retry: Whether a window that fails may be run again.
-        warn: Takes what makes training inexact.
     """
 
     def __init__(
-        self,
-        step: ModelStep,
-        window: Window,
-        updater: Updater,
-        may_retry: bool,
-        warn: Callable[[str], None],
+        self, step: ModelStep, window: Window, settings: Settings, warn: Warner
     ) -> None:
-        self._step, self._updater, model = step, updater, step.model
+        self._step, self._updater, model = step, settings.updater, step.model
         reporters = (warn, loop.tell) if step.needs_gradients else ()
         self._engine = make_engine(step, window, *reporters)
         objective = self._engine.objective
         self._trained = objective.variables
         self._updated = self._build_update() if step.needs_gradients else []
         self._is_preview = step.training and not step.needs_gradients
-        self._may_skip = bool(self._trained) and updater.skip_nonfinite
+        self._may_skip = bool(self._trained) and self._updater.skip_nonfinite
         pooled = objective.calls.pooled_layers
         moving = [v for layer in pooled for v in moving_statistics(layer)]
         of_metrics = set(map(id, model.metrics_variables))
@@ -55,7 +42,7 @@ class Runner:
         ]
         # Saving the state costs a call per window, so it is done only where needed.
         state = [*self._layer_state, *model.metrics_variables * (not self._is_preview)]
-        is_needed = self._is_preview or self._may_skip or may_retry
+        is_needed = self._is_preview or self._may_skip or settings.finds_size
         is_needed |= backend.compiling.fails_late
         self._snapshot = Snapshot(step, state if is_needed else [])
 

@@ -2,7 +2,7 @@
 
 import functools
 import inspect
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any, NoReturn
 
 import keras
@@ -11,23 +11,20 @@ from keras.utils import unpack_x_y_sample_weight
 from gradient_accumulator._backends import backend
 from gradient_accumulator._backends.protocols import Function, Grads, Mode
 from gradient_accumulator._engine.step import Step
-from gradient_accumulator._keras import compiled, metrics, optimizers
-from gradient_accumulator._keras.patching import Hook, call_with
-from gradient_accumulator._keras.variables import Sandbox
+from gradient_accumulator._keras import (
+    Hook,
+    Sandbox,
+    call_with,
+    compiled,
+    losses,
+    optimizers,
+)
 from gradient_accumulator._kernel import Logs, Tensor, Variable
 from gradient_accumulator.strategies.model._settings import Settings
 
 
 class ModelStep(Step):
-    """Calls the model as `fit` and `evaluate` do.
-
-    Args:
-        model: The plain model.
-        settings: The strategy's options.
-        training: As in `Step`.
-        needs_gradients: As in `Step`.
-        loss_scale: A factor for the loss, to use in place of the optimizer's.
-    """
+    """Calls the model as `fit` does. A `loss_scale` replaces the optimizer's."""
 
     def __init__(
         self,
@@ -38,7 +35,7 @@ class ModelStep(Step):
         loss_scale: float | None = None,
     ) -> None:
         self.model = model
-        self.replicas = backend.replicas.group(model)
+        self.replicas = backend.replicas(model)
         self.training = training
         self.needs_gradients = needs_gradients
         self.batch_norm_mode = settings.batch_norm_mode if training else None
@@ -50,12 +47,7 @@ class ModelStep(Step):
         self._call_options = _training_argument(model.call, training)
         self._loss_options = _training_argument(model.compute_loss, training)
 
-    def function(
-        self,
-        call: Callable[..., Any],
-        donated: Sequence[Variable] = (),
-        is_pure: bool = False,
-    ) -> Function:
+    def function(self, call: Any, donated: Any = (), is_pure: bool = False) -> Function:
         model = self.model
         in_graph: Mode = "XLA" if model.jit_compile else "graph"
         mode: Mode = "eager" if model.run_eagerly else in_graph
@@ -93,7 +85,7 @@ class ModelStep(Step):
         if not self._has_trackers:
             return []
         trackers = functools.partial(compiled.output_loss_trackers, self.model)
-        return [metrics.weighting_means(trackers, samples, samples / total)]
+        return [losses.weighting_means(trackers, samples, samples / total)]
 
     @functools.cached_property
     def _has_trackers(self) -> bool:

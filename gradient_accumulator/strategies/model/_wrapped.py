@@ -22,17 +22,8 @@ from gradient_accumulator.strategies.model._accumulation import Accumulation
 from gradient_accumulator.strategies.model._settings import Settings
 
 
-class _Accumulations:
-    """Each wrapped model's own state, in the shared `__dict__` but not tracked."""
-
-    def __init__(self) -> None:
-        self.of: weakref.WeakKeyDictionary[Any, Accumulation] = (
-            weakref.WeakKeyDictionary()
-        )
-
-
 def accumulation_of(wrapped: Any) -> Accumulation:
-    found: Accumulation = vars(wrapped)["_accumulations"].of[wrapped]
+    found: Accumulation = vars(wrapped)["_accumulations"][wrapped]
     return found
 
 
@@ -87,9 +78,7 @@ class AccumulatingModel(backend.trainer.loop):  # type: ignore[name-defined]
         accumulation = accumulation_of(self)
         accumulation.refresh(force, for_training=True)
         if self.train_function is None:
-            self.train_function = self._step_function(
-                accumulation.train_window, accumulation.train_batch
-            )
+            self.train_function = self._step_function(accumulation.train)
         return self.train_function
 
     def make_test_function(self, force: bool = False) -> Any:
@@ -98,9 +87,7 @@ class AccumulatingModel(backend.trainer.loop):  # type: ignore[name-defined]
         if overrides(self, "test_step"):
             return super().make_test_function(force)
         if self.test_function is None:
-            self.test_function = self._step_function(
-                accumulation.test_window, accumulation.test_batch
-            )
+            self.test_function = self._step_function(accumulation.test)
         return self.test_function
 
     def without_accumulation(self) -> keras.Model:
@@ -111,10 +98,6 @@ class AccumulatingModel(backend.trainer.loop):  # type: ignore[name-defined]
         """Saved beside the weights, if there is anything to save."""
         accumulation = accumulation_of(self)
         return accumulation.saved if accumulation.has_state else None
-
-    def _checkpointed_state(self) -> Any:
-        accumulation = accumulation_of(self)
-        return accumulation.checkpointed if accumulation.has_state else None
 
     def get_config(self) -> dict[str, Any]:
         if not is_saving_h5():
@@ -167,9 +150,9 @@ def save_as(cls: type, loader: type) -> None:
 def bind(wrapped: Any, model: keras.Model, settings: Settings) -> None:
     """Makes `wrapped`, which shares the `__dict__` of `model`, accumulate."""
     accumulation = Accumulation(model, settings)
-    vars(model).setdefault("_accumulations", _Accumulations()).of[wrapped] = (
-        accumulation
-    )
+    # Several wrapped models may share one `__dict__`, and each has its own entry.
+    entries = vars(model).setdefault("_accumulations", weakref.WeakKeyDictionary())
+    entries[wrapped] = accumulation
 
 
 def over_same_state(cls: type, model: keras.Model) -> Any:
@@ -180,9 +163,8 @@ def over_same_state(cls: type, model: keras.Model) -> Any:
 
 
 def plain(model: keras.Model) -> keras.Model:
-    return (
-        model.without_accumulation() if isinstance(model, AccumulatingModel) else model
-    )
+    is_wrapped = isinstance(model, AccumulatingModel)
+    return model.without_accumulation() if is_wrapped else model
 
 
 def wrap(model: keras.Model, settings: Settings) -> Any:

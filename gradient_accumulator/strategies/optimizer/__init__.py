@@ -8,8 +8,6 @@ from gradient_accumulator.strategies._contract import register_strategy
 from gradient_accumulator.strategies.optimizer._flush import FlushWindow
 from gradient_accumulator.strategies.optimizer._optimizer import AccumulatingOptimizer
 
-__all__ = ["AccumulatingOptimizer", "FlushWindow"]
-
 
 @register_strategy("optimizer")
 def optimizer_strategy(

@@ -18,9 +18,8 @@ from gradient_accumulator._checks import (
 )
 from gradient_accumulator._engine.sums import Sums
 from gradient_accumulator._engine.update import Updater
-from gradient_accumulator._keras import optimizers
+from gradient_accumulator._keras import optimizers, state_variable
 from gradient_accumulator._keras.saving import Arrays, export, restore
-from gradient_accumulator._keras.variables import state_variable
 from gradient_accumulator._kernel import Tensor, Variable
 from gradient_accumulator.clippers import Clipper, ClipperLike
 from gradient_accumulator.clippers._contract import serves_others
