@@ -26,6 +26,7 @@ Scalar = Callable[[list[Tensor]], tuple[Tensor, Any]]
 Add = Callable[[Iterable[tuple[int, Tensor | None]], Tensor], None]
 # Takes `(arguments, *shared)`, and deals the arguments out to the local replicas.
 Compiled = Callable[..., list[Any]]
+Addends = list[tuple[Variable, Tensor]]
 Collect = Callable[[Grads, list[Variable]], None]
 
 
@@ -42,11 +43,11 @@ class Gradients(Protocol):
         """
 
     def add_weighted(
-        self, function: Scalar, variables: Sequence[Variable], add: Add, is_half: bool
+        self, function: Scalar, variables: Sequence[Variable], add: Add, is_narrow: bool
     ) -> Any:
         """Gives `add` the gradients in the way that costs least, and returns `extra`.
 
-        Their weight is `extra[0]`. `is_half` tells of layers with fewer than 32 bits.
+        Their weight is `extra[0]`. `is_narrow` tells of layers with under 32 bits.
         """
         extra, gradients, _ = self.compute(function, variables, [])
         add(enumerate(gradients), extra[0])
@@ -168,7 +169,9 @@ class Compiling(Protocol):
         """The value in NumPy, or None while it is being traced."""
         return np.asarray(ops.convert_to_numpy(value))
 
-    def cond(self, holds: Tensor, then: Branch, otherwise: Branch) -> None:
+    def cond(
+        self, holds: Tensor, then: Branch, otherwise: Branch = lambda: None
+    ) -> None:
         """Runs one branch, which may update variables. All replicas must agree."""
         known = self.concrete(holds)
         if known is None:
@@ -210,15 +213,9 @@ class Buffers(Protocol):
         """A batch from one of Keras's loops, as a structure of tensors."""
         return batch
 
-    def add_weighted(
-        self,
-        totals: Sequence[Variable],
-        values: Sequence[Tensor],
-        weight: Tensor,
-        may_be_zero: bool,
-    ) -> None:
-        """Does `_kernel.add_weighted` in place."""
-        for total, value in zip(totals, values, strict=True):
+    def add_weighted(self, addends: Addends, weight: Tensor, may_be_zero: bool) -> None:
+        """Does `_kernel.add_weighted` in place, for each total and its value."""
+        for total, value in addends:
             total.assign(_kernel.add_weighted(total.value, value, weight))
 
     def clear(self, variables: Sequence[Variable]) -> None:

@@ -32,22 +32,12 @@ def coupled_loss(loss: keras.Loss) -> str:
 
 
 def coupled_method(model: keras.Model, is_train_step: bool) -> str:
-    method = (
-        f"{type(model).__name__}.{'train_step' if is_train_step else 'compute_loss'}"
-    )
+    method = "train_step" if is_train_step else "compute_loss"
     move = "Move the loss to `compute_loss` and drop `train_step`. " * is_train_step
     return (
-        f"The loss in `{method}` is no mean over samples: it sums or couples them, so "
-        f"micro-batches don't add up to it. {move}{COUPLED_REMEDY}"
-    )
-
-
-def own_step_hides_loss(model: keras.Model, is_coupled: bool) -> str:
-    option = "coupled_loss=True" if is_coupled else 'normalization="exact_batch"'
-    return (
-        f"`{option}` runs the forward pass and the loss apart, which "
-        f"`{type(model).__name__}.train_step` doesn't allow. Move the loss to "
-        "`compute_loss`, and drop `train_step`."
+        f"The loss in `{type(model).__name__}.{method}` is no mean over samples: it "
+        "sums or couples them, so micro-batches don't add up to it. "
+        f"{move}{COUPLED_REMEDY}"
     )
 
 
@@ -95,9 +85,8 @@ def unequal_sizes() -> str:
 
 
 def own_counts(loss: keras.Loss) -> str:
-    return unequal_micro_batches(
-        f"the loss {loss.name!r} divides each by its own count"
-    )
+    how = f"the loss {loss.name!r} divides each by its own count"
+    return unequal_micro_batches(how)
 
 
 def other_reduction(loss: keras.Loss, sums: bool) -> str:

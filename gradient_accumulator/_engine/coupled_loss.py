@@ -14,9 +14,10 @@ from keras import ops
 from gradient_accumulator._backends import backend
 from gradient_accumulator._engine.objectives import Objective, Prediction
 from gradient_accumulator._engine.plan import Contribution, MicroBatch, Plan, Totals
+from gradient_accumulator._engine.sums import Sums
 from gradient_accumulator._engine.sweeper import Sweeper
 from gradient_accumulator._engine.window import Window
-from gradient_accumulator._keras import call_with, losses, only_if
+from gradient_accumulator._keras import losses
 from gradient_accumulator._kernel import Tensor, is_float
 
 
@@ -35,8 +36,10 @@ class OutputGradients:
         batches = [(x if needs_x else None, y, weight) for x, y, weight in data]
         whole = self._join(batches, window), self._join(predictions, window)
         del predictions
-        take = sweeper.compiled(self._on_window, sweeper, writes=sweeper.sums.variables)
-        gradients, contribution = sweeper.once(take, *whole, plan.totals.samples)
+        sums = sweeper.sums
+        gradients, contribution = sweeper.once(
+            self._on_window, *whole, plan.totals, fixed=(sums,), writes=sums.variables
+        )
         del whole
         slices = [_slices(gradient, window) for gradient in gradients]
         by_batch = [[parts[i] for parts in slices] for i in range(len(window.sizes))]
@@ -71,7 +74,7 @@ class OutputGradients:
         return optree.tree_map(join, *parts)
 
     def _on_window(
-        self, sweeper: Sweeper, _: None, data: Any, whole: Prediction, samples: Tensor
+        self, sums: Sums, data: Any, whole: Prediction, totals: Totals
     ) -> tuple[list[Tensor | None], Contribution]:
         step, variables = self._step, self._objective.variables
 
@@ -83,23 +86,13 @@ class OutputGradients:
             )
             return *found, step.update_metrics(data, whole.y_pred())
 
-        hooks = step.weighting_metrics(samples, samples)
-        if step.replicas.total == 1:
-            loss, gradients, by_output, logs = call_with(hooks, run)
-        else:
-            # Every replica computes the same, so only the first updates the metrics.
-            is_first = ops.equal(step.replicas.index(), 0)
-            with only_if(is_first, step.model.metrics_variables):
-                hooks += losses.as_on_one_device()
-                loss, gradients, by_output, logs = call_with(hooks, run)
+        loss, gradients, by_output, logs = self._objective.as_part(None, totals, run)
         # These are the gradients of weights that the loss itself reads. The
         # micro-batches will add the weight to divide by.
-        weight = samples / step.replicas.total
-        given = set(sweeper.add_gradients(enumerate(gradients), weight))
-        sweeper.add_loss(loss, weight, counts=0)
-        missing = dict.fromkeys(set(range(len(variables))) - given)
+        weight = totals.samples / step.replicas.total
+        given = sums.add(enumerate([*gradients, loss]), weight, False, counts=0)
         by_output = by_output or [None] * len(whole.floats())
-        return by_output, Contribution(logs, missing)
+        return by_output, Contribution.of(logs, given, len(variables))
 
     def _loss(self, data: Any, prediction: Prediction) -> tuple[Tensor, Tensor]:
         """The scalar to differentiate, and the one to log."""

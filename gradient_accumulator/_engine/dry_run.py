@@ -11,7 +11,7 @@ from gradient_accumulator._engine import causes
 from gradient_accumulator._engine.forward_pass import ForwardPass
 from gradient_accumulator._engine.step import Step
 from gradient_accumulator._engine.window import size_of
-from gradient_accumulator._keras import Sandbox, call_with, graph, guards, losses
+from gradient_accumulator._keras import Sandbox, call_with, graph, losses
 from gradient_accumulator._kernel import Logs, Variable
 
 
@@ -79,8 +79,6 @@ def _watch(step: Step, batch: Any) -> DryRun:
         results.update({id(value): (name, value) for name, value in named.items()})
 
     def calls_so_far() -> Calls:
-        if len(reducing) != len(seen.terms):
-            raise guards.changed("a loss no longer calls `reduce_weighted_values`")
         pairs = zip(reducing, seen.terms, strict=True)
         return Calls(
             [_kind(*call, term, size) for call, term in pairs],

@@ -14,15 +14,15 @@ import contextlib
 import functools
 from collections.abc import Callable
 
-import keras
 from keras import ops
 
+from gradient_accumulator import _kernel
 from gradient_accumulator._backends import backend
 from gradient_accumulator._backends.protocols import Grads
 from gradient_accumulator._engine.forward_pass import ForwardPass, StopPass
 from gradient_accumulator._engine.objectives import Objective
-from gradient_accumulator._engine.plan import MicroBatch, Missing, Plan, Totals
-from gradient_accumulator._engine.sums import PooledMoments, Sums
+from gradient_accumulator._engine.plan import Contribution, MicroBatch, Plan, Totals
+from gradient_accumulator._engine.sums import Sums
 from gradient_accumulator._engine.sweeper import Sweeper
 from gradient_accumulator._engine.window import Window
 from gradient_accumulator._keras import call_with, graph
@@ -32,12 +32,7 @@ from gradient_accumulator._kernel import Moments, Tensor
 class ExactBatch:
     """Two stages, which leave alone a window that goes through the network whole."""
 
-    def __init__(
-        self,
-        objective: Objective,
-        pooled: PooledMoments,
-        tell: Callable[[str], None],
-    ) -> None:
+    def __init__(self, objective: Objective, tell: Callable[[str], None]) -> None:
         self._objective = objective
         # The cache has each message told only once.
         self._tell = functools.cache(tell)
@@ -48,12 +43,11 @@ class ExactBatch:
             for level in range(1, max(depths) + 1)
         ]
         self._levels = [(x, functools.partial(self._moments, x)) for x in calls]
-        self._pooled = pooled
-        rows = [keras.KerasTensor(v.shape[1:], v.dtype) for v in self._pooled.variables]
+        dtypes = (_kernel.sum_dtype(layer.compute_dtype) for layer in layers)
+        rows = list(map(ops.zeros, (x.moving_mean.shape for x in layers), dtypes))
         self._sums = Sums([row for row in rows for _ in ("mean", "variance")])
-        zeros = [ops.zeros(row.shape, row.dtype) for row in rows]
         # Any finite moments will do for a call whose own are yet to be found.
-        self._placeholders = [Moments(zero, zero, zero + 1) for zero in zeros]
+        self._placeholders = [Moments(zero, zero, zero + 1) for zero in rows]
 
     def find_moments(self, sweeper: Sweeper, window: Window, plan: Plan) -> Plan:
         if not window.is_divided:
@@ -63,11 +57,11 @@ class ExactBatch:
             f"exact_batch: {2 * depth + 1 + self._objective.is_coupled} sweeps over "
             f"each window, for a depth of {depth} in batch norm layers."
         )
-        own, moments = self._pooled.variables, list(self._placeholders)
+        pooled, moments = sweeper.moments, list(self._placeholders)
         for calls, function in self._levels:
             plan = plan.with_totals(moments=list(moments))
-            _, plan = sweeper.replay(function, plan, self._pooled.add, own)
-            found = sweeper.once(sweeper.compiled(self._take_moments, writes=own))
+            _, plan = sweeper.replay(function, plan, pooled.add, pooled.variables)
+            found = sweeper.once(pooled.take, writes=pooled.variables)
             for call in calls:
                 moments[call] = found[call]
         return plan.with_totals(moments=moments)
@@ -78,31 +72,27 @@ class ExactBatch:
         objective = self._objective
         # The sweep that notes each micro-batch's state must run to the end.
         stop_at = None if batch.state is None else calls[-1]
-        seen = ForwardPass(
-            objective.samples(batch.data), "exact_batch", totals, stop_at
-        )
+        samples = objective.samples(batch.data)
+        seen = ForwardPass(samples, "exact_batch", totals, stop_at)
         with contextlib.suppress(StopPass):
             call_with(seen.hooks(add_loss=False), objective.forward, batch.data)
         return [(call, seen.moments[call]) for call in calls]
-
-    def _take_moments(self, _: None) -> list[Moments]:
-        return self._pooled.take()
 
     def find_moment_gradients(
         self, sweeper: Sweeper, window: Window, plan: Plan
     ) -> Plan:
         if not window.is_divided:
             return plan
-        own = self._sums.variables
-        plan = plan.with_totals(moment_gradients=[None] * 2 * len(self._placeholders))
+        own, positions = self._sums.variables, range(2 * len(self._placeholders))
+        plan = plan.with_totals(moment_gradients=[None for _ in positions])
         for _ in self._levels:
-            sweeper.once(sweeper.compiled(self._clear, writes=own))
-            missing, plan = sweeper.replay(self._gradients, plan, self._add, own)
-            means = sweeper.once(sweeper.compiled(self._means, writes=own))
+            sweeper.once(self._sums.clear, writes=own)
+            parts, plan = sweeper.replay(self._gradients, plan, self._add, own)
+            means = sweeper.once(self._sums.read, fixed=(positions,), writes=own)
             # A call that the loss doesn't depend on gets None and not zeros, so that
             # the layers before it get no gradient either.
-            unused = set.intersection(*map(set, missing))
-            found = [None if i in unused else mean for i, mean in enumerate(means)]
+            unused = set.intersection(*(set(part.missing) for part in parts))
+            found = [None if i in unused else means[i] for i in positions]
             plan = plan.with_totals(moment_gradients=found)
         return plan
 
@@ -120,14 +110,8 @@ class ExactBatch:
         )
         return gradients, objective.samples(batch.data)
 
-    def _add(self, result: tuple[Grads, Tensor]) -> Missing:
+    def _add(self, result: tuple[Grads, Tensor]) -> Contribution:
         gradients, samples = result
-        given = [(i, g) for i, g in enumerate(gradients) if g is not None]
-        self._sums.add(given, samples, self._objective.step.replicas.total > 1)
-        return dict.fromkeys(i for i, g in enumerate(gradients) if g is None)
-
-    def _means(self, _: None) -> list[Tensor]:
-        return self._sums.means(range(2 * len(self._placeholders)))
-
-    def _clear(self, _: None) -> None:
-        self._sums.clear()
+        may_be_zero = self._objective.step.replicas.total > 1
+        given = self._sums.add(enumerate(gradients), samples, may_be_zero)
+        return Contribution.of({}, given, len(gradients))

@@ -10,13 +10,13 @@ from keras import ops
 from gradient_accumulator import _kernel
 from gradient_accumulator._backends import backend
 from gradient_accumulator._backends.protocols import Add
-from gradient_accumulator._engine import causes
 from gradient_accumulator._engine.dry_run import Calls, DryRun
 from gradient_accumulator._engine.forward_pass import ForwardPass
 from gradient_accumulator._engine.plan import MicroBatch, Totals
 from gradient_accumulator._engine.step import Step
 from gradient_accumulator._engine.window import size_of
 from gradient_accumulator._keras import call_with, graph, losses, only_if, random
+from gradient_accumulator._keras.losses import Output
 from gradient_accumulator._kernel import Logs, Moments, Tensor, Variable
 
 T = TypeVar("T")
@@ -35,9 +35,7 @@ class Prediction(NamedTuple):
 
     def y_pred(self) -> Any:
         return optree.tree_map(
-            losses.Output.restored,
-            self.outputs,
-            is_leaf=lambda x: isinstance(x, losses.Output),
+            Output.restored, self.outputs, is_leaf=lambda x: isinstance(x, Output)
         )
 
     def floats(self) -> list[Tensor]:
@@ -67,7 +65,9 @@ class Objective(ABC):
         self.dtype = _kernel.sum_dtype(*dtypes)
         self.layers = graph.all_layers(step.model)
         self.has_half_precision = any("16" in x.compute_dtype for x in self.layers)
-        self._is_quantized = any(layer.quantization_mode for layer in self.layers)
+        is_quantized = any(layer.quantization_mode for layer in self.layers)
+        self._is_narrow = self.has_half_precision or is_quantized
+        self._has_trackers = step.has_own_step or len(step.model.metrics) > 1
         is_exact = step.batch_norm_mode == "exact_batch" and step.needs_gradients
         self.is_exact_batch = is_exact and bool(calls.pooled_layers)
         # With a single mean there is nothing to count ahead. Each micro-batch is
@@ -91,10 +91,7 @@ class Objective(ABC):
     ) -> tuple[Outcome, Logs]:
         """Gives `add` the micro-batch's gradients, and updates the metrics."""
         outcome = backend.gradients.add_weighted(
-            lambda _: self.evaluate(batch, totals),
-            self.variables,
-            add,
-            self.has_half_precision or self._is_quantized,
+            lambda _: self.evaluate(batch, totals), self.variables, add, self._is_narrow
         )
         if outcome.prediction is None:
             return outcome, {}
@@ -115,13 +112,21 @@ class Objective(ABC):
         return call_with(hooks, function, batch), seen
 
     def as_part(self, batch: Any, totals: Totals, function: Callable[[], T]) -> T:
-        """Has Keras count the micro-batch as a part of one batch on one device."""
-        samples = self.samples(batch)
-        hooks = self.step.weighting_metrics(samples, totals.samples)
-        if self.step.replicas.total == 1:
+        """Has Keras count a micro-batch as a part of one batch on one device.
+
+        A `batch` of None stands for the whole window, which every replica computes.
+        """
+        step, hooks = self.step, []
+        samples = totals.samples if batch is None else self.samples(batch)
+        if self._has_trackers:
+            share = samples / totals.samples
+            hooks = [losses.weighting_means(step.output_loss_trackers, samples, share)]
+        if step.replicas.total == 1:
             return call_with(hooks, function)
-        # A replica that got no samples must leave no trace.
-        with only_if(samples > 0):
+        # A replica that got no samples must leave no trace, and the metrics must count
+        # the whole window only once.
+        is_first, metrics = step.replicas.index() < 1, step.model.metrics_variables
+        with only_if(is_first, metrics) if batch is None else only_if(samples > 0):
             return call_with([*hooks, *losses.as_on_one_device()], function)
 
     def prediction(self, y_pred: Any, seen: ForwardPass | None = None) -> Prediction:
@@ -130,7 +135,7 @@ class Objective(ABC):
             if layer in self.layers:
                 added.setdefault(self.layers.index(layer), []).append(ops.sum(value))
         logits = backend.buffers.carry_logits
-        outputs = optree.tree_map(lambda x: losses.Output.of(x, logits), y_pred)
+        outputs = optree.tree_map(lambda x: Output.of(x, logits), y_pred)
         return Prediction(outputs, added)
 
     def scaled(self, loss: Tensor) -> Tensor:
@@ -214,9 +219,14 @@ class OwnStepObjective(Objective):
 
 def objective_of(step: Step, found: DryRun) -> Objective:
     is_coupled, before_loss = step.coupled_loss is True, found.calls_before_loss
+    if before_loss is None and (is_coupled or step.batch_norm_mode == "exact_batch"):
+        option = "coupled_loss=True" if is_coupled else 'normalization="exact_batch"'
+        raise ValueError(
+            f"`{option}` runs the forward pass and the loss apart, which "
+            f"`{type(step.model).__name__}.train_step` doesn't allow. Move the loss to "
+            "`compute_loss`, and drop `train_step`."
+        )
     if before_loss is None:
-        if is_coupled or step.batch_norm_mode == "exact_batch":
-            raise ValueError(causes.own_step_hides_loss(step.model, is_coupled))
         return OwnStepObjective(step, found, found.calls)
     in_loss = found.calls.terms[len(before_loss.terms) :]
     is_known = any(term.is_known_to_couple for term in in_loss)

@@ -4,10 +4,6 @@ from typing import Any, NamedTuple
 
 from gradient_accumulator._kernel import Logs, Moments, Tensor
 
-# The positions of the variables that got no gradient. They are the keys of a dict,
-# because a compiled function can return those at no cost, and can't return a set.
-Missing = dict[int, None]
-
 
 class Totals(NamedTuple):
     """What every micro-batch must know of the whole window."""
@@ -35,7 +31,13 @@ class Contribution(NamedTuple):
     """What a computation hands back, besides what it has added to the sums."""
 
     logs: Logs
-    missing: Missing
+    # The positions of the sums that it had nothing for. They are the keys of a dict,
+    # because a compiled function can return those at no cost, and can't return a set.
+    missing: dict[int, None]
+
+    @classmethod
+    def of(cls, logs: Logs, given: set[int], count: int) -> "Contribution":
+        return cls(logs, dict.fromkeys(i for i in range(count) if i not in given))
 
 
 class Plan(NamedTuple):

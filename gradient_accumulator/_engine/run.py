@@ -48,13 +48,12 @@ def make_engine(
     tell: Callable[[str], None] = lambda message: None,
 ) -> Engine:
     """Sees in a dry run what the step is made of, and picks the stages for that."""
+    check_hooks(backend.buffers.carry_logits)
     found = dry_run(step, window.micro_batches[: step.replicas.local])
     objective = objective_of(step, found)
     with backend.compiling.outside_trace(), step.replicas.scope():
-        sweeper, exact = Sweeper(objective), None
-        if objective.is_exact_batch:
-            exact = ExactBatch(objective, sweeper.moments, tell)
-        check_hooks(sweeper.sums.variables[0], backend.buffers.carry_logits)
+        sweeper = Sweeper(objective)
+        exact = ExactBatch(objective, tell) if objective.is_exact_batch else None
     stages: list[Stage | None] = [
         Trial(objective, warn),
         Denominators(objective),

@@ -5,7 +5,7 @@ from typing import Any, Literal, Protocol
 import keras
 
 from gradient_accumulator._backends.protocols import Function, Grads, Replicas
-from gradient_accumulator._keras import Hook, Sandbox
+from gradient_accumulator._keras import Sandbox
 from gradient_accumulator._kernel import Logs, Tensor, Variable
 
 
@@ -40,8 +40,8 @@ class Step(Protocol):
     def update_metrics(self, batch: Any, y_pred: Any) -> Logs:
         """Returns the logs, if they are the user's own."""
 
-    def weighting_metrics(self, samples: Tensor, total: Tensor) -> list[Hook]:
-        """Has the metrics count these samples as a part of one batch of `total`."""
+    def output_loss_trackers(self) -> list[keras.Metric]:
+        """The metrics that log each output's loss, weighted by the samples."""
 
     def run_own_step(
         self, batch: Any, sandbox: Sandbox | None = None

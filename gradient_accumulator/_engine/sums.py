@@ -1,5 +1,6 @@
 """A window's weighted sums and moments, which stay on each replica until the update."""
 
+import functools
 from collections.abc import Iterable, Sequence
 from typing import Any
 
@@ -9,14 +10,14 @@ from keras import initializers, ops
 
 from gradient_accumulator import _kernel
 from gradient_accumulator._backends import backend
-from gradient_accumulator._keras.variables import (
-    local_variable,
-    read,
-    state_variable,
-)
-from gradient_accumulator._kernel import Moments, Tensor, Variable
+from gradient_accumulator._keras import read, state_variable
+from gradient_accumulator._kernel import Moments, Tensor, Variable, sum_dtype
 
+# Values, each with the position of its sum.
+Pairs = Iterable[tuple[int, Tensor | None]]
 _LOWEST = float(np.finfo("float32").min)
+# Each replica adds to such a variable on its own, and the host reads their sum.
+_local = functools.partial(state_variable, synchronization="on_read", aggregation="sum")
 
 
 def is_overwritten(variable: Any) -> bool:
@@ -32,67 +33,52 @@ class Sums:
 
     def __init__(self, templates: Sequence[Any]) -> None:
         self._peaks = {i for i, x in enumerate(templates) if is_overwritten(x)}
-        self._totals = [
-            self._create(x.shape, _kernel.sum_dtype(x.dtype), i in self._peaks)
-            for i, x in enumerate(templates)
-        ]
-        self.dtype = _kernel.sum_dtype(*(x.dtype for x in templates))
-        self._weight = local_variable((), self.dtype, "total_weight")
+        self._totals = [self._create(template) for template in templates]
+        self.dtype = sum_dtype(*(x.dtype for x in templates))
+        self._weight = _local((), self.dtype, "total_weight")
         self.variables = [self._weight, *self._totals]
 
     @staticmethod
-    def _create(shape: Any, dtype: str, is_peak: bool) -> Variable:
-        if not is_peak:
-            return local_variable(shape, dtype, "sum")
+    def _create(template: Any) -> Variable:
+        shape, dtype = template.shape, sum_dtype(template.dtype)
+        if not is_overwritten(template):
+            return _local(shape, dtype, "sum")
         lowest = initializers.Constant(_LOWEST)
         return state_variable(shape, dtype, "peak", initializer=lowest)
 
     def add(
-        self,
-        values: Iterable[tuple[int, Tensor]],
-        weight: Tensor,
-        may_be_zero: bool,
-        counts: float = 1,
-    ) -> None:
+        self, values: Pairs, weight: Tensor, may_be_zero: bool, counts: float = 1
+    ) -> set[int]:
         """Adds `weight` times each value, and `weight` times `counts` to the divisor.
 
         Guarding against a weight of zero, whose values may be NaN, costs time. So the
-        caller says whether the weight `may_be_zero`.
+        caller says whether the weight `may_be_zero`. Returns the positions of the
+        values that weren't None.
         """
-        totals, addends = [], []
-        for position, value in values:
+        given = [(position, value) for position, value in values if value is not None]
+        addends = []
+        for position, value in given:
             total = self._totals[position]
             if position in self._peaks:
                 total.assign(ops.maximum(total, ops.cast(value, total.dtype)))
             else:
-                totals.append(total)
-                addends.append(value)
+                addends.append((total, value))
         if counts:
-            totals.append(self._weight)
-            addends.append(np.array(counts, self.dtype))
-        backend.buffers.add_weighted(totals, addends, weight, may_be_zero)
+            addends.append((self._weight, np.array(counts, self.dtype)))
+        backend.buffers.add_weighted(addends, weight, may_be_zero)
+        return {position for position, _ in given}
 
-    def totals(
-        self, positions: Sequence[int], local: bool = False
-    ) -> tuple[list[Tensor], Tensor]:
-        """These sums and the total weight; over all replicas, unless `local`."""
+    def read(
+        self, positions: Sequence[int], as_mean: bool = True, is_local: bool = False
+    ) -> dict[int, Tensor]:
+        """These sums over all replicas, by default divided by the total weight."""
+        found = {i: read(self._totals[i]) for i in positions if i in self._peaks}
         summed = [i for i in positions if i not in self._peaks]
         variables = [self._totals[i] for i in summed] + [self._weight]
         values = [backend.gradients.dense(variable.value) for variable in variables]
-        *totals, weight = values if local else backend.replicas.all_sum(values)
-        found = dict(zip(summed, totals, strict=True))
-        return [
-            found[i] if i in found else read(self._totals[i]) for i in positions
-        ], weight
-
-    def means(self, positions: Sequence[int]) -> list[Tensor]:
-        """These sums over the total weight."""
-        totals, weight = self.totals(positions)
-        means = _kernel.means(totals, weight)
-        return [
-            total if position in self._peaks else mean
-            for position, total, mean in zip(positions, totals, means, strict=True)
-        ]
+        *totals, weight = values if is_local else backend.replicas.all_sum(values)
+        totals = _kernel.means(totals, weight) if as_mean else totals
+        return found | dict(zip(summed, totals, strict=True))
 
     def clear(self) -> None:
         summed = [v for i, v in enumerate(self._totals) if i not in self._peaks]
@@ -106,23 +92,19 @@ class PooledMoments:
 
     def __init__(self, layers: Sequence[keras.Layer]) -> None:
         self.variables = [
-            local_variable(
-                (len(Moments._fields), layer.moving_mean.shape[0]),
-                _kernel.sum_dtype(layer.compute_dtype),
-                "pooled_moments",
-            )
-            for layer in layers
+            _local((3, *x.moving_mean.shape), sum_dtype(x.compute_dtype), "moments")
+            for x in layers
         ]
 
     def add(self, moments: Iterable[tuple[int, Moments]]) -> None:
         """Takes in a micro-batch's moments, each given with its call's index."""
         for index, part in moments:
-            merged = _kernel.merge(self._local(index), part)
+            merged = _kernel.merge(self._so_far(index), part)
             self.variables[index].assign(ops.stack(merged))
 
     def take(self) -> list[Moments]:
         """Returns each call's moments over all replicas, and clears them."""
-        local = map(self._local, range(len(self.variables)))
+        local = map(self._so_far, range(len(self.variables)))
         pooled = [_kernel.pool(moments, backend.replicas.all_sum) for moments in local]
         self.clear()
         return pooled
@@ -130,5 +112,5 @@ class PooledMoments:
     def clear(self) -> None:
         backend.buffers.clear(self.variables)
 
-    def _local(self, index: int) -> Moments:
+    def _so_far(self, index: int) -> Moments:
         return Moments(*ops.unstack(ops.copy(self.variables[index].value)))

@@ -6,7 +6,7 @@ replays: they give each micro-batch the same seeds and state, and advance nothin
 """
 
 import functools
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import keras
@@ -18,7 +18,7 @@ from gradient_accumulator._backends.protocols import Compiled, Grads
 from gradient_accumulator._engine.objectives import Objective
 from gradient_accumulator._engine.plan import Contribution, MicroBatch, Plan, Totals
 from gradient_accumulator._engine.step import Step
-from gradient_accumulator._engine.sums import PooledMoments, Sums
+from gradient_accumulator._engine.sums import Pairs, PooledMoments, Sums
 from gradient_accumulator._engine.window import Window
 from gradient_accumulator._keras import batch_norm, losses
 from gradient_accumulator._keras.variables import Sandbox, assign, read
@@ -79,8 +79,9 @@ class Sweeper:
             self._compiled[function, fixed] = backend.compiling.compile(described)
         return self._compiled[function, fixed]
 
-    def once(self, compiled: Compiled, *shared: Any) -> Any:
-        """Runs a function of no micro-batch on all replicas, for the first's result."""
+    def once(self, call: Any, *shared: Any, fixed: Any = (), writes: Any = ()) -> Any:
+        """Runs `call(*fixed, *shared)` on each replica, for the first one's result."""
+        compiled = self.compiled(_without_batch, call, fixed, writes=writes)
         return compiled([None] * self._step.replicas.local, *shared)[0]
 
     def replay(
@@ -127,34 +128,23 @@ class Sweeper:
     def _accumulate(
         self, objective: Objective, batch: MicroBatch, totals: Totals
     ) -> Contribution:
-        missing = dict.fromkeys(range(self._count))
+        given: set[int] = set()
+        # Only with several replicas can a micro-batch have no samples, and weight zero.
+        may_be_zero = self._step.replicas.total > 1
 
-        def add(gradients: Iterable[tuple[int, Any]], weight: Tensor) -> None:
-            for position in self.add_gradients(gradients, weight):
-                missing.pop(position, None)
+        def add(gradients: Pairs, weight: Tensor) -> None:
+            given.update(self.sums.add(gradients, weight, may_be_zero, counts=0))
 
         outcome, logs = objective.as_part(
             batch.data, totals, lambda: objective.add_gradients(batch, totals, add)
         )
         if objective.calls.add_loss_layers:
             losses.clear_added_losses(self._step.model)
-        self.add_loss(outcome.loss, outcome.weight, counts=1)
+        self.sums.add([(self._count, outcome.loss)], outcome.weight, may_be_zero)
         self.moments.add(enumerate(outcome.moments))
         # A metric's result is read once, when the window ends.
         own = {k: x for k, x in logs.items() if k not in objective.found.metric_logs}
-        return Contribution(own, missing)
-
-    def add_gradients(
-        self, gradients: Iterable[tuple[int, Any]], weight: Tensor
-    ) -> list[int]:
-        """Adds those that aren't None to the sums, and returns their positions."""
-        given = [pair for pair in gradients if pair[1] is not None]
-        self.sums.add(given, weight, self._step.replicas.total > 1, counts=0)
-        return [position for position, _ in given]
-
-    def add_loss(self, loss: Tensor | None, weight: Tensor, counts: float) -> None:
-        given = [] if loss is None else [(self._count, loss)]
-        self.sums.add(given, weight, self._step.replicas.total > 1, counts)
+        return Contribution.of(own, given, self._count)
 
     def finish(
         self,
@@ -168,20 +158,23 @@ class Sweeper:
         calls `use`, which may replace the variables in `writes`, and clears the sums.
         """
         fixed = result.sums, use, frozenset(result.missing)
-        finish = self.compiled(self._finish, *fixed, writes=[*self._own, *writes])
-        returned = self.once(finish, result.samples)
+        writes = [*self._own, *writes]
+        returned = self.once(self._finish, result.samples, fixed=fixed, writes=writes)
         self._is_clear = True
         return returned
 
-    def _finish(self, sums: Sums, use: Any, missing: Any, _: None, samples: Any) -> Any:
-        present = [i for i in range(self._count) if i not in missing]
-        *means, loss = sums.means([*present, self._count])
+    def _finish(self, sums: Sums, use: Any, missing: Any, samples: Tensor) -> Any:
+        means = sums.read([i for i in range(self._count + 1) if i not in missing])
+        *gradients, loss = map(means.get, range(self._count + 1))
         for layer, moments in zip(self._norm_layers, self.moments.take(), strict=True):
             batch_norm.advance(layer, moments.mean, moments.variance)
-        found = dict(zip(present, means, strict=True))
-        returned = use([found.get(i) for i in range(self._count)], loss, samples)
+        returned = use(gradients, loss, samples)
         sums.clear()
         return returned
+
+
+def _without_batch(call: Any, fixed: Any, _: None, *shared: Any) -> Any:
+    return call(*fixed, *shared)
 
 
 def _mean_logs(parts: list[tuple[Logs, int]]) -> Logs:

@@ -124,7 +124,8 @@ def compare_parts(
         idle = [emptied(batch)] * (step.replicas.local - 1)
         with backend.compiling.without_tf32():
             found = compiled([batch, *idle], totals)[0]
-        return _Measures(*optree.tree_map(_to_float64, found))
+        found = optree.tree_map(ops.convert_to_numpy, found)
+        return _Measures(*optree.tree_map(lambda x: np.array(x, "float64"), found))
 
     whole, sizes = join(parts), [size_of(part) for part in parts]
     mean = functools.partial(np.average, axis=0, weights=sizes)
@@ -160,10 +161,6 @@ def compare_parts(
     if changing := faulty("state_changes", objective.layer_state(), sum):
         found.append(causes.changing_state(changing))
     return is_summed, found
-
-
-def _to_float64(tensor: Tensor) -> Any:
-    return np.asarray(ops.convert_to_numpy(tensor), "float64")
 
 
 def _differ(value: Any, other: Any, tolerance: float) -> bool:

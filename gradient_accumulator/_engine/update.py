@@ -40,9 +40,8 @@ class Updater:
     @property
     def may_keep_state(self) -> bool:
         """Whether there are `variables`, or may be once this is built."""
-        return self.skip_nonfinite or bool(
-            self.clipper and may_keep_state(self.clipper)
-        )
+        clips = self.clipper is not None and may_keep_state(self.clipper)
+        return self.skip_nonfinite or clips
 
     @property
     def skipped_windows(self) -> int:
@@ -95,9 +94,7 @@ class Updater:
             return
         finite = _kernel.all_finite([g for g in gradients if g is not None])
         if self.skip_nonfinite and also_finite:
-            faulty = ops.cast(
-                ops.logical_not(_kernel.all_finite(also_finite)), "float32"
-            )
+            faulty = 1 - ops.cast(_kernel.all_finite(also_finite), "float32")
             finite = ops.logical_and(finite, backend.replicas.all_sum([faulty])[0] < 1)
         backend.compiling.cond(finite, update, skip)
 
@@ -119,10 +116,9 @@ class Updater:
                 [variables[i] for i in chosen],
             )
             # The user's optimizer will unscale the gradients, so scale them again.
-            new = dict(
-                zip(chosen, (scaled(g, ops.multiply) for g in clipped), strict=True)
-            )
-            gradients = [new.get(i, gradient) for i, gradient in enumerate(gradients)]
+            gradients = list(gradients)
+            for position, gradient in zip(chosen, clipped, strict=True):
+                gradients[position] = scaled(gradient, ops.multiply)
         if is_scaled:
             return gradients
         return [

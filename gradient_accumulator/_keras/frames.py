@@ -11,16 +11,10 @@ from gradient_accumulator._keras.guards import changed
 class Call(NamedTuple):
     """A method that is running."""
 
+    name: str
+    # Whether it is Keras's own method, and not a subclass's.
+    is_keras: bool
     frame: FrameType
-
-    @property
-    def name(self) -> str:
-        return self.frame.f_code.co_name
-
-    @property
-    def is_keras(self) -> bool:
-        """Whether it is Keras's own method, and not a subclass's."""
-        return str(self.frame.f_globals.get("__name__")).startswith("keras.")
 
     def get(self, name: str) -> Any:
         """A local variable. Keras's own method must have it; a subclass's may not."""
@@ -33,8 +27,8 @@ class Call(NamedTuple):
 def running(*names: str) -> Iterator[Call]:
     """The running methods that have one of these names, innermost first."""
     frame = inspect.currentframe()
-    frame = frame and frame.f_back
-    while frame is not None:
-        if frame.f_code.co_name in names and frame.f_code.co_varnames[:1] == ("self",):
-            yield Call(frame)
-        frame = frame.f_back
+    while frame := frame and frame.f_back:
+        code = frame.f_code
+        if code.co_name in names and code.co_varnames[:1] == ("self",):
+            module = frame.f_globals.get("__name__", "")
+            yield Call(code.co_name, module.startswith("keras."), frame)

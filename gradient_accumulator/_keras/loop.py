@@ -1,4 +1,4 @@
-"""Makes Keras's own `fit` and `evaluate` step through whole windows."""
+"""Makes Keras's own `fit` and `evaluate` take whole windows, and end on one."""
 
 import functools
 import logging
@@ -13,6 +13,7 @@ from gradient_accumulator._keras.guards import changed, private, set_private
 from gradient_accumulator._keras.variables import store, stored
 from gradient_accumulator._kernel import Logs, Variable
 
+_AFTER_BATCHES = "_get_metrics_result_or_logs"
 _Model = keras.Model if TYPE_CHECKING else object
 # Takes batches, and whether they are a whole window or one batch from outside a loop.
 Run = Callable[[list[Any], bool], Logs]
@@ -39,13 +40,11 @@ class WindowedLoop(_Model):  # type: ignore[misc, valid-type]
             private(super(), "_symbolic_build")(iterator, data_batch)
             self._regroup(iterator)
 
-    def _maybe_symbolic_build(
-        self, iterator: Any = None, data_batch: Any = None
-    ) -> None:
+    def _maybe_symbolic_build(self, iterator: Any = None, **batch: Any) -> None:
         # On TensorFlow, Keras builds from the mean of the replicas' shares, which
         # fails when they are uneven. The engine builds from a micro-batch instead.
         if iterator is not None and not self._regroup(iterator):
-            private(super(), "_maybe_symbolic_build")(iterator, data_batch)
+            private(super(), "_maybe_symbolic_build")(iterator, **batch)
 
     def _regroup(self, iterator: Any) -> bool:
         """Has the iterator yield `Batches`, unless the loop is left to Keras."""
@@ -98,12 +97,10 @@ class WindowedLoop(_Model):  # type: ignore[misc, valid-type]
 class JaxLoop(WindowedLoop):
     """On jax, Keras takes the values out of the variables and passes them along."""
 
-    def _maybe_symbolic_build(
-        self, iterator: Any = None, data_batch: Any = None
-    ) -> None:
+    def _maybe_symbolic_build(self, iterator: Any = None, **batch: Any) -> None:
         if not isinstance(iterator, _InWindows):
             build = private(super(WindowedLoop, self), "_maybe_symbolic_build")
-            build(iterator, data_batch)
+            build(iterator, **batch)
             self._regroup(iterator)
 
     def _step_function(self, run: Run) -> Callable[..., Any]:
@@ -170,3 +167,41 @@ def tell(message: str) -> None:
         print(message, flush=True)
     else:
         logging.getLogger("absl").info(message)
+
+
+def move_to_front(callback: Any) -> None:
+    """From `on_epoch_begin`, makes `callback` the first of those that run with it."""
+    for call in frames.running("on_epoch_begin"):
+        holder = call.get("self")
+        if isinstance(holder, keras.callbacks.CallbackList):
+            # A new list leaves the loop over the old one undisturbed.
+            members = private(holder, "callbacks")
+            holder.callbacks = sorted(members, key=lambda x: x is not callback)
+        callback = holder
+
+
+def after_last_batch(model: keras.Model, action: Callable[[], None]) -> None:
+    """Calls `action` once this epoch's batches end, before `fit` calls `evaluate`.
+
+    No callback learns of an interrupt, so after one this hook stays on the model.
+    It then does nothing, and the next `fit` removes it.
+    """
+    original = private(type(model), _AFTER_BATCHES)
+    history = getattr(model, "history", None)
+
+    def hook(logs: Logs) -> Any:
+        caller = next(frames.running("fit", "evaluate"), None)
+        if caller and caller.name == "fit":
+            del vars(model)[_AFTER_BATCHES]
+            # Each `fit` has its own history, so this tells whose hook this is.
+            if model.history is history:
+                action()
+        return original(model, logs)
+
+    if any(call.is_keras for call in frames.running("fit")):
+        vars(model)[_AFTER_BATCHES] = hook
+
+
+def check_last_batch_was_seen(model: keras.Model) -> None:
+    if vars(model).pop(_AFTER_BATCHES, None) and any(frames.running("fit")):
+        raise changed(f"its `fit` no longer calls `{_AFTER_BATCHES}`")

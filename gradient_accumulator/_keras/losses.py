@@ -46,8 +46,8 @@ class Term(NamedTuple):
 def on_term(handler: Callable[[Term, Tensor], Tensor]) -> Hook:
     """Passes every reduced loss through `handler(term, value)`."""
 
-    def reduce(original: Any, values: Tensor, **options: Any) -> Tensor:
-        if not options.keys() >= {"sample_weight", "mask", "reduction"}:
+    def reduce(original: Any, values: Tensor, *args: Any, **options: Any) -> Tensor:
+        if args or not options.keys() >= {"sample_weight", "mask", "reduction"}:
             raise changed("`reduce_weighted_values` gets other arguments")
         value = original(values, **options)
         if options["reduction"] in (None, "none"):

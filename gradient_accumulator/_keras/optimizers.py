@@ -60,11 +60,7 @@ def show_through(outer: Any) -> None:
 
 def stateless_apply(optimizer: Any, *arguments: Any, **options: Any) -> Any:
     """Keras's `stateless_apply`, with `options` for the `apply` that it calls."""
-
-    def apply(original: Any, *args: Any, **kwargs: Any) -> None:
-        original(*args, **kwargs, **options)
-
-    hook = Hook(optimizer, "apply", apply, must_run=True)
+    hook = Hook(optimizer, "apply", lambda f, *a: f(*a, **options), must_run=True)
     return call_with([hook], keras.Optimizer.stateless_apply, optimizer, *arguments)
 
 
@@ -109,12 +105,9 @@ class ScaledInside(LossScaleOptimizer):
     def __bool__(self) -> bool:
         # This is all that `compile` asks of an optimizer that it is about to scale.
         call = next((c for c in frames.running("compile") if c.is_keras), None)
-        if (
-            call
-            and call.get("optimizer") is self
-            and call.get("auto_scale_loss")
-            and call.get("self").dtype_policy.name == "mixed_float16"
-        ):
+        if not (call and call.get("optimizer") is self and call.get("auto_scale_loss")):
+            return True
+        if call.get("self").dtype_policy.name == "mixed_float16":
             self._add_loss_scaling()
         return True
 

@@ -4,7 +4,6 @@ This is a function that takes a function, and no context manager, because an
 interrupt can land between the end of a `with` block and its clean-up.
 """
 
-import dataclasses
 import functools
 import inspect
 import threading
@@ -30,8 +29,7 @@ class Hook(NamedTuple):
     all_threads: bool = False
 
 
-@dataclasses.dataclass
-class _Patch:
+class _Patch(NamedTuple):
     """A replaced function, which all the calls that hook it share."""
 
     owner: Any
@@ -43,16 +41,14 @@ class _Patch:
 
 _lock = threading.RLock()
 _patches: dict[_Key, _Patch] = {}
-_handlers: ContextVar[dict[_Key, Callable[..., Any]] | None] = ContextVar(
-    "handlers", default=None
-)
+_handlers: ContextVar[dict[_Key, Callable[..., Any]]] = ContextVar("handlers")
 
 
 def call_with(hooks: Iterable[Hook], function: Callable[..., T], *args: Any) -> T:
     """Returns `function(*args)`, run with these hooks in place."""
     by_key = {(id(hook.owner), hook.name): hook for hook in hooks}
     not_run = {key for key, hook in by_key.items() if hook.must_run}
-    outer, user = _handlers.get() or {}, object()
+    outer, user = _handlers.get({}), object()
 
     def handle(key: _Key, /, *args: Any, **kwargs: Any) -> Any:
         not_run.discard(key)
@@ -79,7 +75,7 @@ def call_with(hooks: Iterable[Hook], function: Callable[..., T], *args: Any) -> 
 
 
 def is_hooked(owner: Any, name: str) -> bool:
-    return (id(owner), name) in (_handlers.get() or {})
+    return (id(owner), name) in _handlers.get({})
 
 
 def original(owner: Any, name: str) -> Any:
@@ -100,7 +96,7 @@ def _install(key: _Key, hook: Hook, user: object) -> None:
 
         @functools.wraps(function)
         def dispatch(*args: Any, **kwargs: Any) -> Any:
-            handler = (_handlers.get() or {}).get(key, fallback)
+            handler = _handlers.get({}).get(key, fallback)
             if handler is None:
                 return function(*args, **kwargs)
             return handler(function, *args, **kwargs)

@@ -8,18 +8,16 @@ from keras import ops
 
 from gradient_accumulator._keras import losses, random
 from gradient_accumulator._keras.guards import changed
-from gradient_accumulator._keras.patching import Hook, call_with
-from gradient_accumulator._keras.variables import Sandbox
-from gradient_accumulator._kernel import Variable
+from gradient_accumulator._keras.patching import call_with
+from gradient_accumulator._keras.variables import Sandbox, state_variable
 
 
-def check_hooks(variable: Variable, with_logits: bool) -> None:
-    """Raises if Keras has changed. It reads `variable`, a float32 or wider scalar."""
-    x = ops.ones((1, 1))
-    with Sandbox([(variable, ops.full((), -1, variable.dtype))]):
-        if variable.value != -1:
+def check_hooks(with_logits: bool) -> None:
+    x, variable = ops.ones((1, 1)), state_variable((1, 1), "float32", "probe")
+    with Sandbox([(variable, x)]):
+        if not variable.value:
             raise changed("a variable was read without `get_current_value`")
-    if with_logits and losses.Output.of(keras.activations.sigmoid(x), True)[2] is None:
+    if with_logits and not hasattr(keras.activations.sigmoid(x), "_keras_logits"):
         raise changed("`_keras_logits` is gone")
 
     def run() -> None:
@@ -27,7 +25,7 @@ def check_hooks(variable: Variable, with_logits: bool) -> None:
         keras.layers.ActivityRegularization(1.0, name="probe", dtype="float32")(x)
         keras.random.dropout(x, 0.5, seed=0)
 
-    hooks: list[Hook] = [
+    hooks = [
         losses.on_term(lambda _, value: value),
         losses.on_loss(lambda *_: None),
         losses.on_add_loss(lambda _, value: value),

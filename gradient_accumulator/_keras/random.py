@@ -1,5 +1,7 @@
 """Finds the state behind Keras's random numbers, and switches them off."""
 
+import functools
+import inspect
 from typing import Any
 
 import keras
@@ -22,30 +24,21 @@ def seed_states(model: keras.Model) -> list[Variable]:
 def no_randomness() -> list[Hook]:
     """Replaces the draws of `keras.random` by constants, whatever the batch."""
     module = imported("backend:random")
-    return [
-        Hook(module, "dropout", lambda _, inputs, *args, **kwargs: inputs),
-        Hook(module, "normal", _normal),
-        Hook(module, "truncated_normal", _normal),
-        Hook(module, "uniform", _uniform),
-        Hook(module, "randint", _integers),
-    ]
+    names = ("dropout", "normal", "truncated_normal", "uniform", "randint")
+    return [Hook(module, name, functools.partial(_constant, name)) for name in names]
 
 
-def _filled(shape: Any, value: Tensor, dtype: Any) -> Tensor:
-    dtype = dtype or keras.config.floatx()
-    return ops.zeros(shape, dtype) + ops.cast(value, dtype)
-
-
-def _normal(_: Any, shape: Any, mean: Any = 0.0, stddev: Any = 1.0, **rest: Any) -> Any:
-    # The mean itself would hide whatever the noise is multiplied by.
-    return _filled(shape, mean + stddev / 2, rest.get("dtype"))
-
-
-def _uniform(
-    _: Any, shape: Any, minval: Any = 0.0, maxval: Any = 1.0, **rest: Any
-) -> Tensor:
-    return _filled(shape, (minval + maxval) / 2, rest.get("dtype"))
-
-
-def _integers(_: Any, shape: Any, minval: Any, maxval: Any, **rest: Any) -> Tensor:
-    return _filled(shape, minval, rest.get("dtype", "int32"))
+def _constant(name: str, draw: Any, *args: Any, **kwargs: Any) -> Tensor:
+    call = inspect.signature(draw).bind(*args, **kwargs)
+    call.apply_defaults()
+    given = call.arguments
+    if name == "dropout":
+        return given["inputs"]
+    if name in ("uniform", "randint"):
+        low, high = given["minval"], given["maxval"]
+        value = low if name == "randint" else (low + high) / 2
+    else:
+        # The mean itself would hide whatever the noise is multiplied by.
+        value = given["mean"] + given["stddev"] / 2
+    dtype = given["dtype"] or keras.config.floatx()
+    return ops.zeros(given["shape"], dtype) + ops.cast(value, dtype)

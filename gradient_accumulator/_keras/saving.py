@@ -1,6 +1,5 @@
 """Saves state that isn't part of a model's weights."""
 
-import io
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -61,25 +60,13 @@ class SavedState(_Saveable):  # type: ignore[misc, valid-type]
         names = store.keys()
         self._restore({name: np.asarray(store[name]) for name in names})
 
-    def to_bytes(self) -> bytes:
-        buffer = io.BytesIO()
-        np.savez(buffer, allow_pickle=False, **self._export())
-        return buffer.getvalue()
-
-    def from_bytes(self, data: bytes) -> None:
-        self.load_own_variables(np.load(io.BytesIO(data)))
-
 
 def export(prefix: str, variables: Sequence[Variable]) -> Arrays:
     """The variables' values, named by position."""
     values = [np.asarray(variable.numpy()) for variable in variables]
     # NumPy's own files have no bfloat16, whose kind of dtype is "V".
-    return {
-        f"{prefix}_{index}": value.astype("float32")
-        if value.dtype.kind == "V"
-        else value
-        for index, value in enumerate(values)
-    }
+    values = [x.astype("float32") if x.dtype.kind == "V" else x for x in values]
+    return {f"{prefix}_{index}": value for index, value in enumerate(values)}
 
 
 def restore(prefix: str, variables: Sequence[Variable], arrays: Arrays) -> bool:

@@ -57,9 +57,7 @@ def _value_in(scope: Any, variable: Variable) -> Tensor:
 
 
 @contextlib.contextmanager
-def only_if(
-    condition: Tensor, among: Iterable[Variable] | None = None
-) -> Iterator[None]:
+def only_if(condition: Tensor, among: Sequence[Any] | None = None) -> Iterator[None]:
     """Keeps the block's writes, or those `among` these, only if `condition` holds."""
     with Sandbox() as sandbox:
         yield
@@ -104,21 +102,10 @@ def assign(variables: Iterable[Variable], values: Iterable[Tensor]) -> None:
         variable.assign(value)
 
 
-def local_variable(shape: Iterable[int], dtype: str, name: str) -> Variable:
-    """Zeros that each replica adds to on its own; the host reads their sum."""
-    return state_variable(
-        shape, dtype, name, synchronization="on_read", aggregation="sum"
-    )
-
-
-def state_variable(
-    shape: Iterable[int], dtype: str, name: str, **options: Any
-) -> Variable:
+def state_variable(shape: Any, dtype: str, name: str, **options: Any) -> Variable:
     """A variable that is never trained, nor cast under mixed precision."""
-    options = {"initializer": "zeros", "autocast": False, **options}
-    return keras.Variable(
-        shape=tuple(shape), dtype=dtype, name=name, trainable=False, **options
-    )
+    options = {"initializer": "zeros", "autocast": False, "trainable": False, **options}
+    return keras.Variable(shape=tuple(shape), dtype=dtype, name=name, **options)
 
 
 def sparse_lookups(functional: Any, tables: Iterable[Tensor]) -> Hook:

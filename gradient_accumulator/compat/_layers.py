@@ -28,13 +28,8 @@ class AccumBatchNormalization(AccumulatingBatchNormalization):
         **kwargs: Any,
     ) -> None:
         steps = check_steps(accum_steps, "accum_steps")
-        super().__init__(
-            steps=steps,
-            momentum=momentum,
-            epsilon=epsilon,
-            trainable=trainable,
-            **kwargs,
-        )
+        kwargs.update(momentum=momentum, epsilon=epsilon, trainable=trainable)
+        super().__init__(steps=steps, **kwargs)
         self.accum_steps = steps
 
     def get_config(self) -> dict[str, Any]:

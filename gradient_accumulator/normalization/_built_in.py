@@ -7,13 +7,10 @@ from keras.layers import BatchNormalization as BatchNorm
 
 from gradient_accumulator._checks import check_integer
 from gradient_accumulator._keras import graph
+from gradient_accumulator.normalization import _layers
 from gradient_accumulator.normalization._contract import (
     IN_ENGINE,
     register_normalization,
-)
-from gradient_accumulator.normalization._layers import (
-    AccumulatingBatchNormalization,
-    FrozenBatchNormalization,
 )
 
 _GROUP_ARGUMENTS = (
@@ -39,7 +36,7 @@ def _sharing(layer: keras.Layer, source: BatchNorm) -> keras.Layer:
 
 @register_normalization("batch")
 def batch(layer: BatchNorm, steps: int) -> keras.Layer:
-    return recast(layer, AccumulatingBatchNormalization, steps=steps)
+    return recast(layer, _layers.AccumulatingBatchNormalization, steps=steps)
 
 
 @register_normalization("exact_batch")
@@ -50,7 +47,7 @@ def exact_batch(layer: BatchNorm, steps: int) -> keras.Layer:
 
 @register_normalization("frozen")
 def frozen(layer: BatchNorm, steps: int) -> keras.Layer:
-    return recast(layer, FrozenBatchNormalization)
+    return recast(layer, _layers.FrozenBatchNormalization)
 
 
 @register_normalization("group")

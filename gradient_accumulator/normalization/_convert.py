@@ -8,14 +8,11 @@ from keras.layers import BatchNormalization as BatchNorm
 
 from gradient_accumulator._backends import backend
 from gradient_accumulator._keras import compiled, graph
+from gradient_accumulator.normalization import _layers
 from gradient_accumulator.normalization._built_in import recast
 from gradient_accumulator.normalization._contract import Normalization
-from gradient_accumulator.normalization._layers import (
-    AccumulatingBatchNormalization,
-    FrozenBatchNormalization,
-)
 
-_OURS = (AccumulatingBatchNormalization, FrozenBatchNormalization)
+_OURS = (_layers.AccumulatingBatchNormalization, _layers.FrozenBatchNormalization)
 
 
 def convert(target: keras.Layer, normalization: Normalization, steps: int) -> Any:

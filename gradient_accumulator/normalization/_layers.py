@@ -74,6 +74,11 @@ class AccumulatingBatchNormalization(BatchNorm):
         if self._window:
             self._window.clear()
 
+    def _undo(self) -> None:
+        """Puts the moving statistics back to where the last window found them."""
+        if self._window:
+            self._window.undo()
+
     def get_config(self) -> dict[str, Any]:
         return {**super().get_config(), "steps": self.steps}
 
@@ -101,9 +106,3 @@ def layers_holding(variables: Iterable[Variable]) -> list[keras.Layer]:
     """The accumulating layers whose scale or offset is among `variables`."""
     held = {id(variable) for variable in variables}
     return [x for x in _built if id(x.gamma) in held or id(x.beta) in held]
-
-
-def undo_window(layer: AccumulatingBatchNormalization) -> None:
-    """Puts the moving statistics back to where the last window found them."""
-    if layer._window:  # noqa: SLF001
-        layer._window.undo()  # noqa: SLF001

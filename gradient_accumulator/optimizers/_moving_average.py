@@ -90,9 +90,7 @@ class MovingAverage(OptimizerWrapper):
         self, grads: list[Tensor], variables: list[Variable], **rest: Any
     ) -> None:
         # Weights may have been loaded since `build`.
-        backend.compiling.cond(
-            ops.equal(self._averaged_at, 0), self._start, lambda: None
-        )
+        backend.compiling.cond(ops.equal(self._averaged_at, 0), self._start)
         if rest:
             self.inner_optimizer.apply(grads, variables, **rest)
         else:

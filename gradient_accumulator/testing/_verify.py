@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 import math
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import keras
@@ -11,20 +12,28 @@ import optree
 from keras import ops
 
 from gradient_accumulator._backends import backend
+from gradient_accumulator._backends.protocols import Grads
 from gradient_accumulator._checks import check_integer, refuse_keras_2
 from gradient_accumulator._engine import causes
 from gradient_accumulator._engine.objectives import Objective
+from gradient_accumulator._engine.run import make_engine
+from gradient_accumulator._engine.sweeper import Snapshot
 from gradient_accumulator._engine.trial import compare_parts, known_causes
 from gradient_accumulator._engine.window import Window, cut, size_of
-from gradient_accumulator._keras import call_with, graph, optimizers, random
+from gradient_accumulator._keras import call_with, compiled, graph, optimizers, random
+from gradient_accumulator._keras.batch_norm import moving_statistics
+from gradient_accumulator._kernel import Tensor
 from gradient_accumulator.normalization import AccumulatingBatchNormalization
 from gradient_accumulator.strategies.model import _wrapped
 from gradient_accumulator.strategies.model._settings import Settings
-from gradient_accumulator.testing._measuring import Measurement, Meter
+from gradient_accumulator.strategies.model._step import ModelStep
+from gradient_accumulator.testing._clauses import Array, arrays
 
 _EXACT = 1e-5
 # In half precision, the limit is eight times the gap between numbers near 1.
 _HALF_PRECISION = {"float16": 2.0**-7, "bfloat16": 2.0**-4}
+# In float16, this is large enough to keep small gradients, yet doesn't overflow.
+_LOSS_SCALE = 256.0
 _NOT_FINITE = "The gradient isn't finite, so nothing can be compared. Check the data."
 _NOTHING_FOUND = (
     "No layer or loss was found at fault. If a loss compares samples, pass "
@@ -58,6 +67,59 @@ class _Strategy(NamedTuple):
     size: int | None = None
     # How an optimizer that sees only gradients combines them.
     reduction: str | None = None
+
+
+class _Measurement(NamedTuple):
+    """A window's gradient, and the layers' state before and after it."""
+
+    gradient: Any
+    before: Any = None
+    after: Any = None
+
+    def distance(self, goal: "_Measurement") -> float:
+        """The larger relative error: of the gradient, or of the state's change."""
+        gap: Any = np.linalg.norm(self.gradient - goal.gradient)
+        errors = [_relative(gap, goal.gradient)]
+        if self.after is not None:
+            # Storing a large value rounds a small change to it, by a few last digits.
+            lost = 4 * np.finfo("float32").eps * np.linalg.norm(goal.after)
+            gap = max(0, np.linalg.norm(self.after - goal.after) - lost)
+            errors.append(_relative(gap, goal.after - goal.before))
+        return float(np.max(errors))
+
+
+def _relative(gap: Any, goal: Array) -> Any:
+    return gap and gap / max(np.linalg.norm(goal), 1e-30)
+
+
+class _Meter:
+    """Runs windows through the engine to see their gradient, and leaves no trace."""
+
+    def __init__(self, model: keras.Model, settings: Settings, batch: Any) -> None:
+        if backend.trainer.builds_ahead:
+            compiled.build_for(model, batch)
+        is_float16 = any(x.compute_dtype == "float16" for x in graph.all_layers(model))
+        scale = _LOSS_SCALE if is_float16 else 1.0
+        step = ModelStep(model, settings, True, True, loss_scale=scale)
+        self.engine = make_engine(step, Window([batch], None, step.replicas))
+        objective = self.engine.objective
+        moving = [v for x in objective.calls.norm_layers for v in moving_statistics(x)]
+        self._state = [*moving, *objective.layer_state()]
+        touched = [*self._state, *objective.found.written, *model.metrics_variables]
+        self._snapshot = Snapshot(step, touched)
+
+    def measure(self, batches: list[Any], size: int | None = None) -> _Measurement:
+        """Runs these batches as one window, in micro-batches of at most `size`."""
+        objective = self.engine.objective
+        saved, before = self._snapshot.save(), _flat(self._state)
+        try:
+            result = self.engine.run(Window(batches, size, objective.step.replicas))
+            gradients = self.engine.sweeper.finish(result, _gradients)
+            pairs = zip(gradients, objective.variables, strict=True)
+            dense = [np.zeros(v.shape) if g is None else g for g, v in pairs]
+            return _Measurement(_flat(dense), before, _flat(self._state))
+        finally:
+            self._snapshot.restore(saved)
 
 
 def verify(
@@ -99,7 +161,7 @@ def verify(
 
 
 def _compare(strategy: _Strategy, whole: Any, batches: list[Any]) -> Report:
-    meter = Meter(strategy.model, strategy.settings, whole)
+    meter = _Meter(strategy.model, strategy.settings, whole)
     large = meter.measure([whole])
     error = _window(meter, strategy, batches).distance(large)
     if error <= _EXACT:
@@ -168,11 +230,11 @@ def _batch(x: Any, y: Any, sample_weight: Any) -> Any:
     return batch
 
 
-def _window(meter: Meter, strategy: _Strategy, batches: list[Any]) -> Measurement:
+def _window(meter: _Meter, strategy: _Strategy, batches: list[Any]) -> _Measurement:
     if strategy.reduction is None:
         return meter.measure(batches, strategy.size)
     total = sum(meter.measure([batch]).gradient for batch in batches)
-    return Measurement(total if strategy.reduction == "sum" else total / len(batches))
+    return _Measurement(total if strategy.reduction == "sum" else total / len(batches))
 
 
 def _tolerance(model: keras.Model, rounding: float) -> float:
@@ -199,3 +261,11 @@ def _weighting_causes(
             how = f"the `add_loss` of {layer.name!r} needs another"
             found.append(causes.unequal_micro_batches(how))
     return found
+
+
+def _gradients(gradients: Grads, loss: Tensor, samples: Tensor) -> Grads:
+    return gradients
+
+
+def _flat(values: Sequence[Tensor]) -> Array:
+    return np.concatenate([[], *(array.ravel() for array in arrays(values))])

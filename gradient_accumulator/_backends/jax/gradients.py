@@ -31,10 +31,10 @@ class JaxGradients(Gradients):
         return extra, *gradients
 
     def add_weighted(
-        self, function: Scalar, variables: Sequence[Variable], add: Add, is_half: bool
+        self, function: Scalar, variables: Sequence[Variable], add: Add, is_narrow: bool
     ) -> Any:
-        if is_half:  # A large weight on the loss would overflow in the backward pass.
-            return super().add_weighted(function, variables, add, is_half)
+        if is_narrow:  # A large weight on the loss would overflow in the backward pass.
+            return super().add_weighted(function, variables, add, is_narrow)
 
         # Weighting the loss leaves no product between a gradient and its sum. XLA can
         # then scatter an embedding's rows straight into the sum.

@@ -9,7 +9,7 @@ import optree
 import tensorflow as tf
 
 from gradient_accumulator import _kernel
-from gradient_accumulator._backends.protocols import Buffers
+from gradient_accumulator._backends.protocols import Addends, Buffers
 from gradient_accumulator._kernel import Tensor, Variable
 
 _SCATTERED = "_was_scattered_into"
@@ -31,19 +31,13 @@ class TfBuffers(Buffers):
 
         return optree.tree_map(leaf, batch)
 
-    def add_weighted(
-        self,
-        totals: Sequence[Variable],
-        values: Sequence[Tensor],
-        weight: Tensor,
-        may_be_zero: bool,
-    ) -> None:
-        for total, value in zip(totals, values, strict=True):
+    def add_weighted(self, addends: Addends, weight: Tensor, may_be_zero: bool) -> None:
+        for total, value in addends:
             # A replica-local variable refuses to scatter, but its handle doesn't.
             handle, dtype = total.value.handle, total.value.dtype
             if isinstance(value, tf.IndexedSlices):
                 if not tf.distribute.has_strategy():
-                    vars(total)[_SCATTERED] = True
+                    setattr(total, _SCATTERED, True)
                 tf.raw_ops.ResourceScatterAdd(
                     resource=handle,
                     indices=value.indices,
@@ -62,7 +56,7 @@ class TfBuffers(Buffers):
 
     def clear(self, variables: Sequence[Variable]) -> None:
         for variable in variables:
-            if _SCATTERED not in vars(variable):
+            if not hasattr(variable, _SCATTERED):
                 super().clear([variable])
             else:
                 # Once a variable was scattered into, TensorFlow copies whatever it is

@@ -1,7 +1,9 @@
 """Puts the library's state in a `tf.train.Checkpoint`."""
 
+import io
 from typing import Any
 
+import numpy as np
 import tensorflow as tf
 
 from gradient_accumulator._backends.protocols import Trainer
@@ -17,11 +19,14 @@ class _Checkpointed(tf.__internal__.tracking.Trackable):
         self._state = state
 
     def _serialize_to_tensors(self) -> dict[str, Tensor]:
+        arrays, file = dict[str, Any](), io.BytesIO()
         with tf.init_scope():
-            return {"state": tf.constant(self._state.to_bytes())}
+            self._state.save_own_variables(arrays)
+            np.savez(file, allow_pickle=False, **arrays)
+            return {"state": tf.constant(file.getvalue())}
 
     def _restore_from_tensors(self, tensors: dict[str, Tensor]) -> None:
-        self._state.from_bytes(tensors["state"].numpy())
+        self._state.load_own_variables(np.load(io.BytesIO(tensors["state"].numpy())))
 
 
 class _Loop(WindowedLoop):

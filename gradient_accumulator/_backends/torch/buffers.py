@@ -9,7 +9,7 @@ import optree
 import torch
 from keras import ops
 
-from gradient_accumulator._backends.protocols import Buffers
+from gradient_accumulator._backends.protocols import Addends, Buffers
 from gradient_accumulator._keras.variables import raw_values
 from gradient_accumulator._kernel import Tensor, Variable
 
@@ -21,18 +21,16 @@ class TorchBuffers(Buffers):
         return is_cpu or isinstance(error, torch.OutOfMemoryError)
 
     def to_tensors(self, batch: Any) -> Any:
-        return to_tensors(batch)
+        def convert(leaf: Any) -> Any:
+            return ops.convert_to_tensor(leaf) if isinstance(leaf, np.ndarray) else leaf
 
-    def add_weighted(
-        self,
-        totals: Sequence[Variable],
-        values: Sequence[Tensor],
-        weight: Tensor,
-        may_be_zero: bool,
-    ) -> None:
-        if not totals or not (weight := float(weight)):
+        return optree.tree_map(convert, batch)
+
+    def add_weighted(self, addends: Addends, weight: Tensor, may_be_zero: bool) -> None:
+        if not addends or not (weight := float(weight)):
             return
-        targets, addends = [], []
+        totals, values = zip(*addends, strict=True)
+        dense = []
         with torch.no_grad():
             for target, value in zip(raw_values(totals), values, strict=True):
                 addend = _tensor(value, target.device)
@@ -40,10 +38,9 @@ class TorchBuffers(Buffers):
                 if addend.is_sparse:
                     target.add_(addend, alpha=weight)
                 else:
-                    targets.append(target)
-                    addends.append(addend)
-            if targets:
-                torch._foreach_add_(targets, addends, alpha=weight)
+                    dense.append((target, addend))
+            if dense:
+                torch._foreach_add_(*zip(*dense, strict=True), alpha=weight)
 
     def clear(self, variables: Sequence[Variable]) -> None:
         if variables:
@@ -56,10 +53,3 @@ def _tensor(value: Any, device: Any) -> Tensor:
     if isinstance(value, keras.Variable):
         return value.value
     return value if torch.is_tensor(value) else torch.as_tensor(value, device=device)
-
-
-def to_tensors(structure: Any) -> Any:
-    def convert(leaf: Any) -> Any:
-        return ops.convert_to_tensor(leaf) if isinstance(leaf, np.ndarray) else leaf
-
-    return optree.tree_map(convert, structure)

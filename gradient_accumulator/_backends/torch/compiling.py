@@ -9,14 +9,14 @@ import numpy as np
 import torch
 
 from gradient_accumulator._backends.protocols import Compiled, Compiling, Function
-from gradient_accumulator._backends.torch.buffers import to_tensors
+from gradient_accumulator._backends.torch.buffers import TorchBuffers
 from gradient_accumulator._kernel import Tensor
 
 
 class TorchCompiling(Compiling):
     def compile(self, function: Function) -> Compiled:
         def run(arguments: Sequence[Any], /, *shared: Any) -> list[Any]:
-            tensors = to_tensors(shared)
+            tensors = TorchBuffers().to_tensors(shared)
             # Whatever takes a gradient turns recording on for itself.
             with torch.no_grad():
                 return [function.call(argument, *tensors) for argument in arguments]

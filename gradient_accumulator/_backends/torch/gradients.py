@@ -38,7 +38,7 @@ class TorchGradients(Gradients):
         return _detached(extra), gradients[:count], gradients[count:]
 
     def add_weighted(
-        self, function: Scalar, variables: Sequence[Variable], add: Add, is_half: bool
+        self, function: Scalar, variables: Sequence[Variable], add: Add, is_narrow: bool
     ) -> Any:
         live = {i: x for i, x in enumerate(raw_values(variables)) if x.requires_grad}
         if not live:

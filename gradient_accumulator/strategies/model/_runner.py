@@ -36,12 +36,11 @@ class Runner:
         self._may_skip = bool(self._trained) and self._updater.skip_nonfinite
         pooled = objective.calls.pooled_layers
         moving = [v for layer in pooled for v in moving_statistics(layer)]
-        of_metrics = set(map(id, model.metrics_variables))
-        self._layer_state = [
-            v for v in [*objective.found.written, *moving] if id(v) not in of_metrics
-        ]
+        metrics = model.metrics_variables
+        of_metrics, written = set(map(id, metrics)), [*objective.found.written, *moving]
+        self._layer_state = [v for v in written if id(v) not in of_metrics]
         # Saving the state costs a call per window, so it is done only where needed.
-        state = [*self._layer_state, *model.metrics_variables * (not self._is_preview)]
+        state = self._layer_state + ([] if self._is_preview else metrics)
         is_needed = self._is_preview or self._may_skip or settings.finds_size
         is_needed |= backend.compiling.fails_late
         self._snapshot = Snapshot(step, state if is_needed else [])

@@ -1,6 +1,5 @@
 """A compiled Keras model's train or test step, in the form that the engine runs."""
 
-import functools
 import inspect
 from collections.abc import Callable
 from typing import Any, NoReturn
@@ -11,14 +10,7 @@ from keras.utils import unpack_x_y_sample_weight
 from gradient_accumulator._backends import backend
 from gradient_accumulator._backends.protocols import Function, Grads, Mode
 from gradient_accumulator._engine.step import Step
-from gradient_accumulator._keras import (
-    Hook,
-    Sandbox,
-    call_with,
-    compiled,
-    losses,
-    optimizers,
-)
+from gradient_accumulator._keras import Sandbox, call_with, compiled, optimizers
 from gradient_accumulator._kernel import Logs, Tensor, Variable
 from gradient_accumulator.strategies.model._settings import Settings
 
@@ -81,16 +73,8 @@ class ModelStep(Step):
             given.update_state(y, y_pred, weight)
         return {}
 
-    def weighting_metrics(self, samples: Tensor, total: Tensor) -> list[Hook]:
-        if not self._has_trackers:
-            return []
-        trackers = functools.partial(compiled.output_loss_trackers, self.model)
-        return [losses.weighting_means(trackers, samples, samples / total)]
-
-    @functools.cached_property
-    def _has_trackers(self) -> bool:
-        """Whether any metric but that of `loss` is updated. The dry run builds them."""
-        return self.has_own_step or len(self.model.metrics) > 1
+    def output_loss_trackers(self) -> list[keras.Metric]:
+        return compiled.output_loss_trackers(self.model)
 
     def run_own_step(
         self, batch: Any, sandbox: Sandbox | None = None

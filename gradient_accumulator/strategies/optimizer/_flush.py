@@ -4,7 +4,7 @@ from typing import Any
 
 import keras
 
-from gradient_accumulator._keras import callbacks, compiled, graph, optimizers
+from gradient_accumulator._keras import compiled, graph, loop, optimizers
 from gradient_accumulator.normalization import AccumulatingBatchNormalization
 from gradient_accumulator.strategies.optimizer._optimizer import AccumulatingOptimizer
 
@@ -18,27 +18,25 @@ class FlushWindow(keras.callbacks.Callback):
     """
 
     def on_epoch_begin(self, epoch: int, logs: Any = None) -> None:
-        callbacks.move_to_front(self)
+        loop.move_to_front(self)
         # An `evaluate` of the user's may use the weights before any callback runs.
         if compiled.overrides(self.model, "evaluate"):
-            callbacks.after_last_batch(self.model, self._flush)
+            loop.after_last_batch(self.model, self._flush)
 
     def on_test_begin(self, logs: Any = None) -> None:
         self._flush()
 
     def on_epoch_end(self, epoch: int, logs: Any = None) -> None:
-        callbacks.check_last_batch_was_seen(self.model)
+        loop.check_last_batch_was_seen(self.model)
         self._flush()
 
     def _flush(self) -> None:
         model = self.model
         for held in list(vars(model).values()):
-            is_list = isinstance(held, list | tuple)
-            members = (
-                held.values() if isinstance(held, dict) else held if is_list else [held]
-            )
-            for optimizer in (x for x in members if isinstance(x, keras.Optimizer)):
-                for inner in optimizers.stack(optimizer):
+            held = list(held.values()) if isinstance(held, dict) else held
+            for member in held if isinstance(held, list | tuple) else [held]:
+                is_optimizer = isinstance(member, keras.Optimizer)
+                for inner in optimizers.stack(member) if is_optimizer else ():
                     if isinstance(inner, AccumulatingOptimizer):
                         inner.flush()
         for layer in graph.all_layers(model):

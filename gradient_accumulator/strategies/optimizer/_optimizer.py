@@ -23,7 +23,6 @@ from gradient_accumulator._keras.saving import Arrays, export, restore
 from gradient_accumulator._kernel import Tensor, Variable
 from gradient_accumulator.clippers import Clipper, ClipperLike
 from gradient_accumulator.clippers._contract import serves_others
-from gradient_accumulator.normalization._layers import undo_window
 from gradient_accumulator.optimizers import OptimizerWrapper, get_optimizer
 from gradient_accumulator.strategies._contract import refuse_accumulating
 from gradient_accumulator.strategies.optimizer._fit_watch import FitWatch
@@ -133,16 +132,15 @@ class AccumulatingOptimizer(OptimizerWrapper):
         self, grads: list[Tensor], variables: list[Variable], **rest: Any
     ) -> None:
         positions = backend.gradients.positions(self, variables)
-        given = [(i, g) for i, g in zip(positions, grads, strict=True) if g is not None]
-        if not given:
+        if all(gradient is None for gradient in grads):
             raise ValueError("No gradients provided for any variable.")
         _check_shapes(grads, variables)
         self._watch.step()
         weight = rest["weight"]
         may_be_zero = not isinstance(weight, float) or not weight
         # By Keras's convention, each replica has divided its loss by their number.
-        self._sums.add(given, weight, may_be_zero, counts=1 / self._replicas.total)
-        present = sorted({position for position, _ in given})
+        pairs, counts = zip(positions, grads, strict=True), 1 / self._replicas.total
+        present = sorted(self._sums.add(pairs, weight, may_be_zero, counts))
         self._ever_given.update(present)
         known = backend.compiling.concrete(self._given)
         if known is None or not known[present].all():
@@ -150,9 +148,7 @@ class AccumulatingOptimizer(OptimizerWrapper):
         pending = self.pending_steps.value + 1
         self.pending_steps.assign(pending)
         is_full = pending >= self.steps
-        backend.compiling.cond(
-            is_full, lambda: self._close(present, positions), lambda: None
-        )
+        backend.compiling.cond(is_full, lambda: self._close(present, positions))
 
     def _flags(self, positions: Iterable[int]) -> Tensor:
         flags = np.zeros(self._given.shape, "float32")
@@ -168,16 +164,12 @@ class AccumulatingOptimizer(OptimizerWrapper):
             backend.compiling.require(
                 ops.all(self._given <= self._flags(present)), _CHANGING_VARIABLES
             )
-        if self.reduction == "mean":
-            gradients = self._sums.means(present)
-        else:
-            gradients, _ = self._sums.totals(present)
-        by_position = dict(zip(present, gradients, strict=True))
+        gradients = self._sums.read(present, as_mean=self.reduction == "mean")
         variables = optimizers.built_variables(self)
         positions = sorted({*present, *passed})
         self._updater.apply(
             self.inner_optimizer,
-            [by_position.get(position) for position in positions],
+            [gradients.get(position) for position in positions],
             [variables[position] for position in positions],
             on_skip=self._undo_layers,
         )
@@ -186,11 +178,13 @@ class AccumulatingOptimizer(OptimizerWrapper):
             listener()
 
     def _pending_gradients(self) -> list[Tensor]:
-        return self._sums.totals(range(self._given.shape[0]), local=True)[0]
+        positions = range(self._given.shape[0])
+        found = self._sums.read(positions, as_mean=False, is_local=True)
+        return [found[position] for position in positions]
 
     def _undo_layers(self) -> None:
         for layer in self._watch.layers():
-            undo_window(layer)
+            layer._undo()  # noqa: SLF001
 
     def _clear(self) -> None:
         self._sums.clear()
@@ -208,9 +202,7 @@ class AccumulatingOptimizer(OptimizerWrapper):
 
         def close() -> None:
             is_open = ops.greater(self.pending_steps, 0)
-            backend.compiling.cond(
-                is_open, lambda: self._close(present, everything), lambda: None
-            )
+            backend.compiling.cond(is_open, lambda: self._close(present, everything))
 
         if backend.compiling.concrete(self.pending_steps) != 0:
             self._replicas.run(close)
@@ -238,10 +230,8 @@ class AccumulatingOptimizer(OptimizerWrapper):
         return self.inner_optimizer
 
     def _inner_variables(self, variables: list[Variable]) -> list[Variable]:
-        clipper = self.clipper
-        if self.built or clipper is None:
-            return variables
-        if clipper.variables and serves_others(clipper, variables):
+        clipper = None if self.built else self.clipper
+        if clipper and clipper.variables and serves_others(clipper, variables):
             raise ValueError(
                 "`clipper` holds state for other variables. Received: "
                 f"clipper={clipper!r}. Give each optimizer its own."
@@ -286,9 +276,8 @@ class AccumulatingOptimizer(OptimizerWrapper):
 
 
 def _checked(weight: Any) -> Any:
-    if not ops.is_tensor(weight) and not isinstance(
-        weight, np.ndarray | keras.Variable
-    ):
+    is_array = isinstance(weight, np.ndarray | keras.Variable) or ops.is_tensor(weight)
+    if not is_array:
         return check_number("weight", weight)
     if len(weight.shape):
         raise ValueError(
