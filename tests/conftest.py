@@ -12,8 +12,10 @@ os.environ.setdefault("NVIDIA_TF32_OVERRIDE", "0")
 os.environ.setdefault("JAX_DEFAULT_MATMUL_PRECISION", "highest")
 
 import keras
+import numpy as np
 import pytest
 from hypothesis import HealthCheck, settings
+from keras.src.trainers.data_adapters.array_data_adapter import ArrayDataAdapter
 
 BACKEND = keras.backend.backend()
 
@@ -21,6 +23,9 @@ if BACKEND == "tensorflow":
     import tensorflow as tf
 
     tf.get_logger().setLevel("ERROR")
+    # Each worker has one core, and the models are too small to share out.
+    tf.config.threading.set_intra_op_parallelism_threads(1)
+    tf.debugging.disable_traceback_filtering()
     tf.config.set_logical_device_configuration(
         tf.config.list_physical_devices("CPU")[0],
         [tf.config.LogicalDeviceConfiguration()] * 2,
@@ -35,6 +40,14 @@ settings.register_profile(
     suppress_health_check=list(HealthCheck),
 )
 settings.load_profile("seeded")
+
+
+def pytest_addoption(parser):
+    parser.addoption(
+        "--no-shortcuts",
+        action="store_true",
+        help="on TensorFlow, compile every case and use Keras's pipeline for arrays",
+    )
 
 
 def pytest_configure(config):
@@ -59,6 +72,30 @@ def pytest_collection_modifyitems(items):
         if key not in seen:
             item.add_marker("core")
         seen.add(key)
+
+
+@pytest.fixture(autouse=True)
+def _shortcuts(request, monkeypatch):
+    """Spares a test on TensorFlow the work that it isn't about."""
+    from tests.oracle import DEFAULT_MODE
+
+    marks = {mark.name for mark in request.node.iter_markers()}
+    has_replicas = {"mirrored", "two_devices"} & set(request.fixturenames)
+    if BACKEND != "tensorflow" or has_replicas or request.config.option.no_shortcuts:
+        return
+    if "eager" in marks and "core" not in marks:
+        monkeypatch.setitem(DEFAULT_MODE, "run_eagerly", True)
+    if request.path.name != "test_inputs.py":
+        monkeypatch.setattr(ArrayDataAdapter, "get_tf_dataset", plain_batches)
+
+
+def plain_batches(adapter, stock=ArrayDataAdapter.get_tf_dataset):
+    """Keras's own pipeline for arrays takes longer to set up than most fits to run."""
+    arrays = keras.tree.lists_to_tuples(adapter._inputs)
+    is_plain = all(isinstance(x, np.ndarray) for x in keras.tree.flatten(arrays))
+    if adapter._shuffle or not is_plain:
+        return stock(adapter)
+    return tf.data.Dataset.from_tensor_slices(arrays).batch(adapter._batch_size)
 
 
 @pytest.fixture(scope="session")

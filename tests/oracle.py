@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import random
 import subprocess
 import sys
 from pathlib import Path
@@ -17,6 +18,10 @@ BACKEND = keras.backend.backend()
 ROOT = Path(__file__).parent.parent
 EXACT = 1e-5
 STRATEGIES = pytest.mark.parametrize("strategy", ["model", "optimizer"])
+# As `compare`'s strategy, this holds both against one reference.
+BOTH = ("model", "optimizer")
+# The compile arguments of a test that names no mode. `conftest.py` sets them.
+DEFAULT_MODE = {}
 
 
 def only_on(*backends, because):
@@ -67,7 +72,9 @@ def adam(**options):
 
 
 def fresh(build):
-    keras.utils.set_random_seed(0)
+    # Keras's layers draw their seeds from here. Its own `set_random_seed` would also
+    # drop TensorFlow's cached kernels, which makes every later operation slower.
+    random.seed(0)
     return build()
 
 
@@ -136,7 +143,9 @@ def accumulating(
         model = ga.get_accumulator("model", model, **options)
     else:
         optimizer = ga.get_accumulator("optimizer", optimizer, **options)
-    model.compile(optimizer, loss, **(compiling or {}))
+    compiling = compiling or {}
+    has_mode = compiling.keys() & {"run_eagerly", "jit_compile"}
+    model.compile(optimizer, loss, **compiling, **{} if has_mode else DEFAULT_MODE)
     return model
 
 
@@ -198,20 +207,25 @@ def compare(
     }
     goal = large(reference or build, optimizer, loss, clip, **shared)
     start, weights = flat(goal), goal.get_weights() if goal.built else None
-    keras.utils.set_random_seed(1)
     window = batch_size * options.get("steps", 1)
-    # First, as a distribution on jax stays in force once it is set.
-    expected = fit(goal, data, window, epochs=2, **fitting())
-    with scope():
-        model = accumulating(strategy, build, optimizer, loss, compiling, **options)
-    if weights is not None:
-        model.set_weights(weights)
-    keras.utils.set_random_seed(1)
-    found = fit(model, data, batch_size, epochs=2, **fitting())
-    assert_exact(model, goal, start if start.size else 0, limit)
-    if strategy == "model":
-        found.pop("skipped_windows", None)
-        assert_same_logs(found, expected)
+
+    def train(model, size):
+        arguments = fitting()
+        (keras.utils.set_random_seed if "shuffle" in arguments else random.seed)(1)
+        return fit(model, data, size, epochs=2, **arguments)
+
+    # The reference goes first, as a distribution on jax stays in force once it is set.
+    expected = train(goal, window)
+    for name in keras.tree.flatten(strategy):
+        with scope():
+            model = accumulating(name, build, optimizer, loss, compiling, **options)
+        if weights is not None:
+            model.set_weights(weights)
+        found = train(model, batch_size)
+        assert_exact(model, goal, start if start.size else 0, limit)
+        if name == "model":
+            found.pop("skipped_windows", None)
+            assert_same_logs(found, expected)
     return model
 
 

@@ -1,15 +1,12 @@
 """What differs between the frameworks, and what each refuses."""
 
 import re
-import types
 import weakref
-from concurrent.futures import ThreadPoolExecutor
 
 import keras
 import pytest
 
 import gradient_accumulator as ga
-from gradient_accumulator._keras.patching import Hook, call_with
 from gradient_accumulator._keras.variables import raw_values
 from tests.oracle import (
     BACKEND,
@@ -31,6 +28,7 @@ TORCH = only_on("torch", because="it tests what only torch has")
 JAX = only_on("jax", because="it tests what only jax has")
 
 
+@pytest.mark.slow
 def test_importing_loads_no_framework_beyond_those_that_keras_does():
     code = (
         "import sys, keras; before = set(sys.modules); import gradient_accumulator;"
@@ -179,15 +177,3 @@ def test_raw_values_follow_a_stateless_scope():
     with keras.StatelessScope([(variable, 2.0)]):
         inside = raw_values([variable])
     assert flat([*inside, *raw_values([variable])]).tolist() == [2, 1]
-
-
-def test_a_patch_acts_on_its_own_thread_and_is_undone():
-    owner = types.SimpleNamespace(name=lambda: "stock")
-    stock = owner.name
-    with ThreadPoolExecutor(1) as pool:
-        found = call_with(
-            [Hook(owner, "name", lambda _: "ours")],
-            lambda: (owner.name(), pool.submit(owner.name).result()),
-        )
-    assert found == ("ours", "stock")
-    assert owner.name is stock

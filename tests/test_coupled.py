@@ -21,6 +21,8 @@ from tests.oracle import (
 )
 from tests.test_losses import Penalty
 
+pytestmark = pytest.mark.eager
+
 
 def labelled(samples=22):
     x, y = regression(samples)

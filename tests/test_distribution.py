@@ -98,6 +98,7 @@ def test_coupled_loss_exact_batch_and_slices_together(two_devices):
     )
 
 
+@pytest.mark.slow
 @TF_DISTRIBUTE
 @pytest.mark.parametrize("batch_size", [1, 3])
 def test_uneven_and_empty_shares(batch_size, mirrored):
@@ -213,6 +214,7 @@ def test_automatic_size_verify_and_train_on_batch(mirrored):
     assert "'norm'" in ga.verify(inexact, *regression(8)).causes[0]
 
 
+@pytest.mark.slow
 def test_moving_average_and_groups_with_a_scheduler_and_batch_norm(two_devices):
     def train(accumulates):
         model = fresh(normed)

@@ -21,6 +21,7 @@ from tests.oracle import (
 )
 from tests.test_normalization import Block
 
+pytestmark = pytest.mark.eager
 EXACT_BATCH = {"normalization": "exact_batch"}
 
 

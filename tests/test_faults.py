@@ -22,6 +22,8 @@ from tests.oracle import (
 )
 from tests.test_precision import scale_of, scaled, without_second_window
 
+pytestmark = pytest.mark.eager
+
 
 def poisoned(where):
     data = regression(36)
@@ -181,6 +183,7 @@ os.kill(os.getpid(), signal.SIGKILL)
 """
 
 
+@pytest.mark.slow
 def test_a_killed_process_resumes_as_the_large_batch_does(tmp_path):
     done = python(KILLED, tmp_path)
     assert done.returncode == -9, done.stderr[-2000:]

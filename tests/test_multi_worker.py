@@ -38,6 +38,7 @@ def train_with_sweeps(scope, steps):
     return model
 
 
+@pytest.mark.slow
 def test_two_workers_give_one_devices_weights_after_one_dies(tmp_path):
     from examples.multi_worker import EPOCHS, dataset, network
 

@@ -18,6 +18,7 @@ from tests.oracle import (
     regression,
 )
 
+pytestmark = pytest.mark.eager
 Accumulating, Stock = ga.AccumulatingBatchNormalization, layers.BatchNormalization
 INEXACT = pytest.mark.filterwarnings("ignore::gradient_accumulator.InexactWarning")
 

@@ -210,6 +210,29 @@ def test_flush_window_comes_before_validation_and_every_callback(position):
     assert_same_logs(histories[1], histories[0])
 
 
+class OwnEvaluate(keras.Sequential):
+    """Validates with doubled weights, as one might with averaged ones."""
+
+    def __init__(self):
+        super().__init__([keras.Input((5,)), *mlp().layers])
+
+    def evaluate(self, *args, **kwargs):
+        weights = self.get_weights()
+        self.set_weights([2 * w for w in weights])
+        logs = super().evaluate(*args, **kwargs)
+        self.set_weights(weights)
+        return logs
+
+
+def test_flush_window_comes_before_a_models_own_evaluate():
+    data = regression(20)
+
+    def fitting():
+        return {"validation_data": data, "callbacks": [ga.FlushWindow()]}
+
+    compare("optimizer", OwnEvaluate, data, fitting=fitting)
+
+
 def masked_loss(model, x, y):
     return keras.losses.SparseCategoricalCrossentropy()(y, model(x, training=True))
 

@@ -24,6 +24,7 @@ from tests.oracle import (
 )
 from tests.test_model import Subclassed, functional
 
+pytestmark = pytest.mark.eager
 WINDOWS = batches(regression(48), 4)
 CHECKPOINT = only_on("tensorflow", because="tf.train.Checkpoint is TensorFlow's")
 
@@ -115,6 +116,7 @@ for path, cut in zip(sys.argv[1::2], sys.argv[2::2]):
 """
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore::gradient_accumulator.InexactWarning")
 def test_resuming_in_a_new_process_on_any_backend(tmp_path):
     """`OTHER_BACKEND` names the one to resume on; by default it is this one."""
@@ -166,6 +168,7 @@ def test_files_of_the_wrapped_and_the_plain_model(build, tmp_path):
     assert not keras.saving.load_model(tmp_path / "a.keras", compile=False).compiled
 
 
+@pytest.mark.slow
 def test_the_unwrapped_file_opens_without_the_library(tmp_path):
     model = stateful("model")
     model.compile("sgd", "mse")

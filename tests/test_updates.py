@@ -8,6 +8,7 @@ from keras import layers, optimizers
 import gradient_accumulator as ga
 from tests.oracle import (
     BACKEND,
+    BOTH,
     STRATEGIES,
     accumulating,
     adam,
@@ -33,13 +34,10 @@ STOCK = [
 ]
 
 
-@STRATEGIES
 @pytest.mark.parametrize("cls", STOCK)
-def test_every_stock_optimizer_with_weight_decay(strategy, cls):
+def test_every_stock_optimizer_with_weight_decay(cls):
     rate = {"Adadelta": 20.0, "Adafactor": 0.1}.get(cls.__name__, 0.05)
-    compare(
-        strategy, data=regression(24), optimizer=lambda: cls(rate, weight_decay=0.01)
-    )
+    compare(BOTH, data=regression(24), optimizer=lambda: cls(rate, weight_decay=0.01))
 
 
 @STRATEGIES
@@ -57,10 +55,9 @@ def test_per_update_features(strategy, optimizer):
     assert int(compare(strategy, optimizer=optimizer).optimizer.iterations) == 8
 
 
-@STRATEGIES
-def test_constraints_apply_once_per_update(strategy):
+def test_constraints_apply_once_per_update():
     compare(
-        strategy,
+        BOTH,
         lambda: mlp(kernel_constraint=keras.constraints.MinMaxNorm(0, 0.5, 0.3)),
     )
 
@@ -90,12 +87,11 @@ def test_less_data_than_a_window_makes_one_update(strategy):
     assert_exact(model, goal, start)
 
 
-@STRATEGIES
-def test_one_step_is_the_unwrapped_run(strategy):
+def test_one_step_is_the_unwrapped_run():
     def dropout():
         return normed(layers.Dropout(0.3, seed=1))
 
-    compare(strategy, dropout, regression(22), batch_size=8, steps=1)
+    compare(BOTH, dropout, regression(22), batch_size=8, steps=1)
 
 
 @STRATEGIES
@@ -162,9 +158,8 @@ class Tied(keras.Model):
         )
 
 
-@STRATEGIES
-def test_repeated_ids_an_rnn_and_tied_weights(strategy):
-    compare(strategy, Tied, tokens(), adam, "sparse_categorical_crossentropy")
+def test_repeated_ids_an_rnn_and_tied_weights():
+    compare(BOTH, Tied, tokens(), adam, "sparse_categorical_crossentropy")
 
 
 class Peak(layers.Layer):
@@ -184,6 +179,5 @@ class Peak(layers.Layer):
         return record(x, keras.ops.convert_to_tensor(self.peak))
 
 
-@STRATEGIES
-def test_overwritten_variables_are_not_averaged(strategy):
-    compare(strategy, lambda: mlp(Peak()), clipper=ga.get_clipper("norm", limit=1e6))
+def test_overwritten_variables_are_not_averaged():
+    compare(BOTH, lambda: mlp(Peak()), clipper=ga.get_clipper("norm", limit=1e6))

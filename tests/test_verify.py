@@ -27,6 +27,7 @@ from tests.test_coupled import contrastive, labelled, segmenter, towers
 from tests.test_losses import Drifting, Penalty
 from tests.test_model import OwnStep, Subclassed
 
+pytestmark = pytest.mark.eager
 SPARSE = "sparse_categorical_crossentropy"
 PAIRS = regression(12), np.zeros(12, "float32")
 

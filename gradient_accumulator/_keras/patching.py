@@ -60,13 +60,15 @@ def call_with(hooks: Iterable[Hook], function: Callable[..., T], *args: Any) -> 
             _remove(key, user)
 
     try:
-        _handlers.set(outer | {key: functools.partial(handle, key) for key in by_key})
-        for key, hook in by_key.items():
-            _install(key, hook, user)
-        result = function(*args)
-        undo()
+        try:
+            _handlers.set(outer | {k: functools.partial(handle, k) for k in by_key})
+            for key, hook in by_key.items():
+                _install(key, hook, user)
+            result = function(*args)
+        finally:
+            undo()
     except BaseException:
-        # This also finishes an `undo` that was itself interrupted.
+        # The first `undo` may itself have been interrupted.
         undo()
         raise
     if not_run:
