@@ -1,5 +1,6 @@
 import gc
 import os
+from functools import partialmethod
 
 os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
 # With oneDNN, TensorFlow waits ten seconds before it gives up on an allocation.
@@ -59,7 +60,7 @@ def pytest_configure(config):
 def pytest_collection_finish():
     # Tracing makes many objects, and each full collection would walk the frameworks'.
     gc.freeze()
-    gc.set_threshold(50_000)
+    gc.set_threshold(50_000, 20, 100)
 
 
 @pytest.hookimpl(tryfirst=True)
@@ -80,13 +81,16 @@ def _shortcuts(request, monkeypatch):
     from tests.oracle import DEFAULT_MODE
 
     marks = {mark.name for mark in request.node.iter_markers()}
-    has_replicas = {"mirrored", "two_devices"} & set(request.fixturenames)
-    if BACKEND != "tensorflow" or has_replicas or request.config.option.no_shortcuts:
+    if BACKEND != "tensorflow" or request.config.option.no_shortcuts:
         return
     if "eager" in marks and "core" not in marks:
         monkeypatch.setitem(DEFAULT_MODE, "run_eagerly", True)
     if request.path.name != "test_inputs.py":
         monkeypatch.setattr(ArrayDataAdapter, "get_tf_dataset", plain_batches)
+    # Closing an iterator that prefetches to the devices can take seconds.
+    on_host = tf.distribute.InputOptions(experimental_fetch_to_device=False)
+    cls, name = tf.distribute.MirroredStrategy, "experimental_distribute_dataset"
+    monkeypatch.setattr(cls, name, partialmethod(getattr(cls, name), options=on_host))
 
 
 def plain_batches(adapter, stock=ArrayDataAdapter.get_tf_dataset):
