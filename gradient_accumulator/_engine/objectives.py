@@ -117,6 +117,8 @@ class Objective(ABC):
         A `batch` of None stands for the whole window, which every replica computes.
         """
         step, hooks = self.step, []
+        if step.replicas.total == 1 and not self._has_trackers:
+            return function()
         samples = totals.samples if batch is None else self.samples(batch)
         if self._has_trackers:
             share = samples / totals.samples
