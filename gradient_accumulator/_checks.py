@@ -8,7 +8,7 @@ import warnings
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
-# Far below 2**24, where a float32 sum stops noticing one more addend.
+# This is far below 2**24, where a float32 sum stops noticing one more addend.
 MAX_STEPS = 2**20
 
 PACKAGE = "gradient_accumulator"

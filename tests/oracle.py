@@ -71,10 +71,14 @@ def adam(**options):
     return keras.optimizers.Adam(0.05, epsilon=1e-3, **options)
 
 
+def seed(value):
+    # Keras's layers draw their seeds from Python's generator. Seeding TensorFlow's too
+    # would drop its cached kernels, which makes every later operation slower.
+    (random.seed if BACKEND == "tensorflow" else keras.utils.set_random_seed)(value)
+
+
 def fresh(build):
-    # Keras's layers draw their seeds from here. Its own `set_random_seed` would also
-    # drop TensorFlow's cached kernels, which makes every later operation slower.
-    random.seed(0)
+    seed(0)
     return build()
 
 
@@ -211,7 +215,7 @@ def compare(
 
     def train(model, size):
         arguments = fitting()
-        (keras.utils.set_random_seed if "shuffle" in arguments else random.seed)(1)
+        (keras.utils.set_random_seed if "shuffle" in arguments else seed)(1)
         return fit(model, data, size, epochs=2, **arguments)
 
     # The reference goes first, as a distribution on jax stays in force once it is set.

@@ -242,3 +242,23 @@ def test_a_head_that_the_loss_ignores_is_not_decayed(options):
     x, y = regression(24)
     case = {"data": (x, (y, y)), "loss": ["mse", None], **options}
     compare(build=build, optimizer=lambda: sgd(weight_decay=0.5), **case)
+
+
+class ReadsLosses(keras.Model):
+    """On jax, Keras's `compute_loss` sees only the model's list, as it was."""
+
+    def __init__(self):
+        super().__init__()
+        self.net, self.penalty = mlp(), Penalty(ops.sum)
+        self(normal(1, 5))
+
+    def call(self, x):
+        return self.penalty(self.net(x))
+
+    def compute_loss(self, x=None, y=None, y_pred=None, sample_weight=None):
+        own = sum(self.penalty.losses)
+        return ops.mean(ops.square(self.penalty(y_pred) - y)) + own + sum(self.losses)
+
+
+def test_compute_loss_finds_added_losses_where_the_large_batch_does():
+    compare(build=ReadsLosses, data=regression(22), loss=None, coupled_loss=True)

@@ -33,11 +33,9 @@ from tests.oracle import (
     only_on,
     regression,
     sgd,
-    tagger,
-    tokens,
 )
 from tests.test_coupled import labelled, segmenter
-from tests.test_losses import SPARSE, Penalty
+from tests.test_losses import Penalty
 from tests.test_model import Extending
 from tests.test_optimizer import OwnEvaluate
 from tests.test_precision import scaled
@@ -157,6 +155,7 @@ by_weight = training(
 overflow = training(
     data=(DATA[0], DATA[1] * 1e38), optimizer=scaled, skip_nonfinite=True
 )
+coupled = training(build=lambda: mlp(Penalty(keras.ops.sum)), coupled_loss=True)
 TRAINER = defining(keras.Model, "fit")
 (ITERATOR,) = (
     x for x in EpochIterator.__subclasses__() if x.__module__ == TRAINER.__module__
@@ -202,7 +201,6 @@ NAMES = [
     ("catch_stop_iteration", ITERATOR, plain),
     ("_eval_epoch_iterator", keras.Model, training(fitting={"validation_data": DATA})),
     ("_unpickle_model", keras.Model, pickling),
-    ("callbacks", keras.callbacks.CallbackList, flushing),
     ("_get_metrics_result_or_logs", TRAINER, flushing),
     ("_trainable_variables", keras.Optimizer, training("optimizer")),
     (
@@ -219,6 +217,7 @@ NAMES = [
     ),
     pytest.param("_all_reduce_sum_gradients", keras.Optimizer, plain, marks=TENSORFLOW),
     pytest.param("_maybe_symbolic_build", TRAINER, own_test_step, marks=TENSORFLOW),
+    pytest.param("_losses_override", keras.Layer, coupled, marks=JAX),
     pytest.param("_jax_state_synced", keras.Model, plain, marks=JAX),
     pytest.param(
         "_symbolic_build",
@@ -369,6 +368,13 @@ REWRITES = [
         marks=TENSORFLOW,
     ),
     pytest.param(
+        (keras.Layer, "losses"),
+        ("if self._losses_override:", "if False:"),
+        coupled,
+        "no longer reads `_losses_override`",
+        marks=JAX,
+    ),
+    pytest.param(
         (keras.Optimizer, "stateless_apply"),
         ("self.apply(", "type(self).apply(self, "),
         stateless,
@@ -414,6 +420,12 @@ def test_random_numbers_that_bypass_the_backend(monkeypatch):
         plain()
 
 
+def test_batch_norm_that_is_called_another_way(monkeypatch):
+    monkeypatch.setattr(layers.BatchNormalization, "__call__", lambda self, x, **_: x)
+    with refused("no longer calls `call`"):
+        plain()
+
+
 @TENSORFLOW
 def test_logits_under_another_name(monkeypatch):
     monkeypatch.setattr(keras.activations, "sigmoid", keras.ops.tanh)
@@ -444,16 +456,6 @@ def test_a_scaler_that_no_longer_shows_itself_to_its_inner_optimizer(monkeypatch
             "_fn_kwargs",
             losses.Dice,
             {"build": segmenter, "data": labelled(), "loss": losses.Dice(axis=(0, 1))},
-        ),
-        (
-            "_losses_override",
-            keras.Layer,
-            {
-                "build": lambda: tagger(Penalty(keras.ops.sum)),
-                "data": tokens(),
-                "loss": SPARSE,
-                "coupled_loss": True,
-            },
         ),
     ],
 )

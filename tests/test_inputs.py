@@ -257,3 +257,44 @@ def test_a_windows_batches_are_released_before_the_next_is_read(monkeypatch):
     monkeypatch.setattr(loop, "Batches", Watched)
     fit(accumulating("model", steps=3), regression(), 4)
     assert held == [0] * 4
+
+
+def test_data_that_ends_inside_a_window_reports_its_last_batch():
+    ends = []
+    note = keras.callbacks.LambdaCallback(
+        on_train_batch_end=lambda batch, logs: ends.append(batch)
+    )
+    seven = (batch for batch in batches(regression(28), 4))
+    fit(accumulating("model", steps=3), seven, callbacks=[note])
+    assert ends == [2, 5, 6]
+
+
+class EvaluatesFirst(keras.Sequential):
+    def fit(self, x, y, *args, **kwargs):
+        self.evaluate(x, y, verbose=0)
+        super().fit(x, y, *args, **kwargs)
+        return super().fit(x, y, *args, **kwargs)
+
+
+def test_a_subclass_may_evaluate_first_and_fit_twice():
+    compare(build=lambda: EvaluatesFirst([keras.Input((5,)), *mlp().layers]))
+
+
+class WithUnusedLayer(keras.Model):
+    def __init__(self):
+        super().__init__()
+        self.net, self.unused = mlp(), layers.Dense(1)
+
+    def call(self, x):
+        return self.net(x)
+
+
+def test_validation_with_a_layer_that_is_never_built():
+    compare(build=WithUnusedLayer, fitting=lambda: {"validation_data": DATA})
+
+
+def test_validation_batch_size_by_position():
+    model = accumulating("model", loss="dice", steps=3)
+    arguments = 4, 1, 0, None, 0.0, DATA, False, None, None, 0, None, None, 10
+    found = model.fit(*DATA, *arguments).history["val_loss"][0]
+    assert found == pytest.approx(ga.unwrap(model).evaluate(*DATA, 10, verbose=0), 1e-5)

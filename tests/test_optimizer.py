@@ -210,6 +210,23 @@ def test_flush_window_comes_before_validation_and_every_callback(position):
     assert_same_logs(histories[1], histories[0])
 
 
+def test_flush_window_inside_another_callback_and_outside_fit():
+    data, flush = regression(20), ga.FlushWindow()
+
+    class Forwarding(keras.callbacks.Callback):
+        def on_epoch_begin(self, epoch, logs=None):
+            flush.set_model(self.model)
+            flush.on_epoch_begin(epoch)
+
+    def fitting():
+        return {"validation_data": data, "callbacks": [Forwarding()]}
+
+    model = compare("optimizer", data=data, fitting=fitting)
+    model.train_on_batch(*regression(4))
+    model.evaluate(*data, verbose=0, callbacks=[flush])
+    assert int(model.optimizer.pending_steps) == 1
+
+
 class OwnEvaluate(keras.Sequential):
     """Validates with doubled weights, as one might with averaged ones."""
 

@@ -231,3 +231,9 @@ def test_state_saved_under_other_settings_is_refused(strategy, tmp_path):
     saved.save_weights(tmp_path / "a.weights.h5")
     with pytest.raises(ValueError, match=r"(?s)clipper.*\(5,\)"):
         other.load_weights(tmp_path / "a.weights.h5")
+
+
+def test_reading_the_saved_state_creates_none():
+    model = accumulating("model", steps=3, clipper="auto", skip_nonfinite=True)
+    assert model.accumulation_state is None
+    assert not model.clipper.variables

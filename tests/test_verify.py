@@ -172,3 +172,14 @@ def test_bad_arguments():
     ]:
         with pytest.raises((TypeError, ValueError), match=message):
             ga.verify(*arguments, **options)
+
+
+def test_a_step_that_builds_its_optimizer_leaves_it_unbuilt():
+    class Building(OwnStep):
+        def train_step(self, *arguments):
+            self.optimizer.build(self.trainable_variables)
+            return super().train_step(*arguments)
+
+    model = accumulating("model", Building, steps=3)
+    assert ga.verify(model, *regression(12)).exact
+    assert not model.optimizer.built

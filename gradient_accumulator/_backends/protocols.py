@@ -241,8 +241,8 @@ class Trainer:
     """How Keras's `fit` and files work on the framework. The engine never asks."""
 
     loop: type[WindowedLoop] = WindowedLoop
-    # Whether an optimizer's step can write variables that aren't its own.
-    optimizer_reaches_layers = True
+    # Whether its step passes state around, so an optimizer can't write a layer's.
+    is_stateless = False
     # Whether Keras builds a model ahead of its first step, and not by tracing that.
     builds_ahead = True
 

@@ -87,8 +87,8 @@ class OutputGradients:
             return *found, step.update_metrics(data, whole.y_pred())
 
         loss, gradients, by_output, logs = self._objective.as_part(None, totals, run)
-        # These are the gradients of weights that the loss itself reads. The
-        # micro-batches will add the weight to divide by.
+        # These are the gradients of weights that the loss itself reads. They don't
+        # count towards the divisor, as the last sweep counts every sample.
         weight = totals.samples / step.replicas.total
         given = sums.add(enumerate([*gradients, loss]), weight, False, counts=0)
         by_output = by_output or [None] * len(whole.floats())
@@ -96,13 +96,10 @@ class OutputGradients:
 
     def _loss(self, data: Any, prediction: Prediction) -> tuple[Tensor, Tensor]:
         """The scalar to differentiate, and the one to log."""
-        objective, model = self._objective, self._step.model
-        # The layers hold the window's added losses, as after a large batch.
-        losses.clear_added_losses(model)
-        for position, values in prediction.added_losses.items():
-            keras.Layer.add_loss(objective.layers[position], values)
-        loss = self._step.loss(data, prediction.y_pred())
-        losses.clear_added_losses(model)
+        objective, step = self._objective, self._step
+        added = [(objective.layers[i], x) for i, x in prediction.added_losses.items()]
+        with losses.added_losses(step.model, added, step.freezes_losses):
+            loss = step.loss(data, prediction.y_pred())
         return objective.scaled(ops.sum(loss)), ops.mean(loss)
 
 

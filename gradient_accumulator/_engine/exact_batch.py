@@ -102,7 +102,7 @@ class ExactBatch:
         def value(rows: list[Tensor]) -> tuple[Tensor, None]:
             sizes = [whole.size for whole in moments]
             given = list(map(Moments, sizes, rows[::2], rows[1::2]))
-            return objective.evaluate(batch, totals._replace(moments=given))[0], None
+            return objective.scalar(batch, totals._replace(moments=given))[0], None
 
         rows = [row for whole in moments for row in (whole.mean, whole.variance)]
         _, _, gradients = objective.as_part(

@@ -78,7 +78,7 @@ class ForwardPass:
         return _kernel.ratio(self._totals.samples, self.samples)
 
     def through_moments(self, value: Tensor) -> Tensor:
-        """Adds the micro-batch's part of `sum(m * h)`, which `exact_batch` explains."""
+        """Adds a term whose gradient is the loss's, by way of the window's moments."""
         totals, parts = self._totals, []
         if not (totals and totals.moments and totals.moment_gradients):
             return value

@@ -44,7 +44,7 @@ class Prediction(NamedTuple):
 
 
 class Outcome(NamedTuple):
-    """What a micro-batch gives, besides gradients."""
+    """What a forward pass gives, besides the scalar. It stays in the compiled code."""
 
     weight: Tensor
     moments: list[Moments]
@@ -53,14 +53,14 @@ class Outcome(NamedTuple):
 
 
 class Objective(ABC):
-    """A step, with what its dry run found. `calls` are those of one micro-batch."""
+    """A step, with what its dry run dry_run. `calls` are those of one micro-batch."""
 
     # Whether the loss is taken on the whole window at once.
     is_coupled = False
 
-    def __init__(self, step: Step, found: DryRun, calls: Calls) -> None:
-        self.step, self.found, self.calls = step, found, calls
-        self.variables = found.trainable if step.needs_gradients else []
+    def __init__(self, step: Step, dry_run: DryRun, calls: Calls) -> None:
+        self.step, self.dry_run, self.calls = step, dry_run, calls
+        self.variables = dry_run.trainable if step.needs_gradients else []
         dtypes = (variable.dtype for variable in step.model.trainable_variables)
         self.dtype = _kernel.sum_dtype(*dtypes)
         self.layers = graph.all_layers(step.model)
@@ -82,7 +82,7 @@ class Objective(ABC):
     def forward(self, batch: Any) -> Any:
         """Runs the micro-batch's part of the step, only for what hooks see of it."""
 
-    def evaluate(self, batch: MicroBatch, totals: Totals) -> tuple[Tensor, Outcome]:
+    def scalar(self, batch: MicroBatch, totals: Totals) -> tuple[Tensor, Outcome]:
         """The scalar to differentiate, unless `add_gradients` does without one."""
         raise NotImplementedError
 
@@ -91,7 +91,7 @@ class Objective(ABC):
     ) -> tuple[Outcome, Logs]:
         """Gives `add` the micro-batch's gradients, and updates the metrics."""
         outcome = backend.gradients.add_weighted(
-            lambda _: self.evaluate(batch, totals), self.variables, add, self._is_narrow
+            lambda _: self.scalar(batch, totals), self.variables, add, self._is_narrow
         )
         if outcome.prediction is None:
             return outcome, {}
@@ -148,7 +148,7 @@ class Objective(ABC):
         model = self.step.model
         norms = [v for layer in self.calls.norm_layers for v in layer.variables]
         known = {*map(id, random.seed_states(model) + model.metrics_variables + norms)}
-        return [v for v in self.found.written if id(v) not in known]
+        return [v for v in self.dry_run.written if id(v) not in known]
 
 
 @final
@@ -159,7 +159,7 @@ class LossObjective(Objective):
         y_pred = self.step.predict(batch)
         return y_pred, self.step.loss(batch, y_pred)
 
-    def evaluate(self, batch: MicroBatch, totals: Totals) -> tuple[Tensor, Outcome]:
+    def scalar(self, batch: MicroBatch, totals: Totals) -> tuple[Tensor, Outcome]:
         rescaling = None if self.weighs_by_denominator else totals
         (y_pred, loss), seen = self.watch(self.forward, batch.data, rescaling)
         value = loss
@@ -181,14 +181,14 @@ class LossObjective(Objective):
 
 @final
 class CoupledObjective(Objective):
-    """The outputs times their gradients, which `OutputGradients` has found."""
+    """The outputs times their gradients, which `OutputGradients` has dry_run."""
 
     is_coupled = True
 
     def forward(self, batch: Any) -> Any:
         return self.step.predict(batch)
 
-    def evaluate(self, batch: MicroBatch, totals: Totals) -> tuple[Tensor, Outcome]:
+    def scalar(self, batch: MicroBatch, totals: Totals) -> tuple[Tensor, Outcome]:
         y_pred, seen = self.watch(self.forward, batch.data, totals)
         # The micro-batch is about to be weighted by its share of the samples. That is
         # right for a scalar output, of which the loss got the weighted mean. Any other
@@ -219,8 +219,8 @@ class OwnStepObjective(Objective):
         return Outcome(seen.samples, moments), logs
 
 
-def objective_of(step: Step, found: DryRun) -> Objective:
-    is_coupled, before_loss = step.coupled_loss is True, found.calls_before_loss
+def objective_of(step: Step, dry_run: DryRun) -> Objective:
+    is_coupled, before_loss = step.coupled_loss is True, dry_run.calls_before_loss
     if before_loss is None and (is_coupled or step.batch_norm_mode == "exact_batch"):
         option = "coupled_loss=True" if is_coupled else 'normalization="exact_batch"'
         raise ValueError(
@@ -229,9 +229,9 @@ def objective_of(step: Step, found: DryRun) -> Objective:
             "`compute_loss`, and drop `train_step`."
         )
     if before_loss is None:
-        return OwnStepObjective(step, found, found.calls)
-    in_loss = found.calls.terms[len(before_loss.terms) :]
+        return OwnStepObjective(step, dry_run, dry_run.calls)
+    in_loss = dry_run.calls.terms[len(before_loss.terms) :]
     is_known = any(term.is_known_to_couple for term in in_loss)
     if is_coupled or (step.coupled_loss == "auto" and is_known):
-        return CoupledObjective(step, found, before_loss)
-    return LossObjective(step, found, found.calls)
+        return CoupledObjective(step, dry_run, before_loss)
+    return LossObjective(step, dry_run, dry_run.calls)

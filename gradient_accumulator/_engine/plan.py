@@ -28,7 +28,7 @@ class MicroBatch(NamedTuple):
 
 
 class Contribution(NamedTuple):
-    """What a computation hands back, besides what it has added to the sums."""
+    """What compiled code hands back to the host, once it has added to the sums."""
 
     logs: Logs
     # The positions of the sums that it had nothing for. They are the keys of a dict,

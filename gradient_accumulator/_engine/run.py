@@ -1,5 +1,6 @@
 """How a window runs, and which stages a step needs."""
 
+import warnings
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
@@ -51,6 +52,8 @@ def make_engine(
     check_hooks(backend.buffers.carry_logits)
     found = dry_run(step, window.micro_batches[: step.replicas.local])
     objective = objective_of(step, found)
+    if step.needs_gradients and not objective.variables:
+        warnings.warn("The model does not have any trainable weights.", stacklevel=2)
     with backend.compiling.outside_trace(), step.replicas.scope():
         sweeper = Sweeper(objective)
         exact = ExactBatch(objective, tell) if objective.is_exact_batch else None

@@ -24,6 +24,8 @@ class Step(Protocol):
     has_own_step: bool
     has_own_loss: bool
     has_own_metrics: bool
+    # Whether `model.losses` is fixed before `loss` runs, as Keras does on jax.
+    freezes_losses: bool
 
     def function(self, call: Any, donated: Any = (), is_pure: bool = False) -> Function:
         """`call`, with the state that it may use and the way to compile it."""

@@ -1,8 +1,8 @@
 """Runs compiled functions over a window's micro-batches, and owns the sums.
 
 A sweep is one run through all the micro-batches. The last one, `accumulate`, adds up
-the gradients and advances seeds and layer state. The stages' sweeps before it are
-replays: they give each micro-batch the same seeds and state, and advance nothing.
+the gradients and advances seeds and layer state. A stage that needs the network's
+values uses `replay`, which gives the same seeds and state, and advances nothing.
 """
 
 import functools
@@ -43,12 +43,13 @@ class Sweeper:
     def __init__(self, objective: Objective) -> None:
         self._step = objective.step
         self._dtype = objective.dtype
+        # The loss has the last sum, so this is also its position.
         self._count = len(objective.variables)
         self._norm_layers = objective.calls.pooled_layers
         self.sums = Sums([*objective.variables, keras.KerasTensor((), self._dtype)])
         self.moments = PooledMoments(self._norm_layers)
         self._own = [*self.sums.variables, *self.moments.variables]
-        self._state = Snapshot(self._step, objective.found.written)
+        self._state = Snapshot(self._step, objective.dry_run.written)
         self._compiled: dict[Any, Compiled] = {}
         self._is_clear = True
 
@@ -58,6 +59,7 @@ class Sweeper:
             self.moments.clear()
             self.sums.clear()
         self._is_clear = False
+        # The first replay notes each micro-batch's state, unless there is none.
         state: Any = None if self._state.variables else []
         batches = [MicroBatch(data, state) for data in window.micro_batches]
         return Plan(Totals(np.array(window.samples, self._dtype)), batches)
@@ -71,7 +73,8 @@ class Sweeper:
     ) -> Compiled:
         """Compiles `function(*fixed, argument, *shared)`, the first time it is asked.
 
-        It may replace the variables in `writes`, and update the model's state.
+        Python objects go in `fixed`; an `argument` is one micro-batch's tensors, and
+        `shared` those of all. It may replace `writes`, and update the model's state.
         """
         if (function, fixed) not in self._compiled:
             call = functools.partial(function, *fixed)
@@ -143,7 +146,7 @@ class Sweeper:
         self.sums.add([(self._count, outcome.loss)], outcome.weight, may_be_zero)
         self.moments.add(enumerate(outcome.moments))
         # A metric's result is read once, when the window ends.
-        own = {k: x for k, x in logs.items() if k not in objective.found.metric_logs}
+        own = {k: x for k, x in logs.items() if k not in objective.dry_run.metric_logs}
         return Contribution.of(own, given, self._count)
 
     def finish(

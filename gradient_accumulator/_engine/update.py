@@ -16,7 +16,7 @@ from gradient_accumulator._keras.optimizers import loss_scaler, report_overflow
 from gradient_accumulator._keras.saving import Arrays, export, restore
 from gradient_accumulator._kernel import Tensor, Variable
 from gradient_accumulator.clippers import ClipperLike, get_clipper
-from gradient_accumulator.clippers._contract import may_keep_state, prepare
+from gradient_accumulator.clippers._contract import prepare
 
 
 class Updater:
@@ -36,12 +36,6 @@ class Updater:
     @property
     def variables(self) -> list[Variable]:
         return [*self._skipped, *(self.clipper.variables if self.clipper else ())]
-
-    @property
-    def may_keep_state(self) -> bool:
-        """Whether there are `variables`, or may be once this is built."""
-        clips = self.clipper is not None and may_keep_state(self.clipper)
-        return self.skip_nonfinite or clips
 
     @property
     def skipped_windows(self) -> int:

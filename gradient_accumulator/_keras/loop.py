@@ -34,7 +34,7 @@ class WindowedLoop(_Model):  # type: ignore[misc, valid-type]
     def _steps_per_update(self) -> int:
         raise NotImplementedError
 
-    # A loop shows its iterator to one of the next two methods, and to no other.
+    # Before it starts, a loop passes its iterator to this method or to the next.
     def _symbolic_build(self, iterator: Any = None, data_batch: Any = None) -> None:
         if not isinstance(iterator, _InWindows):
             private(super(), "_symbolic_build")(iterator, data_batch)
@@ -50,14 +50,14 @@ class WindowedLoop(_Model):  # type: ignore[misc, valid-type]
         """Has the iterator yield `Batches`, unless the loop is left to Keras."""
         if isinstance(iterator, _InWindows):
             return True
-        steps = None if iterator is None else self._steps_per_window(iterator)
+        steps = None if iterator is None else self._window_length(iterator)
         if steps is not None:
             set_private(iterator, "steps_per_execution", 1)
             iterator.__class__ = _in_windows(iterator.__class__)
             iterator.steps, iterator.size = steps, steps * self.steps_per_execution
         return steps is not None
 
-    def _steps_per_window(self, iterator: Any) -> int | None:
+    def _window_length(self, iterator: Any) -> int | None:
         calls = [c for c in frames.running("fit", "evaluate") if c.get("self") is self]
         if not calls:
             raise changed("a loop started outside `fit` and `evaluate`")
@@ -110,6 +110,7 @@ class JaxLoop(WindowedLoop):
         # The values go back into the variables, so that those hold live buffers
         # whatever goes wrong in the step.
         def function(state: Any, data: Any) -> Any:
+            # Only in training does the state have a fourth group, the optimizer's.
             variables = groups(with_optimizer=len(state) == 4)
             for group, values in zip(variables, state, strict=True):
                 store(group, values)
@@ -145,10 +146,10 @@ class _InWindows:
         batches = Batches()
         with private(self, "catch_stop_iteration")():
             # Keras's iterator is its own `iter`, so a plain loop would come back here.
-            for last, _, source in iter(lambda: next(singles), None):
-                is_list = isinstance(source, list)
-                batches.append(source.pop() if is_list else next(source))
-                batches.steps, batches.source = self.steps, source
+            for step, _, source in iter(lambda: next(singles), None):
+                # Keras gives a list of batches on torch, and an iterator elsewhere.
+                batches.append(source.pop() if type(source) is list else next(source))
+                batches.steps, batches.source, last = self.steps, source, step
                 if len(batches) == self.size:
                     yield last - len(batches) + 1, last, iter([batches])
                     batches = Batches()
@@ -169,37 +170,46 @@ def tell(message: str) -> None:
         logging.getLogger("absl").info(message)
 
 
-def move_to_front(callback: Any) -> None:
-    """From `on_epoch_begin`, makes `callback` the first of those that run with it."""
-    for call in frames.running("on_epoch_begin"):
-        holder = call.get("self")
-        if isinstance(holder, keras.callbacks.CallbackList):
-            # A new list leaves the loop over the old one undisturbed.
-            members = private(holder, "callbacks")
-            holder.callbacks = sorted(members, key=lambda x: x is not callback)
-        callback = holder
+def on_new_fit(model: keras.Model, action: Callable[[Any], None]) -> Any:
+    """Wraps the train function, to call `action(history)` as a later `fit` starts."""
+    function, last = model.train_function, getattr(model, "history", None)
+
+    @functools.wraps(function)
+    def step(*args: Any) -> Any:
+        nonlocal last
+        # Each `fit` makes a new history.
+        if getattr(model, "history", None) is not last:
+            action(last := model.history)
+        return function(*args)
+
+    model.train_function = step
+    return step
 
 
 def after_last_batch(model: keras.Model, action: Callable[[], None]) -> None:
-    """Calls `action` once this epoch's batches end, before `fit` calls `evaluate`.
-
-    No callback learns of an interrupt, so after one this hook stays on the model.
-    It then does nothing, and the next `fit` removes it.
-    """
-    original = private(type(model), _AFTER_BATCHES)
+    """Has the running `fit` call `action` when this epoch's batches end."""
+    fit = next((call for call in frames.running("fit") if call.is_keras), None)
+    if fit is None:
+        return
+    # The list of callbacks goes with the `fit`, so an interrupt leaves nothing behind.
+    owner, names = fit.get("callbacks"), ["on_test_begin", "on_epoch_end"]
+    # An `evaluate` of the user's may use the weights before any callback runs.
+    if overrides(model, "evaluate"):
+        owner, names = model, [_AFTER_BATCHES]
     history = getattr(model, "history", None)
 
-    def hook(logs: Logs) -> Any:
-        caller = next(frames.running("fit", "evaluate"), None)
-        if caller and caller.name == "fit":
-            del vars(model)[_AFTER_BATCHES]
-            # Each `fit` has its own history, so this tells whose hook this is.
-            if model.history is history:
+    def hook(original: Any, *args: Any, **kwargs: Any) -> Any:
+        callers = [call.name for call in frames.running("fit", "evaluate")]
+        if "fit" in (callers[:1] if owner is model else callers):
+            for name in names:
+                del vars(owner)[name]
+            # One that an interrupted `fit` left has another history, and does nothing.
+            if getattr(model, "history", None) is history:
                 action()
-        return original(model, logs)
+        return original(owner, *args, **kwargs)
 
-    if any(call.is_keras for call in frames.running("fit")):
-        vars(model)[_AFTER_BATCHES] = hook
+    for name in names:
+        vars(owner)[name] = functools.partial(hook, private(type(owner), name))
 
 
 def check_last_batch_was_seen(model: keras.Model) -> None:

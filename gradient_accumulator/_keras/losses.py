@@ -1,13 +1,14 @@
 """Watches what Keras does with a prediction: its losses, and its metrics."""
 
+import contextlib
 import inspect
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import keras
 from keras import ops, tree
 
-from gradient_accumulator._keras.guards import changed, imported, private
+from gradient_accumulator._keras.guards import changed, imported, private, set_private
 from gradient_accumulator._keras.patching import Hook
 from gradient_accumulator._kernel import Tensor
 
@@ -83,6 +84,27 @@ def on_add_loss(handler: Callable[[keras.Layer, Tensor], Tensor]) -> Hook:
 
 def clear_added_losses(model: keras.Layer) -> None:
     private(model, "_clear_losses")()
+
+
+@contextlib.contextmanager
+def added_losses(model: keras.Model, added: Any, is_frozen: bool) -> Iterator[None]:
+    """Has each layer hold its values in `added`, a list of pairs, as after a call.
+
+    If `is_frozen`, only `model.losses` has them, and nothing changes that list.
+    """
+    clear_added_losses(model)
+    for layer, values in added:
+        keras.Layer.add_loss(layer, values)
+    try:
+        if is_frozen and (fixed := list(model.losses)):
+            clear_added_losses(model)
+            set_private(model, "_losses_override", fixed)
+            if [*map(id, model.losses)] != [*map(id, fixed)]:
+                raise changed("it no longer reads `_losses_override`")
+        yield
+    finally:
+        vars(model).get("_losses_override", []).clear()
+        clear_added_losses(model)
 
 
 def as_on_one_device() -> list[Hook]:

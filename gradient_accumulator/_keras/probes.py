@@ -6,7 +6,7 @@ In a model of the user's, a hook that is never called may just have had nothing 
 import keras
 from keras import ops
 
-from gradient_accumulator._keras import losses, random
+from gradient_accumulator._keras import batch_norm, losses, random
 from gradient_accumulator._keras.guards import changed
 from gradient_accumulator._keras.patching import call_with
 from gradient_accumulator._keras.variables import Sandbox, state_variable
@@ -23,12 +23,14 @@ def check_hooks(with_logits: bool) -> None:
     def run() -> None:
         keras.losses.MeanAbsoluteError()(x, x)
         keras.layers.ActivityRegularization(1.0, name="probe", dtype="float32")(x)
+        keras.layers.BatchNormalization(name="probe")(x, training=True)
         keras.random.dropout(x, 0.5, seed=0)
 
     hooks = [
         losses.on_term(lambda _, value: value),
         losses.on_loss(lambda *_: None),
         losses.on_add_loss(lambda _, value: value),
+        batch_norm.on_training_call(lambda _, inputs, mask: inputs),
         losses.as_on_one_device()[0],
         random.no_randomness()[0],
     ]

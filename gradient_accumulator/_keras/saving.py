@@ -42,6 +42,9 @@ class SavedState(_Saveable):  # type: ignore[misc, valid-type]
     `restore` gets an empty mapping from a file that lacks the group.
     """
 
+    # On TensorFlow, this is the same state for a `tf.train.Checkpoint`.
+    trackable: Any = None
+
     def __init__(
         self, export: Callable[[], Arrays], restore: Callable[[Arrays], None]
     ) -> None:

@@ -53,8 +53,6 @@ class Adaptive(Clipper):
     `units` has each variable's axes, in order, and None for one that is excluded.
     """
 
-    _is_stateless = True
-
     def __init__(
         self,
         clip_factor: float = 0.01,
@@ -83,7 +81,7 @@ class Adaptive(Clipper):
 
     def build(self, variables: Sequence[Variable]) -> None:
         listed = self._listed(variables)
-        # Merged, as two optimizers may share one instance.
+        # Two optimizers may share one instance, so earlier entries stay.
         self._units |= zip(map(id, listed), self._units_of(listed), strict=True)
         known = self._model.weights if self._model else variables
         for item in self._exclude:

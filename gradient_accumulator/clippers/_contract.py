@@ -25,11 +25,9 @@ class Clipper:
     _options: dict[str, Any]
     _state: list[Variable]
     _built_for: list[Variable] | None
-    # True for a built-in whose `build` is known to create no variable.
-    _is_stateless = False
 
     def __new__(cls, *args: Any, **options: Any) -> Self:
-        # Set up here, so that a subclass needn't call `super().__init__()`.
+        # Setting up here spares a subclass from calling `super().__init__()`.
         self = super().__new__(cls)
         names = list(inspect.signature(cls.__init__).parameters)[1:]
         self._name = registry.name_of(cls)
@@ -193,13 +191,6 @@ def serves_others(clipper: Clipper, variables: Sequence[Variable]) -> bool:
     """Whether the clipper was built for other variables than these."""
     known = clipper._built_for
     return known is not None and list(map(id, known)) != list(map(id, variables))
-
-
-def may_keep_state(clipper: Clipper) -> bool:
-    """Whether the clipper has variables, or may create some when it is built."""
-    if clipper._built_for is not None:
-        return bool(clipper._state)
-    return type(clipper).build is not Clipper.build and not clipper._is_stateless
 
 
 def attach(clipper: Clipper, model: keras.Model) -> None:

@@ -38,7 +38,7 @@ class GradientAccumulateOptimizer(AccumulatingOptimizer):
     def gradients(self) -> list[Tensor]:
         """The open window's sums; under ``"MEAN"``, divided by ``accum_steps``."""
         if not self.built:
-            # Not an `AttributeError`, which would be taken for a missing property.
+            # An `AttributeError` would be taken to mean that the property is missing.
             raise ValueError("There are no `gradients` before the first are applied.")
         divisor = self.steps if self.reduction == "mean" else 1
         return [total / divisor for total in self._pending_gradients()]

@@ -48,7 +48,7 @@ class AccumulatingBatchNormalization(BatchNorm):
 
     @property
     def variables(self) -> list[Variable]:
-        # Like a seed, the window is state that jax must carry, but no weight.
+        # jax carries only listed variables through a step. These are no weights.
         return [*super().variables, *(self._window.variables if self._window else ())]
 
     def call(self, inputs: Tensor, training: Any = None, mask: Any = None) -> Tensor:

@@ -89,7 +89,7 @@ class MovingAverage(OptimizerWrapper):
     def _apply(
         self, grads: list[Tensor], variables: list[Variable], **rest: Any
     ) -> None:
-        # Weights may have been loaded since `build`.
+        # Weights may have been loaded since `build`, so the averages start only now.
         backend.compiling.cond(ops.equal(self._averaged_at, 0), self._start)
         if rest:
             self.inner_optimizer.apply(grads, variables, **rest)
@@ -112,7 +112,7 @@ class MovingAverage(OptimizerWrapper):
         self._averaged_at.assign(read(self.iterations))
 
     def _average(self) -> None:
-        # Loss scaling may have skipped the update.
+        # Loss scaling may have skipped the update, and then the averages must stay.
         has_updated = ops.greater(self.iterations, self._averaged_at)
         for variable, average in self._pairs():
             dtype = sum_dtype(average.dtype)

@@ -105,7 +105,7 @@ class OptimizerWrapper(optimizers.ScaledInside):
         if self.built:
             return
         variables = list(var_list)
-        backend.replicas()  # The devices may have been set up since `__init__`.
+        backend.replicas()  # This refuses a set-up of devices made since `__init__`.
         if optimizers.scaler_around(self):
             self._check_may_be_scaled()
         if not optimizers.loss_scaler(self):

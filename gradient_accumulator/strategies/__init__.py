@@ -19,6 +19,9 @@ from gradient_accumulator.strategies._contract import (
 )
 from gradient_accumulator.strategies.optimizer import AccumulatingOptimizer, FlushWindow
 
+__all__ = ["AccumulatingOptimizer", "FlushWindow", "get_accumulator", "unwrap"]
+__all__ += ["list_strategies", "register_strategy"]
+
 M = TypeVar("M", bound=keras.Model)
 
 

@@ -37,7 +37,7 @@ def enforce(subject: str, clauses: Sequence[Callable[[Any], None]], given: Any) 
 
 
 def require(holds: Any, message: str) -> None:
-    # Not `assert`, which `python -O` would remove.
+    # `python -O` would remove an `assert` statement.
     if not holds:
         raise AssertionError(message)
 

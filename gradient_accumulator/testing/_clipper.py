@@ -27,7 +27,7 @@ from gradient_accumulator.testing._clauses import (
 Make = Callable[[], Clipper]
 
 _SHAPES = [(), (3,), (4, 3), (2, 4, 3), (2, 2, 4, 3), (2, 2, 2, 4, 3)]
-# Small, then large, so that a limit that adapts has something to clip.
+# The gradients start small and then grow, so a limit that adapts has work to do.
 _SCALES = [1e-3, 0.3, 100.0, 2.0]
 
 

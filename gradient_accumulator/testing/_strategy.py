@@ -88,7 +88,7 @@ def _is_accepted(trial: _Trial) -> bool:
 
 
 def _optimizer() -> keras.Optimizer:
-    # A schedule shows an optimizer that counts micro-batches as updates.
+    # With a schedule, a strategy that counts micro-batches as updates goes wrong.
     return keras.optimizers.SGD(keras.optimizers.schedules.CosineDecay(0.2, 6), 0.9)
 
 

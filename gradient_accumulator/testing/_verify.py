@@ -105,7 +105,7 @@ class _Meter:
         objective = self.engine.objective
         moving = [v for x in objective.calls.norm_layers for v in moving_statistics(x)]
         self._state = [*moving, *objective.layer_state()]
-        touched = [*self._state, *objective.found.written, *model.metrics_variables]
+        touched = [*self._state, *objective.dry_run.written, *model.metrics_variables]
         self._snapshot = Snapshot(step, touched)
 
     def measure(self, batches: list[Any], size: int | None = None) -> _Measurement:

@@ -13,7 +13,7 @@ from gradient_accumulator._kernel import Variable
 
 class JaxTrainer(Trainer):
     loop = loop.JaxLoop
-    optimizer_reaches_layers = False
+    is_stateless = True
 
     def own_step(self, model: keras.Model, batch: Any, collect: Collect) -> Any:
         def apply(

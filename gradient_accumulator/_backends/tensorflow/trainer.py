@@ -39,7 +39,7 @@ class _Loop(WindowedLoop):
 
     def _lookup_dependency(self, name: str, *args: Any) -> Any:
         if name == _STATE:
-            return self.accumulation_state and self.accumulation_state.trackable
+            return self._checkpointed()
         return super()._lookup_dependency(name, *args)
 
 

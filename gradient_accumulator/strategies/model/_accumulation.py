@@ -54,7 +54,7 @@ class Accumulation:
     @property
     def has_state(self) -> bool:
         """Whether there is anything to save, or to warn of when saving."""
-        return self.settings.updater.may_keep_state or bool(self._held)
+        return bool(self.settings.updater.variables or self._held)
 
     def refresh(self, force: bool, for_training: bool) -> None:
         """Forgets what was compiled, if the model has changed since."""
@@ -161,7 +161,7 @@ class Accumulation:
             f"Out of memory; going on with micro_batch_size={self.micro_batch_size}."
         )
 
-    def _build_updater(self) -> None:
+    def build_state(self) -> None:
         """Creates the state that a model saves and loads even before it trains."""
         if self.model.built:
             with self._replicas.scope():
@@ -175,12 +175,10 @@ class Accumulation:
                 "calls.",
                 stacklevel=2,
             )
-        self._build_updater()
         return self.settings.updater.export()
 
     def _restore(self, arrays: Arrays) -> None:
         self._drop_held("Weights were loaded")
-        self._build_updater()
         self.settings.updater.restore(arrays)
 
 

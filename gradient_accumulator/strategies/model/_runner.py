@@ -1,6 +1,5 @@
 """Runs windows through the engine, and ends each with its update and its logs."""
 
-import warnings
 from typing import Any
 
 from gradient_accumulator._backends import backend
@@ -31,13 +30,16 @@ class Runner:
         self._engine = make_engine(step, window, *reporters)
         objective = self._engine.objective
         self._trained = objective.variables
-        self._updated = self._build_update() if step.needs_gradients else []
+        self._updated = self._build_update() if self._trained else []
         self._is_preview = step.training and not step.needs_gradients
         self._may_skip = bool(self._trained) and self._updater.skip_nonfinite
         pooled = objective.calls.pooled_layers
         moving = [v for layer in pooled for v in moving_statistics(layer)]
         metrics = model.metrics_variables
-        of_metrics, written = set(map(id, metrics)), [*objective.found.written, *moving]
+        of_metrics, written = (
+            set(map(id, metrics)),
+            [*objective.dry_run.written, *moving],
+        )
         self._layer_state = [v for v in written if id(v) not in of_metrics]
         # Saving the state costs a call per window, so it is done only where needed.
         state = self._layer_state + ([] if self._is_preview else metrics)
@@ -48,11 +50,6 @@ class Runner:
     def _build_update(self) -> list[Any]:
         """Returns the variables that an update replaces."""
         model, trained = self._step.model, self._trained
-        if not trained:
-            warnings.warn(
-                "The model does not have any trainable weights.", stacklevel=2
-            )
-            return []
         with backend.compiling.outside_trace(), self._step.replicas.scope():
             if not model.optimizer.built:
                 model.optimizer.build(trained)
@@ -79,7 +76,7 @@ class Runner:
             self._snapshot.restore(before)
         if results is None or was_skipped:
             results = self._step.model.get_metrics_result()
-        names = self._engine.objective.found.metric_logs
+        names = self._engine.objective.dry_run.metric_logs
         if not names and not result.logs:
             return dict(results)
         of_metrics = {key: results[x] for key, x in names.items() if x in results}

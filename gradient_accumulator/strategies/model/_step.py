@@ -16,7 +16,7 @@ from gradient_accumulator.strategies.model._settings import Settings
 
 
 class ModelStep(Step):
-    """Calls the model as `fit` does. A `loss_scale` replaces the optimizer's."""
+    """Calls the model as `fit` does. A `loss_scale` leaves the optimizer out."""
 
     def __init__(
         self,
@@ -35,6 +35,7 @@ class ModelStep(Step):
         self.has_own_step = training and compiled.overrides(model, "train_step")
         self.has_own_loss = compiled.overrides(model, "compute_loss")
         self.has_own_metrics = compiled.overrides(model, "compute_metrics")
+        self.freezes_losses = backend.trainer.is_stateless
         self._loss_scale = loss_scale
         self._call_options = _training_argument(model.call, training)
         self._loss_options = _training_argument(model.compute_loss, training)
@@ -88,6 +89,7 @@ class ModelStep(Step):
         if self._loss_scale is not None:
             own = self.model.optimizer
             hooks.append(optimizers.instead_of(own, "scale_loss", self.scale_loss))
+            hooks.append(optimizers.instead_of(own, "build", lambda *_: None))
         run = backend.trainer.own_step
         logs = call_with(hooks, run, self.model, batch, lambda *x: applied.append(x))
         if len(applied) != 1:

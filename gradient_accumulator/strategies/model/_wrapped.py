@@ -99,6 +99,20 @@ class AccumulatingModel(backend.trainer.loop):  # type: ignore[name-defined]
         accumulation = accumulation_of(self)
         return accumulation.saved if accumulation.has_state else None
 
+    # Keras calls these two before it reads `accumulation_state`, which must then exist.
+    def save_own_variables(self, store: Any) -> None:
+        accumulation_of(self).build_state()
+        super().save_own_variables(store)
+
+    def load_own_variables(self, store: Any) -> None:
+        accumulation_of(self).build_state()
+        super().load_own_variables(store)
+
+    def _checkpointed(self) -> Any:
+        """Builds the state, and returns it for TensorFlow to save or restore."""
+        accumulation_of(self).build_state()
+        return self.accumulation_state and self.accumulation_state.trackable
+
     def get_config(self) -> dict[str, Any]:
         if not is_saving_h5():
             return self._config_with_settings()

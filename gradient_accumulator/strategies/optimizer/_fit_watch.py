@@ -4,7 +4,6 @@ Keras tells an optimizer nothing of its model, so this finds the running
 `train_step` on the call stack. In a loop of the user's own it does nothing.
 """
 
-import functools
 import weakref
 from typing import Any
 
@@ -13,7 +12,14 @@ import keras
 from gradient_accumulator._backends import backend
 from gradient_accumulator._checks import Warner
 from gradient_accumulator._engine import causes
-from gradient_accumulator._keras import compiled, frames, graph, losses, optimizers
+from gradient_accumulator._keras import (
+    compiled,
+    frames,
+    graph,
+    loop,
+    losses,
+    optimizers,
+)
 from gradient_accumulator.normalization._layers import (
     AccumulatingBatchNormalization,
     FrozenBatchNormalization,
@@ -60,27 +66,18 @@ class FitWatch:
             self._check_batch(step.get("x"))
 
     def _follow(self, model: keras.Model) -> None:
-        """Wraps the train function, to see when one `fit` follows an unfinished one."""
-        function = model.train_function
-        if function is None or function is self._wrapped:
+        """Sees to it that a `fit` doesn't go on with an unfinished one's window."""
+        if model.train_function is None or model.train_function is self._wrapped:
             return
         self._open_fit = getattr(model, "history", None)
-        last = self._open_fit
-
-        @functools.wraps(function)
-        def step(*args: Any) -> Any:
-            nonlocal last
-            # Each `fit` has its own history.
-            history = getattr(model, "history", None)
-            if history is not last:
-                if self._open_fit is not None:
-                    self._optimizer.reset()
-                self._open_fit = last = history
-            return function(*args)
-
         # On jax, `fit` closes the window even when it is aborted.
-        if backend.trainer.optimizer_reaches_layers:
-            model.train_function = self._wrapped = step
+        if not backend.trainer.is_stateless:
+            self._wrapped = loop.on_new_fit(model, self._start_fit)
+
+    def _start_fit(self, history: Any) -> None:
+        if self._open_fit is not None:
+            self._optimizer.reset()
+        self._open_fit = history
 
     def _check_batch(self, x: Any) -> None:
         size = next(leaf for leaf in keras.tree.flatten(x) if leaf is not None).shape[0]
@@ -112,7 +109,7 @@ class FitWatch:
                 f"The `steps` of {causes.names(strays)} differs from the optimizer's. "
                 f"Give the layers steps={self._optimizer.steps}."
             )
-        guarded = ours if backend.trainer.optimizer_reaches_layers else []
+        guarded = [] if backend.trainer.is_stateless else ours
         exposed = [x for x in layers if x not in guarded]
         if exposed and self._optimizer.skip_nonfinite:
             self._warn(

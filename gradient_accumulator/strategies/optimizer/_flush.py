@@ -4,7 +4,7 @@ from typing import Any
 
 import keras
 
-from gradient_accumulator._keras import compiled, graph, loop, optimizers
+from gradient_accumulator._keras import graph, loop, optimizers
 from gradient_accumulator.normalization import AccumulatingBatchNormalization
 from gradient_accumulator.strategies.optimizer._optimizer import AccumulatingOptimizer
 
@@ -18,16 +18,11 @@ class FlushWindow(keras.callbacks.Callback):
     """
 
     def on_epoch_begin(self, epoch: int, logs: Any = None) -> None:
-        loop.move_to_front(self)
-        # An `evaluate` of the user's may use the weights before any callback runs.
-        if compiled.overrides(self.model, "evaluate"):
-            loop.after_last_batch(self.model, self._flush)
-
-    def on_test_begin(self, logs: Any = None) -> None:
-        self._flush()
+        loop.after_last_batch(self.model, self._flush)
 
     def on_epoch_end(self, epoch: int, logs: Any = None) -> None:
         loop.check_last_batch_was_seen(self.model)
+        # After `fit`'s epoch nothing is left, but a loop of the user's may call this.
         self._flush()
 
     def _flush(self) -> None:

@@ -138,7 +138,7 @@ class AccumulatingOptimizer(OptimizerWrapper):
         self._watch.step()
         weight = rest["weight"]
         may_be_zero = not isinstance(weight, float) or not weight
-        # By Keras's convention, each replica has divided its loss by their number.
+        # Keras divides each replica's loss by their number, so together they count 1.
         pairs, counts = zip(positions, grads, strict=True), 1 / self._replicas.total
         present = sorted(self._sums.add(pairs, weight, may_be_zero, counts))
         self._ever_given.update(present)
