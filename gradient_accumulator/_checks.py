@@ -11,8 +11,6 @@ from typing import Any
 # This is far below 2**24, where a float32 sum stops noticing one more addend.
 MAX_STEPS = 2**20
 
-PACKAGE = "gradient_accumulator"
-
 
 class InexactWarning(UserWarning):
     """Training will differ from the large batch's.

@@ -1,12 +1,13 @@
 """One registry, for strategies, clippers and normalizations alike."""
 
 import inspect
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from importlib import metadata
 from typing import Any, TypeVar
 
-from gradient_accumulator._checks import PACKAGE, check_flag, describe_choices
+from gradient_accumulator._checks import check_flag, describe_choices
 
+PACKAGE = "gradient_accumulator"
 Plugin = Callable[..., Any]
 P = TypeVar("P", bound=Plugin)
 
@@ -22,11 +23,7 @@ class Registry:
     """
 
     def __init__(
-        self,
-        kind: str,
-        group: str,
-        arguments: tuple[str, ...],
-        base: type | None = None,
+        self, kind: str, group: str, arguments: Sequence[str], base: type | None = None
     ) -> None:
         self._kind = kind
         self._group = f"{PACKAGE}.{group}"

@@ -89,8 +89,7 @@ class Replicas:
     """The devices that share a window: a model's, or those of the open scope."""
 
     # How many there are on all workers, and on this one.
-    total = 1
-    local = 1
+    total = local = 1
     workers = 1
     # How many devices a single replica spreads its micro-batch over.
     width = 1
@@ -173,8 +172,7 @@ class Compiling(Protocol):
         self, holds: Tensor, then: Branch, otherwise: Branch = lambda: None
     ) -> None:
         """Runs one branch, which may update variables. All replicas must agree."""
-        known = self.concrete(holds)
-        if known is None:
+        if (known := self.concrete(holds)) is None:
             self._traced_cond(holds, then, otherwise)
         else:
             (then if known else otherwise)()

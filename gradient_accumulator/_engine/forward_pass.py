@@ -16,10 +16,7 @@ from gradient_accumulator import _kernel
 from gradient_accumulator._engine.plan import Totals
 from gradient_accumulator._keras import Hook, batch_norm, losses
 from gradient_accumulator._kernel import Moments, Tensor
-from gradient_accumulator.normalization._layers import (
-    AccumulatingBatchNormalization,
-    normalize_by_own_moments,
-)
+from gradient_accumulator.normalization import AccumulatingBatchNormalization, _layers
 
 _IRREGULAR = (
     "The loss's terms changed from one micro-batch to the next, so they can't be "
@@ -125,7 +122,7 @@ class ForwardPass:
         index = len(self.moments)
         self.pooled_layers.append(layer)
         if self._totals is None or self._totals.moments is None:
-            outputs, moments = normalize_by_own_moments(layer, inputs, mask)
+            outputs, moments = _layers.normalize_by_own_moments(layer, inputs, mask)
             self.moments.append(moments)
             return outputs
         self.moments.append(_kernel.moments(inputs, layer.axis, mask))

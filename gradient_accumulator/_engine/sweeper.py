@@ -14,7 +14,7 @@ import numpy as np
 from keras import ops
 
 from gradient_accumulator._backends import backend
-from gradient_accumulator._backends.protocols import Compiled, Grads
+from gradient_accumulator._backends.protocols import Compiled
 from gradient_accumulator._engine.objectives import Objective
 from gradient_accumulator._engine.plan import Contribution, MicroBatch, Plan, Totals
 from gradient_accumulator._engine.step import Step
@@ -150,10 +150,7 @@ class Sweeper:
         return Contribution.of(own, given, self._count)
 
     def finish(
-        self,
-        result: WindowResult,
-        use: Callable[[Grads, Tensor, Tensor], Any],
-        writes: Sequence[Variable] = (),
+        self, result: WindowResult, use: Callable[..., Any], writes: Any = ()
     ) -> Any:
         """Returns `use(gradients, loss, samples)`, given the window's means.
 

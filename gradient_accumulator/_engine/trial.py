@@ -40,8 +40,8 @@ class Trial:
             self._is_summed = self._run(window)
         if not any(self._is_summed or ()):
             return plan
-        is_summed = np.array(self._is_summed, self._objective.dtype)
-        return plan.with_totals(is_summed=is_summed)
+        dtype = self._objective.dtype
+        return plan.with_totals(is_summed=np.array(self._is_summed, dtype))
 
     def _run(self, window: Window) -> list[bool] | None:
         """Returns None if this window has nothing to try."""

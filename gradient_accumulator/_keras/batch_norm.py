@@ -1,5 +1,6 @@
 """Takes Keras's batch norm apart: normalizing, and moving the statistics."""
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -15,6 +16,7 @@ from gradient_accumulator._kernel import Tensor, Variable
 
 # Whether Keras is only inferring shapes.
 is_symbolic = imported("backend.common.symbolic_scope:in_symbolic_scope")
+is_hooked = functools.partial(patching.is_hooked, BatchNorm, "call")
 
 
 def on_training_call(handler: Callable[[BatchNorm, Tensor, Any], Tensor]) -> Hook:
@@ -28,10 +30,6 @@ def on_training_call(handler: Callable[[BatchNorm, Tensor, Any], Tensor]) -> Hoo
         return original(layer, inputs, training, mask)
 
     return Hook(BatchNorm, "call", call)
-
-
-def is_hooked() -> bool:
-    return patching.is_hooked(BatchNorm, "call")
 
 
 def stock_call(layer: BatchNorm, inputs: Tensor, mask: Any, training: bool) -> Tensor:

@@ -53,7 +53,7 @@ class WindowedLoop(_Model):  # type: ignore[misc, valid-type]
         steps = None if iterator is None else self._window_length(iterator)
         if steps is not None:
             set_private(iterator, "steps_per_execution", 1)
-            iterator.__class__ = _in_windows(iterator.__class__)
+            iterator.__class__ = type("Windows", (_InWindows, type(iterator)), {})
             iterator.steps, iterator.size = steps, steps * self.steps_per_execution
         return steps is not None
 
@@ -155,11 +155,6 @@ class _InWindows:
                     batches = Batches()
         if batches:
             yield last - len(batches) + 1, last, iter([batches])
-
-
-@functools.cache
-def _in_windows(cls: type) -> type:
-    return type(cls.__name__, (_InWindows, cls), {})
 
 
 def tell(message: str) -> None:

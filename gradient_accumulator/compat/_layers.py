@@ -4,12 +4,8 @@ from typing import Any
 
 import keras
 
-from gradient_accumulator._checks import (
-    PACKAGE,
-    check_choice,
-    check_steps,
-    refuse_keras_2,
-)
+from gradient_accumulator._checks import check_choice, check_steps, refuse_keras_2
+from gradient_accumulator._registry import PACKAGE
 from gradient_accumulator.normalization import AccumulatingBatchNormalization
 from gradient_accumulator.normalization._built_in import recast
 from gradient_accumulator.strategies import get_accumulator

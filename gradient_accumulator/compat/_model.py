@@ -6,8 +6,9 @@ from typing import Any
 
 import keras
 
-from gradient_accumulator._checks import PACKAGE, check_flag, check_steps
+from gradient_accumulator._checks import check_flag, check_steps
 from gradient_accumulator._keras.graph import Functional, describes_graph
+from gradient_accumulator._registry import PACKAGE
 from gradient_accumulator.clippers import get_clipper
 from gradient_accumulator.strategies.model import _wrapped
 from gradient_accumulator.strategies.model._settings import Settings

@@ -5,8 +5,9 @@ from typing import Any
 
 import keras
 
-from gradient_accumulator._checks import PACKAGE, check_choice, check_steps
+from gradient_accumulator._checks import check_choice, check_steps
 from gradient_accumulator._kernel import Tensor
+from gradient_accumulator._registry import PACKAGE
 from gradient_accumulator.strategies import AccumulatingOptimizer
 
 

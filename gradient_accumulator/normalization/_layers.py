@@ -10,9 +10,10 @@ from keras.layers import BatchNormalization as BatchNorm
 
 from gradient_accumulator import _kernel
 from gradient_accumulator._backends import backend
-from gradient_accumulator._checks import PACKAGE, check_steps
+from gradient_accumulator._checks import check_steps
 from gradient_accumulator._keras import batch_norm
 from gradient_accumulator._kernel import Tensor, Variable
+from gradient_accumulator._registry import PACKAGE
 from gradient_accumulator.normalization._window import LayerWindow
 
 _built: "weakref.WeakSet[AccumulatingBatchNormalization]" = weakref.WeakSet()

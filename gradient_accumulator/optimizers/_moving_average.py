@@ -7,15 +7,11 @@ import keras
 from keras import ops
 
 from gradient_accumulator._backends import backend
-from gradient_accumulator._checks import (
-    PACKAGE,
-    check_flag,
-    check_integer,
-    check_number,
-)
+from gradient_accumulator._checks import check_flag, check_integer, check_number
 from gradient_accumulator._keras import optimizers, read, state_variable
 from gradient_accumulator._keras.saving import Arrays, export, restore
 from gradient_accumulator._kernel import Tensor, Variable, sum_dtype
+from gradient_accumulator._registry import PACKAGE
 from gradient_accumulator.optimizers._wrapper import OptimizerWrapper, get_optimizer
 
 

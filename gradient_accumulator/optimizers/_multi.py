@@ -7,10 +7,10 @@ from typing import Any, Self
 import keras
 
 from gradient_accumulator._backends import backend
-from gradient_accumulator._checks import PACKAGE
 from gradient_accumulator._keras import frames, optimizers
 from gradient_accumulator._keras.saving import portable
 from gradient_accumulator._kernel import Tensor, Variable
+from gradient_accumulator._registry import PACKAGE
 from gradient_accumulator.optimizers._wrapper import OptimizerWrapper, get_optimizer
 
 

@@ -71,7 +71,9 @@ class OptimizerWrapper(optimizers.ScaledInside):
         self.inner_optimizer = inner_optimizer
         self._replicas = backend.replicas()
         self._unclaimed_state: Arrays | None = None
-        self.wrapper_state = SavedState(self._export_state, self._restore_state)
+        self.wrapper_state = SavedState(
+            lambda: self._export() if self.built else {}, self._restore_state
+        )
         backend.trainer.checkpoint(self.wrapper_state, self, "state")
 
     def _apply(
@@ -206,9 +208,6 @@ class OptimizerWrapper(optimizers.ScaledInside):
 
     def load_own_variables(self, store: Any) -> None:
         pass
-
-    def _export_state(self) -> Arrays:
-        return self._export() if self.built else {}
 
     def _restore_state(self, arrays: Arrays) -> None:
         # A `tf.train.Checkpoint` may be restored before there are variables.

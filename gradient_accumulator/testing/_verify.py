@@ -78,18 +78,15 @@ class _Measurement(NamedTuple):
 
     def distance(self, goal: "_Measurement") -> float:
         """The larger relative error: of the gradient, or of the state's change."""
-        gap: Any = np.linalg.norm(self.gradient - goal.gradient)
-        errors = [_relative(gap, goal.gradient)]
+        pairs = [(np.linalg.norm(self.gradient - goal.gradient), goal.gradient)]
         if self.after is not None:
             # Storing a large value rounds a small change to it, by a few last digits.
             lost = 4 * np.finfo("float32").eps * np.linalg.norm(goal.after)
-            gap = max(0, np.linalg.norm(self.after - goal.after) - lost)
-            errors.append(_relative(gap, goal.after - goal.before))
+            gap = np.maximum(0, np.linalg.norm(self.after - goal.after) - lost)
+            pairs.append((gap, goal.after - goal.before))
+        # The tiny addend keeps a goal of zero from dividing by zero.
+        errors = [gap / (np.linalg.norm(size) + 1e-30) for gap, size in pairs]
         return float(np.max(errors))
-
-
-def _relative(gap: Any, goal: Array) -> Any:
-    return gap and gap / max(np.linalg.norm(goal), 1e-30)
 
 
 class _Meter:

@@ -20,9 +20,8 @@ class Settings:
     ) -> None:
         hint = "To run each batch in slices, pass `micro_batch_size`."
         self.steps = check_steps(steps, hint=hint)
-        self.finds_size = (
-            isinstance(micro_batch_size, str) and micro_batch_size == "auto"
-        )
+        is_word = isinstance(micro_batch_size, str)
+        self.finds_size = is_word and micro_batch_size == "auto"
         self.size: int | None = None
         if micro_batch_size is not None and not self.finds_size:
             hint = 'To have it found for you, pass "auto".'

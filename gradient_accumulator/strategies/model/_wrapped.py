@@ -13,9 +13,9 @@ from typing import Any
 import keras
 
 from gradient_accumulator._backends import backend
-from gradient_accumulator._checks import PACKAGE
 from gradient_accumulator._keras.compiled import overrides
 from gradient_accumulator._keras.saving import SavedState, is_saving_h5, portable
+from gradient_accumulator._registry import PACKAGE
 from gradient_accumulator.normalization import convert
 from gradient_accumulator.strategies._contract import refuse_accumulating
 from gradient_accumulator.strategies.model._accumulation import Accumulation

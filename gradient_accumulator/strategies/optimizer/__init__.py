@@ -18,10 +18,6 @@ def optimizer_strategy(
     reduction: str = "mean",
     skip_nonfinite: bool = False,
 ) -> AccumulatingOptimizer:
-    return AccumulatingOptimizer(
-        get_optimizer("target", "rmsprop" if target is None else target),
-        steps=steps,
-        clipper=clipper,
-        reduction=reduction,
-        skip_nonfinite=skip_nonfinite,
-    )
+    inner = get_optimizer("target", "rmsprop" if target is None else target)
+    options: Any = {"reduction": reduction, "skip_nonfinite": skip_nonfinite}
+    return AccumulatingOptimizer(inner, steps=steps, clipper=clipper, **options)

@@ -20,11 +20,7 @@ from gradient_accumulator._keras import (
     losses,
     optimizers,
 )
-from gradient_accumulator.normalization._layers import (
-    AccumulatingBatchNormalization,
-    FrozenBatchNormalization,
-    layers_holding,
-)
+from gradient_accumulator.normalization import AccumulatingBatchNormalization, _layers
 
 
 class FitWatch:
@@ -42,7 +38,7 @@ class FitWatch:
         """The accumulating layers whose windows follow the optimizer's."""
         model = self._model()
         if model is None:
-            return layers_holding(optimizers.built_variables(self._optimizer))
+            return _layers.layers_holding(optimizers.built_variables(self._optimizer))
         inside = graph.all_layers(model)
         kind = AccumulatingBatchNormalization
         return [x for x in inside if isinstance(x, kind) and x.trainable]
@@ -91,7 +87,7 @@ class FitWatch:
             layer
             for layer in graph.all_layers(model)
             if isinstance(layer, keras.layers.BatchNormalization) and layer.trainable
-            if not isinstance(layer, FrozenBatchNormalization)
+            if not isinstance(layer, _layers.FrozenBatchNormalization)
         ]
         self._check_batch_norm(trained)
         if self._optimizer.steps == 1:

@@ -10,17 +10,13 @@ import numpy as np
 from keras import ops
 
 from gradient_accumulator._backends import backend
-from gradient_accumulator._checks import (
-    PACKAGE,
-    check_choice,
-    check_number,
-    check_steps,
-)
+from gradient_accumulator._checks import check_choice, check_number, check_steps
 from gradient_accumulator._engine.sums import Sums
 from gradient_accumulator._engine.update import Updater
 from gradient_accumulator._keras import optimizers, state_variable
 from gradient_accumulator._keras.saving import Arrays, export, restore
 from gradient_accumulator._kernel import Tensor, Variable
+from gradient_accumulator._registry import PACKAGE
 from gradient_accumulator.clippers import Clipper, ClipperLike
 from gradient_accumulator.clippers._contract import serves_others
 from gradient_accumulator.optimizers import OptimizerWrapper, get_optimizer
