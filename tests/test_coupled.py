@@ -262,3 +262,24 @@ class ReadsLosses(keras.Model):
 
 def test_compute_loss_finds_added_losses_where_the_large_batch_does():
     compare(build=ReadsLosses, data=regression(22), loss=None, coupled_loss=True)
+
+
+class WithExtras(keras.Model):
+    """Also outputs an integer, and calls a layer that is no part of the model."""
+
+    def __init__(self):
+        super().__init__()
+        self.net, outsider = segmenter(), Penalty(ops.sum)
+        self.outside = lambda x: outsider(x)
+        self(normal(1, 5))
+
+    def call(self, x):
+        return self.outside(self.net(x)), ops.convert_to_tensor(2)
+
+    def compute_loss(self, x=None, y=None, y_pred=None, sample_weight=None):
+        factor = ops.cast(y_pred[1], "float32")
+        return factor * losses.dice(y, y_pred[0]) + sum(self.losses)
+
+
+def test_an_integer_output_and_a_loss_that_the_model_does_not_hold():
+    compare(build=WithExtras, data=labelled(), loss=None, coupled_loss=True)

@@ -135,3 +135,14 @@ def test_seeds_advance_once_for_each_micro_batch(loss):
         fit(model, regression(24), 4)
     seeds = [flat(model.layers[2].variables).tolist() for model in (swept, plain)]
     assert seeds[0] == seeds[1] == [1, 6]
+
+
+def test_the_number_of_sweeps_is_logged_where_keras_logs(caplog, capsys):
+    keras.config.disable_interactive_logging()
+    try:
+        with caplog.at_level("INFO", "absl"):
+            fit(accumulating("model", normed, steps=2, **EXACT_BATCH), regression(8), 4)
+    finally:
+        keras.config.enable_interactive_logging()
+    assert "3 sweeps" in caplog.text
+    assert not capsys.readouterr().out

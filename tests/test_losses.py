@@ -301,3 +301,40 @@ def test_a_frozen_batch_norm_and_a_per_sample_dice_are_exact():
         loss=losses.Dice(axis=1),
         coupled_loss=False,
     )
+
+
+def test_the_trial_waits_for_two_samples_that_it_can_join():
+    def build():
+        return keras.Sequential([keras.Input((None, 5)), layers.Dense(2)])
+
+    model = accumulating("model", build, loss=spread, steps=2)
+    unlike = ((normal(1, length, 5), normal(1, length, 2)) for length in (3, 5))
+    fit(model, unlike, steps_per_epoch=2)  # A warning would be an error.
+    with pytest.warns(ga.InexactWarning, match="'spread'"):
+        fit(model, (normal(2, 3, 5), normal(2, 3, 2, seed=1)), 1)
+
+
+class Unreduced(OwnLoss):
+    def compute_loss(self, x=None, y=None, y_pred=None, sample_weight=None):
+        return 0.1 * ops.mean(losses.sparse_categorical_crossentropy(y, y_pred), 1)
+
+
+@only_on("tensorflow", because="its `fit` refuses an unreduced loss")
+def test_a_models_own_loss_that_is_not_reduced():
+    compare(build=Unreduced, data=tokens(22), loss=None)
+
+
+class Growing(OwnLoss):
+    is_grown = False
+
+    def compute_loss(self, x=None, y=None, y_pred=None, sample_weight=None):
+        masked = losses.SparseCategoricalCrossentropy(ignore_class=0)
+        return ops.mean(ops.square(y_pred)) + (self.is_grown and masked(y, y_pred))
+
+
+def test_a_masked_term_that_appears_after_the_first_window_is_refused():
+    model = accumulating("model", Growing, sgd, None, {"run_eagerly": True}, steps=2)
+    fit(model, tokens(8), 4)
+    model.is_grown = True
+    with pytest.raises(ValueError, match="terms changed"):
+        fit(model, tokens(8), 4)

@@ -242,3 +242,13 @@ def test_conversion_keeps_a_compile_and_refreshes_a_stale_optimizer():
     assert (int(source.optimizer.iterations), int(model.optimizer.iterations)) == (4, 2)
     with pytest.raises(TypeError, match="must return a Keras layer"):
         ga.get_accumulator("layer", source, normalization=lambda layer, steps: None)
+
+
+def test_a_direct_call_counts_as_a_forward_pass():
+    ours = ga.AccumulatingBatchNormalization(steps=2)
+    goal, x = layers.BatchNormalization(), ops.convert_to_tensor(normal(8, 3))
+    goal(x, training=True)
+    ours.build(x.shape)
+    for part in (x[:3], x[3:]):
+        ours.call(part, training=True)
+    np.testing.assert_allclose(flat(ours), flat(goal), 1e-5)

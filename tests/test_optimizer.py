@@ -389,3 +389,23 @@ def test_fit_warns_once_of_what_gradients_alone_cannot_fix(build, data, loss, ca
     with pytest.warns(ga.InexactWarning, match=cause) as caught:
         fit(model, data, 4, epochs=2)
     assert sum(w.category is ga.InexactWarning for w in caught) == 1
+
+
+def test_flush_window_in_a_loop_that_drives_callbacks_itself():
+    goal, model, flush = large(), accumulating("optimizer", steps=3), ga.FlushWindow()
+    start = flat(goal)
+    flush.set_model(model)
+    flush.on_epoch_begin(0)
+    for batch in batches(regression(8), 4):
+        model.train_on_batch(*batch)
+    flush.on_epoch_end(0)
+    goal.train_on_batch(*regression(8))
+    assert_exact(model, goal, start)
+
+
+@TAPE
+def test_a_keras_variable_and_the_tensorflow_one_inside_are_the_same():
+    optimizer, variable = descent(2)
+    optimizer.apply([tensor([1, 1])], [variable])
+    optimizer.apply([tensor([3, 3])], [variable.value])
+    assert flat([variable]).tolist() == [-2, -2]

@@ -18,14 +18,14 @@ jobs:
     strategy:
       fail-fast: false
       matrix:
-        check: [tests, lint, examples, manual, backends, oldest_keras, release]
+        check: [tests, thorough, lint, examples, manual, backends, oldest_keras, release]
     steps:
       - uses: actions/checkout@v4
       - uses: actions/setup-python@v5
         with:
           python-version: "3.11"
       - name: Allow the network namespace that the two-worker test runs in
-        if: matrix.check == 'tests'
+        if: matrix.check == 'thorough'
         run: sudo sysctl -w kernel.apparmor_restrict_unprivileged_userns=0
       - name: Install actionlint
         if: matrix.check == 'lint'
