@@ -4,18 +4,22 @@ import re
 import weakref
 
 import keras
+import numpy as np
 import pytest
 
 import gradient_accumulator as ga
+from gradient_accumulator._backends import backend
 from gradient_accumulator._keras.variables import raw_values
 from tests.oracle import (
     BACKEND,
     ROOT,
     STRATEGIES,
     accumulating,
+    assert_exact,
     compare,
     fit,
     flat,
+    large,
     mlp,
     only_on,
     regression,
@@ -23,6 +27,8 @@ from tests.oracle import (
     tokens,
 )
 from tests.test_losses import SPARSE
+from tests.test_model import OwnStep
+from tests.test_optimizer import descent
 
 TORCH = only_on("torch", because="it tests what only torch has")
 JAX = only_on("jax", because="it tests what only jax has")
@@ -122,6 +128,53 @@ def test_the_update_reuses_the_weights_buffers():
     model.train_on_batch(x, y)
     assert before.is_deleted()
     assert not model.weights[0].value.is_deleted()
+
+
+def test_train_on_batch_cuts_the_arrays_that_it_is_given():
+    goal, model = large(), accumulating("model", micro_batch_size=3)
+    start = flat(goal)
+    for one in (goal, model):
+        one.train_on_batch(*regression(8))
+    assert_exact(model, goal, start)
+    parts = backend.buffers.split(backend.buffers.to_tensors(np.arange(3.0)), [1, 2])
+    assert [flat([part]).tolist() for part in parts] == [[0], [1, 2]]
+
+
+@JAX
+def test_a_write_to_a_variable_outside_the_model_is_refused():
+    outside = keras.Variable(0.0, name="outside", trainable=False)
+
+    def count(x):
+        outside.assign(outside + 1)
+        return x
+
+    model = accumulating("model", lambda: mlp(keras.layers.Lambda(count, (4,))))
+    with pytest.raises(ValueError, match="'outside', which is no part of the model"):
+        fit(model, regression(4), 4)
+
+
+@JAX
+def test_the_optimizer_strategy_under_an_own_step_that_names_things_otherwise():
+    compare("optimizer", OwnStep, regression(24))
+
+
+def test_a_gradient_may_be_a_variable_and_a_weight_an_array():
+    optimizer, variable = descent(2)
+    for value, weight in [(1.0, 3.0), (5.0, 1.0)]:
+        gradient = keras.Variable([value, value])
+        optimizer.apply([gradient], [variable], weight=np.array(weight))
+    assert flat([variable]).tolist() == [-2, -2]
+
+
+@TORCH
+@pytest.mark.parametrize("coupled_loss", [False, True])
+def test_a_loss_without_a_gradient_gets_the_error_that_keras_gives(coupled_loss):
+    def constant(y, y_pred):
+        return keras.ops.stop_gradient(keras.losses.huber(y, y_pred))
+
+    model = accumulating("model", loss=constant, steps=2, coupled_loss=coupled_loss)
+    with pytest.raises(ValueError, match="No gradients provided"):
+        fit(model, regression(8), 4)
 
 
 @pytest.fixture
