@@ -10,6 +10,7 @@ import numpy as np
 from keras import ops
 
 from gradient_accumulator import _kernel
+from gradient_accumulator._backends.slices import Slices
 from gradient_accumulator._keras import Hook, call_with, frames, losses, optimizers
 from gradient_accumulator._keras.loop import WindowedLoop
 from gradient_accumulator._keras.saving import SavedState
@@ -28,6 +29,8 @@ Add = Callable[[Iterable[tuple[int, Tensor | None]], Tensor], None]
 Compiled = Callable[..., list[Any]]
 Addends = list[tuple[Variable, Tensor]]
 Collect = Callable[[Grads, list[Variable]], None]
+# Saves some state, and returns the function that puts it back.
+Save = Callable[[], Callable[[], None]]
 
 
 class Gradients(Protocol):
@@ -243,6 +246,16 @@ class Trainer:
     is_stateless = False
     # Whether Keras builds a model ahead of its first step, and not by tracing that.
     builds_ahead = True
+    # The method of a data adapter that gives the batches in the framework's form.
+    reader = "get_numpy_iterator"
+
+    def run_step(self, model: keras.Model, training: bool, batch: Any) -> Any:
+        """Runs the model's train or test step on its variables, for the logs."""
+        return (model.train_step if training else model.test_step)(batch)
+
+    def on_other_optimizer(self, handler: Callable[[Any, Save], None]) -> Context:
+        """Calls `handler` before one of the framework's own optimizers makes a step."""
+        return contextlib.nullcontext()
 
     def own_step(self, model: keras.Model, batch: Any, collect: Collect) -> Any:
         """Runs `model.train_step`, giving `collect` what it would have applied."""
@@ -251,7 +264,7 @@ class Trainer:
             collect(list(grads), list(trainable_variables or model.trainable_variables))
 
         hook = optimizers.instead_of(model.optimizer, "apply", apply)
-        return call_with([hook], model.train_step, batch)
+        return call_with([hook], self.run_step, model, True, batch)
 
     def is_masked(self, step: frames.Call) -> bool:
         """Whether a running `train_step` predicts with a mask."""
@@ -270,4 +283,5 @@ class Backend(NamedTuple):
     compiling: Compiling
     buffers: Buffers
     replicas: type[Replicas]
+    slices: Slices
     trainer: Trainer

@@ -1,5 +1,6 @@
 """What makes a run inexact, each with its remedy."""
 
+import re
 from collections.abc import Iterable
 from typing import Any
 
@@ -8,6 +9,14 @@ import keras
 from gradient_accumulator._keras.losses import function_of, option_of
 
 COUPLED_REMEDY = "Use the model strategy with `coupled_loss=True`."
+SLICING_REMEDY = (
+    "Use the model strategy with `coupled_loss=True`, on one device and with batches "
+    "of one shape."
+)
+UNEQUAL_ROWS = (
+    "A sliced layer got tensors whose first axes differ in size, though the trace knows "
+    "neither size. Give the one that isn't the batch a fixed size."
+)
 
 
 def names(layers: Iterable[Any]) -> str:
@@ -33,36 +42,56 @@ def coupled_loss(loss: keras.Loss) -> str:
 
 def coupled_method(model: keras.Model, is_train_step: bool) -> str:
     method = "train_step" if is_train_step else "compute_loss"
-    move = "Move the loss to `compute_loss` and drop `train_step`. " * is_train_step
     return (
         f"The loss in `{type(model).__name__}.{method}` is no mean over samples: it "
         "sums or couples them, so micro-batches don't add up to it. "
-        f"{move}{COUPLED_REMEDY}"
+        + (SLICING_REMEDY if is_train_step else COUPLED_REMEDY)
     )
 
 
 def coupled_add_loss(layer: keras.Layer) -> str:
     return (
         f"The `add_loss` of the layer {layer.name!r} is neither a mean nor a sum over "
-        "samples. Return what it needs as an output of the model, and compute it in "
-        f"the loss. {COUPLED_REMEDY}"
+        f"samples. {SLICING_REMEDY}"
     )
 
 
 def mixing_layer(layer: keras.Layer) -> str:
     return (
-        f"The layer {layer.name!r}, or an operation that feeds it, makes a sample's "
-        "output depend on the rest of its batch. If it normalizes, use Keras's batch "
-        'norm with `normalization="exact_batch"`. If it compares samples, move it into '
-        "the loss and pass `coupled_loss=True`."
+        f"The layer {layer.name!r}, or an operation in it or before it, makes a "
+        f"sample's output depend on the rest of its batch. {SLICING_REMEDY}"
     )
 
 
 def changing_state(variables: Iterable[Any]) -> str:
     paths = ", ".join(repr(variable.path) for variable in variables)
     return (
-        f"The forward pass changes {paths}, once per micro-batch where the large batch "
-        "would do so once. Freeze that state, or update it from a callback."
+        f"The step changes {paths}, once per micro-batch where the large batch would "
+        f"do so once. {SLICING_REMEDY}"
+    )
+
+
+def fixed_batch_size(model: keras.Model) -> str:
+    return (
+        f"`{type(model).__name__}` takes only one size of batch, so its own code can't "
+        "be checked to add up over micro-batches. Write it for the large batch, and "
+        "pass batches of that size with `micro_batch_size`."
+    )
+
+
+def unjoinable(model: keras.Model) -> str:
+    return (
+        f"`{type(model).__name__}` needs each window as one batch, but its batches "
+        "differ in shape and can't be joined. Pad them to one shape, or pass large "
+        "batches and `micro_batch_size` in place of `steps`."
+    )
+
+
+def own_step_on_batches(model: keras.Model) -> str:
+    return (
+        f"`{type(model).__name__}.train_step` runs on each batch, so all that it does "
+        "beside one update from a mean loss comes out differently. Use plain "
+        'optimizers, and `get_accumulator("model", model, steps=...)`.'
     )
 
 
@@ -111,5 +140,16 @@ def is_known_to_couple(loss: keras.Loss, rank: int | None = None) -> bool:
 
 def is_stock(loss: keras.Loss) -> bool:
     function = function_of(loss)
-    modules = [type(loss).__module__, getattr(function or loss, "__module__", "")]
-    return all(module.startswith("keras.") for module in modules)
+    return is_from_keras(loss) and (function is None or is_from_keras(function))
+
+
+def is_from_keras(value: Any) -> bool:
+    return str(getattr(value, "__module__", "")).startswith("keras.")
+
+
+def is_about_shapes(error: BaseException) -> bool:
+    """Whether code may have failed for the size of its batch. No class tells that."""
+    words = "shape|size|dimension|broadcast"
+    return not isinstance(error, MemoryError) and bool(
+        re.search(words, str(error), re.I)
+    )

@@ -53,7 +53,7 @@ class Outcome(NamedTuple):
 
 
 class Objective(ABC):
-    """A step, with what its dry run dry_run. `calls` are those of one micro-batch."""
+    """A step, with what its dry run found. `calls` are those of one micro-batch."""
 
     # Whether the loss is taken on the whole window at once.
     is_coupled = False
@@ -181,7 +181,7 @@ class LossObjective(Objective):
 
 @final
 class CoupledObjective(Objective):
-    """The outputs times their gradients, which `OutputGradients` has dry_run."""
+    """The outputs times their gradients, which `OutputGradients` has found."""
 
     is_coupled = True
 
@@ -221,13 +221,6 @@ class OwnStepObjective(Objective):
 
 def objective_of(step: Step, dry_run: DryRun) -> Objective:
     is_coupled, before_loss = step.coupled_loss is True, dry_run.calls_before_loss
-    if before_loss is None and (is_coupled or step.batch_norm_mode == "exact_batch"):
-        option = "coupled_loss=True" if is_coupled else 'normalization="exact_batch"'
-        raise ValueError(
-            f"`{option}` runs the forward pass and the loss apart, which "
-            f"`{type(step.model).__name__}.train_step` doesn't allow. Move the loss to "
-            "`compute_loss`, and drop `train_step`."
-        )
     if before_loss is None:
         return OwnStepObjective(step, dry_run, dry_run.calls)
     in_loss = dry_run.calls.terms[len(before_loss.terms) :]

@@ -64,7 +64,14 @@ class Trial:
             return None
         # These are loose, so that rounding never warns. `verify` looks closer.
         tolerance = 5e-2 if objective.has_half_precision else 1e-3
-        is_summed, found = compare_parts(objective, parts, tolerance)
+        try:
+            is_summed, found = compare_parts(objective, parts, tolerance)
+        except Exception as error:
+            if backend.buffers.is_out_of_memory(error) or not causes.is_about_shapes(
+                error
+            ):
+                raise
+            is_summed, found = [], [causes.fixed_batch_size(step.model)]
         for cause in found:
             self._warn(cause)
         return is_summed
@@ -76,6 +83,9 @@ def known_causes(objective: Objective) -> list[str]:
     found = [causes.coupled_loss(t.loss) for t in calls.terms if t.is_known_to_couple]
     if calls.norm_layers and objective.step.batch_norm_mode != "exact_batch":
         found.append(causes.batch_norm(calls.norm_layers))
+    # A hand-written average starts out equal to its model, so a trial sees no change.
+    if objective.step.has_own_step and objective.layer_state():
+        found.append(causes.changing_state(objective.layer_state()))
     return found
 
 
@@ -158,7 +168,8 @@ def compare_parts(
         found += map(causes.coupled_add_loss, adding)
     if not found and _differ(large.total, mean([x.total for x in small]), tolerance):
         found.append(causes.coupled_method(step.model, step.has_own_step))
-    if changing := faulty("state_changes", objective.layer_state(), sum):
+    changing = faulty("state_changes", objective.layer_state(), sum)
+    if changing and not step.has_own_step:
         found.append(causes.changing_state(changing))
     return is_summed, found
 

@@ -79,7 +79,7 @@ class Updater:
             if scaler:
                 report_overflow(scaler)
             if self.skip_nonfinite:
-                self._skipped[0].assign_add(1)
+                self.count_skipped()
                 on_skip()
 
         # A scaler checks for itself, but a clipper could hide an overflow from it.
@@ -91,6 +91,19 @@ class Updater:
             faulty = 1 - ops.cast(_kernel.all_finite(also_finite), "float32")
             finite = ops.logical_and(finite, backend.replicas.all_sum([faulty])[0] < 1)
         backend.compiling.cond(finite, update, skip)
+
+    def clipped(self, optimizer: Any, gradients: Grads, variables: Any) -> Grads:
+        """The gradients for an update that the user's step makes itself."""
+        clipped = self._clip(optimizer, gradients, variables)
+        if not (self.clipper and loss_scaler(optimizer)):
+            return clipped
+        # A scaler checks for itself, but a clipper could hide an overflow from it.
+        finite = _kernel.all_finite([g for g in gradients if g is not None])
+        pairs = zip(clipped, gradients, strict=True)
+        return [g if g is None else ops.where(finite, new, g) for new, g in pairs]
+
+    def count_skipped(self) -> None:
+        self._skipped[0].assign_add(1)
 
     def _clip(
         self, optimizer: Any, gradients: Grads, variables: Sequence[Variable]

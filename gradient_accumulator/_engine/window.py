@@ -105,10 +105,28 @@ def cut(batch: Any, sizes: Sequence[int]) -> list[Any]:
 
 def join(parts: Sequence[Any]) -> Any:
     """Undoes `cut`."""
+    if len(parts) == 1:
+        return parts[0]
     return optree.tree_map(
         lambda *leaves: ops.concatenate(leaves) if len(leaves[0].shape) else leaves[0],
         *parts,
     )
+
+
+def can_join(batches: Sequence[Any]) -> bool:
+    """Whether the batches are parts of one, with its samples on each first axis."""
+    first, *rest = batches
+    for batch in batches if rest else ():
+        leaves, structure = optree.tree_flatten(batch)
+        if structure != optree.tree_structure(first):
+            return False
+        if _sample_shapes(batch) != _sample_shapes(first):
+            return False
+        for leaf, like in zip(leaves, optree.tree_leaves(first), strict=True):
+            has_rows = len(leaf.shape)
+            if leaf.shape[0] != size_of(batch) if has_rows else leaf != like:
+                return False
+    return True
 
 
 def emptied(batch: Any) -> Any:

@@ -4,8 +4,9 @@ from typing import Any
 
 import keras
 
-from gradient_accumulator._keras.guards import private
-from gradient_accumulator._keras.patching import Hook, call_with
+from gradient_accumulator._keras.guards import imported, private
+from gradient_accumulator._keras.optimizers import no_build
+from gradient_accumulator._keras.patching import call_with
 
 
 def overrides(model: keras.Model, method: str) -> bool:
@@ -43,5 +44,16 @@ def output_loss_trackers(model: keras.Model) -> list[keras.Metric]:
 def build_for(model: keras.Model, batch: Any) -> None:
     """Builds what `fit` would before its first step, except for the optimizer."""
     build = private(model, "_symbolic_build")
-    unbuilt = Hook(model.optimizer, "build", lambda *_: None)
-    call_with([unbuilt], lambda: build(data_batch=batch))
+    call_with([no_build(model.optimizer)], lambda: build(data_batch=batch))
+
+
+def data_adapter(x: Any, y: Any, sample_weight: Any, **options: Any) -> Any:
+    """What `fit` reads its data through."""
+    make = imported("trainers.data_adapters:get_data_adapter")
+    return make(x, y, sample_weight, **options)
+
+
+def holds_arrays(*data: Any) -> bool:
+    """Whether `fit` would cut this into batches itself."""
+    module = imported("trainers.data_adapters.array_data_adapter")
+    return bool(private(module, "can_convert_arrays")(data))

@@ -1,7 +1,7 @@
 """Reads and rebuilds the graph of layers in a model."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import keras
 from keras import tree
@@ -119,3 +119,68 @@ def on_output(handler: Callable[[keras.Layer, Any], None]) -> Hook:
         return outputs
 
     return Hook(keras.Layer, "__call__", call)
+
+
+def on_graph(model: keras.Layer, handler: Callable[..., None]) -> list[Hook]:
+    """If the model is a graph, has `handler(nodes, values, wanted)` run it.
+
+    `values` maps a tensor's key to its value. The handler adds those of `wanted`.
+    """
+    is_sequential = isinstance(model, keras.Sequential)
+    graph = private(model, "_functional") if is_sequential else model
+    if not isinstance(graph, Functional):
+        return []
+
+    def run(_: Any, inputs: Any, operation_fn: Any = lambda op: op) -> Any:
+        values = dict(zip(map(id, graph.inputs), tree.flatten(inputs), strict=True))
+        wanted = list(map(id, graph.outputs))
+        handler([Node.of(x, operation_fn) for x in _nodes(graph)], values, wanted)
+        structure = private(graph, "_outputs_struct")
+        return tree.pack_sequence_as(structure, [values[key] for key in wanted])
+
+    return [Hook(graph, "_run_through_graph", run)]
+
+
+class Node(NamedTuple):
+    """One call in a graph, with the keys of the tensors that it takes and gives."""
+
+    operation: Any
+    inputs: list[int]
+    outputs: list[int]
+    # Adds its outputs to a dict that holds its inputs.
+    run: Callable[[dict[int, Any]], None]
+
+    @classmethod
+    def of(cls, node: Any, operation_fn: Any) -> "Node":
+        outputs = list(map(id, node.outputs))
+
+        def run(values: dict[int, Any]) -> None:
+            args, kwargs = node.arguments.fill_in(values)
+            results = tree.flatten(operation_fn(node.operation)(*args, **kwargs))
+            values.update(zip(outputs, results, strict=False))
+
+        return cls(node.operation, list(map(id, node.input_tensors)), outputs, run)
+
+
+def _nodes(graph: Any) -> list[Any]:
+    """The graph's calls, in the order in which Keras runs them."""
+    by_depth = private(graph, "_nodes_by_depth")
+    nodes = (x for depth in sorted(by_depth, reverse=True) for x in by_depth[depth])
+    return [node for node in nodes if node.operation and not node.is_input]
+
+
+def operations(layer: keras.Layer) -> list[Any]:
+    """All the layers inside, and the bare operations in the graphs among them."""
+    layers = all_layers(layer)
+    graphs = (x for x in layers if isinstance(x, Functional))
+    bare = (x for graph in graphs for x in graph.operations)
+    return [*layers, *(x for x in bare if not isinstance(x, keras.Layer))]
+
+
+def on_lookup(handler: Callable[[Any, Any], Any]) -> Hook:
+    """Passes each embedding's output through `handler(ids, vectors)`."""
+
+    def call(original: Any, layer: keras.Layer, inputs: Any) -> Any:
+        return handler(inputs, original(layer, inputs))
+
+    return Hook(keras.layers.Embedding, "call", call)

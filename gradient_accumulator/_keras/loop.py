@@ -34,6 +34,10 @@ class WindowedLoop(_Model):  # type: ignore[misc, valid-type]
     def _steps_per_update(self) -> int:
         raise NotImplementedError
 
+    def _runs_tests(self) -> bool:
+        """Whether the test function takes `Batches` too, and isn't Keras's own."""
+        raise NotImplementedError
+
     # Before it starts, a loop passes its iterator to this method or to the next.
     def _symbolic_build(self, iterator: Any = None, data_batch: Any = None) -> None:
         if not isinstance(iterator, _InWindows):
@@ -63,7 +67,7 @@ class WindowedLoop(_Model):  # type: ignore[misc, valid-type]
             raise changed("a loop started outside `fit` and `evaluate`")
         if calls[0].name == "fit":
             return self._steps_per_update()
-        if overrides(self, "test_step"):
+        if not self._runs_tests():
             return None
         fit = next((c for c in calls if c.name == "fit" and c.is_keras), None)
         if fit is None or iterator is not private(self, "_eval_epoch_iterator"):

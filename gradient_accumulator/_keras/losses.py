@@ -1,7 +1,6 @@
 """Watches what Keras does with a prediction: its losses, and its metrics."""
 
 import contextlib
-import inspect
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
@@ -9,7 +8,7 @@ import keras
 from keras import ops, tree
 
 from gradient_accumulator._keras.guards import changed, imported, private, set_private
-from gradient_accumulator._keras.patching import Hook
+from gradient_accumulator._keras.patching import Hook, defining
 from gradient_accumulator._kernel import Tensor
 
 _module = imported("losses.loss")
@@ -80,6 +79,10 @@ def on_add_loss(handler: Callable[[keras.Layer, Tensor], Tensor]) -> Hook:
         original(layer, [handler(layer, value) for value in tree.flatten(loss)])
 
     return Hook(keras.Layer, "add_loss", add_loss)
+
+
+def instead_of_add_loss(handler: Callable[[Any], None]) -> Hook:
+    return Hook(keras.Layer, "add_loss", lambda _, layer, loss: handler(loss))
 
 
 def clear_added_losses(model: keras.Layer) -> None:
@@ -160,15 +163,7 @@ def on_result(handler: Callable[[keras.Metric, Any], None]) -> list[Hook]:
         return value
 
     # The classes are hooked, because a metric may be created on its first update.
-    return [
-        Hook(cls, "result", result)
-        for cls in _subclasses(keras.Metric)
-        if inspect.isfunction(vars(cls).get("result"))
-    ]
-
-
-def _subclasses(cls: type) -> set[type]:
-    return {cls}.union(*map(_subclasses, cls.__subclasses__()))
+    return [Hook(cls, "result", result) for cls in defining(keras.Metric, "result")]
 
 
 def weighting_means(

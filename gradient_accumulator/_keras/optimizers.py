@@ -7,7 +7,7 @@ from typing import Any
 import keras
 from keras.optimizers import LossScaleOptimizer
 
-from gradient_accumulator._keras import frames
+from gradient_accumulator._keras import calls, frames
 from gradient_accumulator._keras.guards import changed, private, set_private
 from gradient_accumulator._keras.patching import Hook, call_with
 from gradient_accumulator._kernel import Variable
@@ -37,8 +37,18 @@ def mark_built(optimizer: Any, variables: Sequence[Variable]) -> None:
 
 def build_around(outer: Any, inner: Any) -> None:
     """Builds `outer`, and keeps it from building `inner` a second time."""
-    as_it_is = Hook(inner, "build", lambda *_: None)
-    call_with([as_it_is], outer.build, built_variables(inner))
+    call_with([no_build(inner)], outer.build, built_variables(inner))
+
+
+def no_build(optimizer: Any) -> Hook:
+    """Leaves an optimizer, or those of a class, as they are when asked to build."""
+    return instead_of(optimizer, "build", lambda *_: None)
+
+
+def held_by(model: keras.Model) -> list[Any]:
+    """The optimizers among the model's attributes, with those inside them."""
+    outers = (x for x in calls.attributes(model) if isinstance(x, keras.Optimizer))
+    return [inner for outer in outers for inner in stack(outer)]
 
 
 def show_averages(optimizer: Any, averages: list[Variable]) -> None:

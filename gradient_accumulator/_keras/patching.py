@@ -76,6 +76,17 @@ def call_with(hooks: Iterable[Hook], function: Callable[..., T], *args: Any) -> 
     return result
 
 
+def defining(base: type, name: str) -> set[type]:
+    """The classes to hook, so that all objects of a class call a hooked method."""
+    found, unseen = {base}, base.__subclasses__()
+    while unseen:
+        cls = unseen.pop()
+        unseen += cls.__subclasses__()
+        if inspect.isfunction(vars(cls).get(name)):
+            found.add(cls)
+    return found
+
+
 def is_hooked(owner: Any, name: str) -> bool:
     return (id(owner), name) in _handlers.get({})
 

@@ -2,9 +2,12 @@
 
 import functools
 import inspect
+import math
+from collections.abc import Callable
 from typing import Any
 
 import keras
+import numpy as np
 from keras import ops
 
 from gradient_accumulator._keras.graph import all_layers
@@ -12,6 +15,9 @@ from gradient_accumulator._keras.guards import imported, private
 from gradient_accumulator._keras.patching import Hook
 from gradient_accumulator._keras.variables import get_global
 from gradient_accumulator._kernel import Tensor, Variable
+
+_module = imported("backend:random")
+_SIMPLE = ("dropout", "normal", "truncated_normal", "uniform", "randint")
 
 
 def seed_states(model: keras.Model) -> list[Variable]:
@@ -21,24 +27,86 @@ def seed_states(model: keras.Model) -> list[Variable]:
     return [generator.state for generator in generators if generator is not None]
 
 
-def no_randomness() -> list[Hook]:
+def make_global_generator() -> None:
+    """Keras makes it on first use, which a sandbox or a trace must not be."""
+    imported("random.seed_generator:global_seed_generator")()
+
+
+def no_randomness(applies: Callable[[], bool] = lambda: True) -> list[Hook]:
     """Replaces the draws of `keras.random` by constants, whatever the batch."""
-    module = imported("backend:random")
-    names = ("dropout", "normal", "truncated_normal", "uniform", "randint")
-    return [Hook(module, name, functools.partial(_constant, name)) for name in names]
+
+    def draw(name: str, original: Any, *args: Any, **kwargs: Any) -> Tensor:
+        if not applies():
+            return original(*args, **kwargs)
+        return _quantile(name, _arguments(original, args, kwargs), None)
+
+    return [Hook(_module, name, functools.partial(draw, name)) for name in _SIMPLE]
 
 
-def _constant(name: str, draw: Any, *args: Any, **kwargs: Any) -> Tensor:
-    call = inspect.signature(draw).bind(*args, **kwargs)
+def predictable(
+    on_draw: Callable[[Variable, tuple[int, ...]], None], slope: int = 0
+) -> list[Hook]:
+    """Replaces draws by constants, or by values that rise or fall along the batch.
+
+    Seeds advance as usual, and `on_draw` gets each one's state and its draw's shape.
+    A draw from a fixed seed is no random number, and is left as it is.
+    """
+
+    def draw(name: str, original: Any, *args: Any, **kwargs: Any) -> Tensor:
+        drawn, given = original(*args, **kwargs), _arguments(original, args, kwargs)
+        generator = given["seed"]
+        if generator is None:
+            generator = get_global("global_seed_generator")
+        if not isinstance(generator, keras.random.SeedGenerator):
+            return drawn
+        shape = tuple(drawn.shape)
+        if noise := given.get("noise_shape"):
+            pairs = zip(noise[::-1], shape[::-1], strict=False)
+            shape = tuple(int(size if own is None else own) for own, size in pairs)
+        on_draw(generator.state, shape)
+        if name == "shuffle":
+            return ops.roll(given["x"], 1, given["axis"])
+        if name == "categorical":
+            return drawn * 0 + ops.cast(
+                ops.argmax(given["logits"], -1, True), drawn.dtype
+            )
+        if name not in _SIMPLE:
+            return ops.ones_like(drawn) / 2 if name == "beta" else ops.ones_like(drawn)
+        ramp = 0.5 + slope * np.linspace(-0.49, 0.49, math.prod(drawn.shape))
+        return _quantile(name, given, ramp.reshape(drawn.shape) if slope else None)
+
+    names = (*_SIMPLE, "shuffle", "categorical", "beta", "gamma", "binomial")
+    return [Hook(_module, name, functools.partial(draw, name)) for name in names]
+
+
+def no_dropout(functional: Any, notify: Callable[[], None]) -> Hook:
+    """Switches off the dropout of `torch.nn.functional`, and tells of each use."""
+
+    def dropout(_: Any, inputs: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+        notify()
+        return inputs
+
+    return Hook(functional, "dropout", dropout)
+
+
+def _arguments(function: Any, args: Any, kwargs: Any) -> dict[str, Any]:
+    call = inspect.signature(function).bind(*args, **kwargs)
     call.apply_defaults()
-    given = call.arguments
+    return call.arguments
+
+
+def _quantile(name: str, given: dict[str, Any], at: Any) -> Tensor:
+    """A value that the draw could have had; `at` runs from 0, the lowest, to 1."""
     if name == "dropout":
         return given["inputs"]
     if name in ("uniform", "randint"):
-        low, high = given["minval"], given["maxval"]
-        value = low if name == "randint" else (low + high) / 2
+        start, span = given["minval"], given["maxval"] - given["minval"]
+        usual = 0.0 if name == "randint" else 0.5
     else:
         # The mean itself would hide whatever the noise is multiplied by.
-        value = given["mean"] + given["stddev"] / 2
+        start, span, usual = given["mean"] - given["stddev"], 2 * given["stddev"], 0.75
+    start, span, at = (
+        ops.cast(x, "float32") for x in (start, span, usual if at is None else at)
+    )
     dtype = given["dtype"] or keras.config.floatx()
-    return ops.zeros(given["shape"], dtype) + ops.cast(value, dtype)
+    return ops.zeros(given["shape"], dtype) + ops.cast(start + at * span, dtype)

@@ -1,7 +1,7 @@
 """Reads and writes variables, and runs code without keeping what it writes."""
 
 import contextlib
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, Self
 
 import keras
@@ -12,6 +12,7 @@ from gradient_accumulator._keras.patching import Hook
 from gradient_accumulator._kernel import Tensor, Variable
 
 get_global = imported("backend.common.global_state:get_global_attribute")
+_Variable = imported("backend.common.variables:Variable")
 _current_scope = imported("backend.common.stateless_scope:get_stateless_scope")
 
 
@@ -51,6 +52,48 @@ class Sandbox(keras.StatelessScope):
         return [(v, self._values[key]) for key, v in self._written.items()]
 
 
+class WatchedSandbox(Sandbox):
+    """Also notes which variables are read.
+
+    Args:
+        values: As for `Sandbox`.
+        on_write: Takes a variable's old and new value, and returns the one to keep.
+    """
+
+    def __init__(
+        self,
+        values: Iterable[tuple[Variable, Tensor]],
+        on_write: Callable[[Tensor, Tensor], Tensor] = lambda old, new: new,
+    ) -> None:
+        super().__init__(values)
+        self.reads: dict[int, Variable] = {}
+        self._on_write = on_write
+
+    def add_update(self, update: tuple[Variable, Tensor]) -> None:
+        variable, value = update
+        old = self.get_current_value(variable)
+        super().add_update((variable, self._on_write(old, value)))
+
+    def get_current_value(self, variable: Variable) -> Tensor:
+        self.reads[id(variable)] = variable
+        return super().get_current_value(variable)
+
+
+def current(variable: Variable) -> Tensor:
+    """A variable's value in the open scope, and in its own dtype."""
+    return _value_in(_current_scope(), variable)
+
+
+def on_assign(handler: Callable[[Variable], None]) -> Hook:
+    """Calls `handler(variable)` before each of Keras's ways to assign to it."""
+
+    def assign(original: Any, variable: Variable, value: Tensor) -> Any:
+        handler(variable)
+        return original(variable, value)
+
+    return Hook(_Variable, "assign", assign)
+
+
 def _value_in(scope: Any, variable: Variable) -> Tensor:
     value = private(scope, "get_current_value")(variable) if scope else None
     return private(variable, "_value") if value is None else value
@@ -72,7 +115,7 @@ def read(variable: Variable) -> Tensor:
     """A variable's value in its own dtype, safe from later writes."""
     if not isinstance(variable, keras.Variable):
         return ops.copy(variable)
-    return ops.stop_gradient(ops.copy(_value_in(_current_scope(), variable)))
+    return ops.stop_gradient(ops.copy(current(variable)))
 
 
 def raw_values(variables: Iterable[Variable]) -> list[Tensor]:

@@ -10,6 +10,7 @@ from gradient_accumulator._checks import check_flag, check_steps
 from gradient_accumulator._keras.graph import Functional, describes_graph
 from gradient_accumulator._registry import PACKAGE
 from gradient_accumulator.clippers import get_clipper
+from gradient_accumulator.strategies import _views
 from gradient_accumulator.strategies.model import _wrapped
 from gradient_accumulator.strategies.model._settings import Settings
 
@@ -58,7 +59,7 @@ class GradientAccumulateModel(keras.Model):
         values = (steps, mixed_precision, use_agc, clip_factor, eps)
         self.__dict__.update(zip(_ARGUMENTS, values, strict=True))
         is_direct = own_class is _as_graph(GradientAccumulateModel)
-        plain = _wrapped.over_same_state(Functional if is_direct else own_class, self)
+        plain = _views.over_same_state(Functional if is_direct else own_class, self)
         _wrapped.bind(self, plain, settings)
         _become(self, _Graph if is_direct else _wrapped.wrapped_class(own_class))
 
@@ -123,7 +124,7 @@ def _as_graph(cls: type) -> type:
     if issubclass(cls, Functional):
         return cls
     graph = type(cls.__name__, (cls, Functional), {"__module__": cls.__module__})
-    _wrapped.save_as(graph, cls)
+    _views.save_as(graph, cls)
     return graph
 
 

@@ -25,12 +25,12 @@ def convert(target: keras.Layer, normalization: Normalization, steps: int) -> An
             'layer into that code, or use `get_accumulator("model", ...)` with the '
             'normalization "batch", "exact_batch" or "frozen", which reach any layer.'
         )
-    return _replace(target, _is_stock_or_ours, lambda x: normalization(x, steps))
+    return replace_layers(target, _is_stock_or_ours, lambda x: normalization(x, steps))
 
 
 def to_stock(target: keras.Layer) -> Any:
     """`target`, with Keras's own batch norm wherever `convert` could have put ours."""
-    return _replace(
+    return replace_layers(
         target, lambda x: isinstance(x, _OURS), lambda x: recast(x, BatchNorm)
     )
 
@@ -53,9 +53,10 @@ def _hidden(layer: keras.Layer) -> list[str]:
     return hidden + [f"{x.name!r} (in the {owner})" for x in inside]
 
 
-def _replace(
+def replace_layers(
     target: keras.Layer, wanted: Callable[[Any], bool], make: Callable[[Any], Any]
 ) -> Any:
+    """`target`, with `make(layer)` for each `wanted` layer that plain graphs lead to."""
     made: dict[int, Any] = {}
 
     def reaches(layer: Any) -> bool:

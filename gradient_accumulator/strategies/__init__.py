@@ -22,6 +22,7 @@ from gradient_accumulator.strategies.optimizer import AccumulatingOptimizer, Flu
 __all__ = ["AccumulatingOptimizer", "FlushWindow", "get_accumulator", "unwrap"]
 __all__ += ["list_strategies", "register_strategy"]
 
+L = TypeVar("L", bound=keras.Layer)
 M = TypeVar("M", bound=keras.Model)
 
 
@@ -47,6 +48,14 @@ def get_accumulator(
     reduction: Literal["mean", "sum"] = ...,
     skip_nonfinite: bool = ...,
 ) -> AccumulatingOptimizer: ...
+@overload
+def get_accumulator(
+    strategy: Literal["layer"],
+    target: L,
+    *,
+    micro_batch_size: int,
+    normalization: NormalizationLike = ...,
+) -> L: ...
 @overload
 def get_accumulator(
     strategy: Literal["layer"], target: None = ..., *, steps: int

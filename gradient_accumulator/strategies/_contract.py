@@ -9,6 +9,7 @@ from gradient_accumulator._checks import refuse_keras_2
 from gradient_accumulator._keras.optimizers import stack
 from gradient_accumulator._registry import P, Registry
 from gradient_accumulator.normalization import to_stock
+from gradient_accumulator.normalization._convert import replace_layers
 
 registry = Registry("strategy", "strategies", ("target",))
 
@@ -39,9 +40,15 @@ def unwrap(target: Any) -> Any:
             "`target` must be a Keras model, optimizer or layer. "
             f"Received: target={target!r}."
         )
-    while hasattr(type(target), "without_accumulation"):
+    while _is_wrapped(target):
         target = target.without_accumulation()
-    return to_stock(target) if isinstance(target, keras.Layer) else target
+    if not isinstance(target, keras.Layer):
+        return target
+    return to_stock(replace_layers(target, _is_wrapped, unwrap))
+
+
+def _is_wrapped(target: Any) -> bool:
+    return hasattr(type(target), "without_accumulation")
 
 
 def refuse_accumulating(name: str, optimizer: Any) -> None:

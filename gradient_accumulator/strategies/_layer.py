@@ -5,26 +5,35 @@ from typing import Any
 import keras
 from keras.layers import BatchNormalization as BatchNorm
 
-from gradient_accumulator._checks import check_steps
+from gradient_accumulator._checks import check_integer, check_steps
 from gradient_accumulator._keras.graph import all_layers
 from gradient_accumulator.normalization import (
     NormalizationLike,
     convert,
     get_normalization,
 )
+from gradient_accumulator.normalization._contract import Normalization
 from gradient_accumulator.strategies._contract import register_strategy
+from gradient_accumulator.strategies._sliced_layer import SlicedLayer, sliced
 
 
 @register_strategy("layer")
 def layer_strategy(
-    target: Any = None, *, steps: int = 1, normalization: NormalizationLike = "batch"
+    target: Any = None,
+    *,
+    steps: int = 1,
+    micro_batch_size: int | None = None,
+    normalization: NormalizationLike = "batch",
 ) -> keras.Layer:
     steps = check_steps(steps)
     chosen = get_normalization(normalization)
+    if micro_batch_size is not None:
+        return _slice(target, steps, micro_batch_size, chosen)
     if chosen.mode == "exact_batch":
         raise ValueError(
             "The normalization 'exact_batch' sweeps a window many times, so it needs "
-            'the model strategy: `get_accumulator("model", model, steps=..., '
+            "the whole window. Pass the large batch and `micro_batch_size`, or use the "
+            'model strategy: `get_accumulator("model", model, steps=..., '
             'normalization="exact_batch")`.'
         )
     if target is None:
@@ -33,12 +42,37 @@ def layer_strategy(
     has_norm = is_layer and any(isinstance(x, BatchNorm) for x in all_layers(target))
     if not has_norm and not isinstance(target, keras.Model):
         raise TypeError(
-            "`target` must be a batch norm layer or a model, for the 'layer' strategy. "
+            "`target` must be a batch norm layer or a model, for the 'layer' strategy "
+            f"without `micro_batch_size`. Received: target={target!r}."
+        )
+    if hasattr(type(target), "without_accumulation"):
+        raise ValueError(
+            f"`target` already accumulates. Received: target={target!r}. Pass "
+            "`normalization` along with its other options instead."
+        )
+    return convert(target, chosen, steps)
+
+
+def _slice(target: Any, steps: int, size: Any, chosen: Normalization) -> keras.Layer:
+    hint = 'Only the model strategy takes "auto".' if isinstance(size, str) else ""
+    size = check_integer("micro_batch_size", size, hint=hint)
+    if steps != 1:
+        raise ValueError(
+            "A sliced layer takes the large batch, so `steps` must be left out when "
+            f"`micro_batch_size` is given. Received: steps={steps}."
+        )
+    if isinstance(target, SlicedLayer):
+        target = target.without_accumulation()
+    if not isinstance(target, keras.Layer):
+        raise TypeError(
+            "`target` must be a Keras layer or model, for the 'layer' strategy. "
             f"Received: target={target!r}."
         )
     if hasattr(type(target), "without_accumulation"):
         raise ValueError(
             f"`target` already accumulates. Received: target={target!r}. Pass "
-            "`normalization` to the model strategy instead."
+            "`micro_batch_size` to the model strategy instead."
         )
-    return convert(target, chosen, steps)
+    if chosen.mode is None:
+        target = convert(target, chosen, steps)
+    return sliced(target, size, chosen.mode or "batch")

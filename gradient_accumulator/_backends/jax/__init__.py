@@ -3,9 +3,10 @@
 from gradient_accumulator._backends.jax.buffers import JaxBuffers
 from gradient_accumulator._backends.jax.compiling import JaxCompiling
 from gradient_accumulator._backends.jax.gradients import JaxGradients
+from gradient_accumulator._backends.jax.slices import JaxSlices
 from gradient_accumulator._backends.jax.trainer import JaxReplicas, JaxTrainer
 from gradient_accumulator._backends.protocols import Backend
 
 BACKEND = Backend(
-    JaxGradients(), JaxCompiling(), JaxBuffers(), JaxReplicas, JaxTrainer()
+    JaxGradients(), JaxCompiling(), JaxBuffers(), JaxReplicas, JaxSlices(), JaxTrainer()
 )

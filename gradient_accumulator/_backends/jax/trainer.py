@@ -14,6 +14,18 @@ from gradient_accumulator._kernel import Variable
 class JaxTrainer(Trainer):
     loop = loop.JaxLoop
     is_stateless = True
+    reader = "get_jax_iterator"
+
+    def run_step(self, model: keras.Model, training: bool, batch: Any) -> Any:
+        groups = loop.jax_state(model, with_optimizer=training)
+        state = tuple([variable.value for variable in group] for group in groups)
+        step = model.train_step if training else model.test_step
+        logs, after = step((*map(list, state),), batch)
+        for group in zip(groups, state, after, strict=True):
+            for variable, old, new in zip(*group, strict=True):
+                if new is not old:
+                    variable.assign(new)
+        return logs
 
     def own_step(self, model: keras.Model, batch: Any, collect: Collect) -> Any:
         def apply(
@@ -22,15 +34,8 @@ class JaxTrainer(Trainer):
             collect(list(grads), model.trainable_variables)
             return trainable_variables, optimizer_variables
 
-        groups = loop.jax_state(model, with_optimizer=True)
-        state = tuple([variable.value for variable in group] for group in groups)
         hook = optimizers.instead_of(model.optimizer, "stateless_apply", apply)
-        logs, after = call_with([hook], model.train_step, (*map(list, state),), batch)
-        for group in zip(groups, state, after, strict=True):
-            for variable, old, new in zip(*group, strict=True):
-                if new is not old:
-                    variable.assign(new)
-        return logs
+        return call_with([hook], self.run_step, model, True, batch)
 
     def is_masked(self, step: frames.Call) -> bool:
         # `grad` has dropped the mask from `y_pred`, so trace the model once more.

@@ -43,9 +43,22 @@ class _Loop(WindowedLoop):
         return super()._lookup_dependency(name, *args)
 
 
+def _ready_at_once(create: Any, **options: Any) -> Any:
+    """A variable that is made in a trace could otherwise not be read until that ends."""
+    if tf.is_symbolic_tensor(options.get("initial_value")):
+        return create(**options)
+    with tf.init_scope():
+        return create(**options)
+
+
 class TfTrainer(Trainer):
     loop = _Loop
     builds_ahead = False
+    reader = "get_tf_dataset"
+
+    def run_step(self, model: Any, training: bool, batch: Any) -> Any:
+        with tf.variable_creator_scope(_ready_at_once):
+            return super().run_step(model, training, batch)
 
     def checkpoint(self, state: Any, owner: Any = None, name: str = "") -> None:
         state.trackable = _Checkpointed(state)

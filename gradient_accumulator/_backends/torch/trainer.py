@@ -1,13 +1,17 @@
 """How Keras trains on torch, less `torch.compile` and `torch.distributed`."""
 
+import copy
+import functools
+import threading
 import warnings
 from collections.abc import Callable
 from typing import Any
 
 import keras
 import torch
+from torch.optim.optimizer import register_optimizer_step_pre_hook
 
-from gradient_accumulator._backends.protocols import Collect, Replicas, Trainer
+from gradient_accumulator._backends.protocols import Collect, Replicas, Save, Trainer
 from gradient_accumulator._keras.loop import Run, WindowedLoop
 
 
@@ -24,13 +28,39 @@ class _Loop(WindowedLoop):
 
 class TorchTrainer(Trainer):
     loop = _Loop
+    reader = "get_torch_dataloader"
+
+    def run_step(self, model: keras.Model, training: bool, batch: Any) -> Any:
+        with torch.enable_grad():
+            return super().run_step(model, training, batch)
+
+    def on_other_optimizer(self, handler: Callable[[Any, Save], None]) -> Any:
+        thread = threading.current_thread()
+
+        def before_step(optimizer: Any, *_: Any) -> None:
+            if threading.current_thread() is thread:
+                handler(optimizer, functools.partial(_save, optimizer))
+
+        return register_optimizer_step_pre_hook(before_step)
 
     def own_step(self, model: keras.Model, batch: Any, collect: Collect) -> Any:
-        with torch.enable_grad():
-            logs = super().own_step(model, batch, collect)
+        logs = super().own_step(model, batch, collect)
         # The collected gradients live on; the next step must not add to them.
         model.zero_grad()
         return logs
+
+
+def _save(optimizer: Any) -> Callable[[], None]:
+    state = copy.deepcopy(optimizer.state_dict())
+    groups = optimizer.param_groups
+    weights = [(x, x.detach().clone()) for group in groups for x in group["params"]]
+
+    def restore() -> None:
+        optimizer.load_state_dict(state)
+        for parameter, value in weights:
+            parameter.data.copy_(value)
+
+    return restore
 
 
 class TorchReplicas(Replicas):

@@ -9,18 +9,19 @@ from optree import tree_map, tree_structure
 
 from gradient_accumulator._backends import backend
 from gradient_accumulator._checks import Warner
+from gradient_accumulator._engine.slicing.probe import is_out_of_memory
 from gradient_accumulator._engine.window import Window
 from gradient_accumulator._keras import compiled, loop
 from gradient_accumulator._keras.saving import Arrays, SavedState
 from gradient_accumulator._kernel import Logs
 from gradient_accumulator.clippers._contract import attach
 from gradient_accumulator.strategies._contract import refuse_accumulating
-from gradient_accumulator.strategies.model._runner import Runner
 from gradient_accumulator.strategies.model._settings import Settings
 from gradient_accumulator.strategies.model._step import ModelStep
+from gradient_accumulator.strategies.model._task import Task
 
 # `Runner` explains the preview.
-Task = Literal["train", "test", "preview"]
+Kind = Literal["train", "test", "preview"]
 
 
 class Accumulation:
@@ -36,8 +37,8 @@ class Accumulation:
         self.steps, self.micro_batch_size = settings.steps, settings.size
         self.clipper = settings.updater.clipper
         self.functions: dict[str, Any] = {}
-        # For each task, the structure of its batches and its runner.
-        self._runners: dict[Task, tuple[Any, Runner]] = {}
+        # Each task comes with the structure of its batches.
+        self._tasks: dict[Kind, tuple[Any, Task]] = {}
         self._setup: list[Any] = []
         # The batches that `train_on_batch` has given towards the next window.
         self._held: list[Any] = []
@@ -69,12 +70,12 @@ class Accumulation:
         if known and known[0] is not self._setup[0]:
             self._drop_held("The model was compiled again")
         if force or [*map(id, known)] != [*map(id, self._setup)]:
-            self._runners.clear()
+            self._tasks.clear()
             self.functions.clear()
 
     def reset(self, event: str) -> None:
         self._drop_held(event)
-        self._runners.clear()
+        self._tasks.clear()
 
     def before_fit(self) -> None:
         # This can't wait, as on jax and torch `fit` starts by building the optimizer.
@@ -120,34 +121,27 @@ class Accumulation:
                 stacklevel=2,
             )
 
-    def _run(self, task: Task, batches: list[Any]) -> Logs:
+    def _run(self, kind: Kind, batches: list[Any]) -> Logs:
         batches = backend.buffers.to_tensors(batches)
+        structure = tree_structure(self._replicas.shares(batches[0])[0])
+        is_new = kind not in self._tasks or self._tasks[kind][0] != structure
+        if is_new:
+            step = ModelStep(self.model, self.settings, kind != "test", kind == "train")
+            self._tasks[kind] = structure, Task(step, self.settings, self._warn)
         while True:
-            window = Window(batches, self.micro_batch_size, self._replicas)
             try:
-                runner = self._runner(task, window)
-                result, before = runner.run(window)
+                finish = self._tasks[kind][1].run(batches, self.micro_batch_size)
             except Exception as error:
-                is_memory = isinstance(error, MemoryError)
-                is_memory |= backend.buffers.is_out_of_memory(error)
-                if not (is_memory and self.settings.finds_size):
+                if not (is_out_of_memory(error) and self.settings.finds_size):
                     raise
-                self._halve(window, error)
+                self._halve(batches, error)
             else:
-                return runner.finish(result, before)
+                # The first window may have built the model.
+                self._setup = _setup_of(self.model) if is_new else self._setup
+                return finish()
 
-    def _runner(self, task: Task, window: Window) -> Runner:
-        structure, settings = tree_structure(window.micro_batches[0]), self.settings
-        if task not in self._runners or self._runners[task][0] != structure:
-            # The old one goes first, so that two sets of sums never exist at once.
-            self._runners.pop(task, None)
-            step = ModelStep(self.model, settings, task != "test", task == "train")
-            self._runners[task] = structure, Runner(step, window, settings, self._warn)
-            # The dry run may just have built the model.
-            self._setup = _setup_of(self.model)
-        return self._runners[task][1]
-
-    def _halve(self, window: Window, error: Exception) -> None:
+    def _halve(self, batches: list[Any], error: Exception) -> None:
+        window = Window(batches, self.micro_batch_size, self._replicas)
         largest = math.ceil(max(window.sizes) / self._replicas.width)
         if largest <= 1:
             error.add_note(

@@ -28,7 +28,7 @@ class Runner:
         self._step, self._updater, model = step, settings.updater, step.model
         reporters = (warn, loop.tell) if step.needs_gradients else ()
         self._engine = make_engine(step, window, *reporters)
-        objective = self._engine.objective
+        self.objective = objective = self._engine.objective
         self._trained = objective.variables
         self._updated = self._build_update() if self._trained else []
         self._is_preview = step.training and not step.needs_gradients
@@ -76,7 +76,7 @@ class Runner:
             self._snapshot.restore(before)
         if results is None or was_skipped:
             results = self._step.model.get_metrics_result()
-        names = self._engine.objective.dry_run.metric_logs
+        names = self.objective.dry_run.metric_logs
         if not names and not result.logs:
             return dict(results)
         of_metrics = {key: results[x] for key, x in names.items() if x in results}

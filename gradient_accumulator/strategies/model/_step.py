@@ -2,7 +2,7 @@
 
 import inspect
 from collections.abc import Callable
-from typing import Any, NoReturn
+from typing import Any
 
 import keras
 from keras.utils import unpack_x_y_sample_weight
@@ -13,6 +13,10 @@ from gradient_accumulator._engine.step import Step
 from gradient_accumulator._keras import Sandbox, call_with, compiled, optimizers
 from gradient_accumulator._kernel import Logs, Tensor, Variable
 from gradient_accumulator.strategies.model._settings import Settings
+
+
+class NotSummable(ValueError):
+    """Says why a step of the user's can't be run on each micro-batch."""
 
 
 class ModelStep(Step):
@@ -33,6 +37,7 @@ class ModelStep(Step):
         self.batch_norm_mode = settings.batch_norm_mode if training else None
         self.coupled_loss = settings.coupled_loss
         self.has_own_step = training and compiled.overrides(model, "train_step")
+        self.has_own_test = not training and compiled.overrides(model, "test_step")
         self.has_own_loss = compiled.overrides(model, "compute_loss")
         self.has_own_metrics = compiled.overrides(model, "compute_metrics")
         self.freezes_losses = backend.trainer.is_stateless
@@ -82,30 +87,29 @@ class ModelStep(Step):
     ) -> tuple[Logs, Grads, list[Variable]]:
         applied: list[tuple[Grads, list[Variable]]] = []
 
-        def other(optimizer: keras.Optimizer, *args: Any, **kwargs: Any) -> None:
-            self._refuse(f"it uses another optimizer, {optimizer.name!r}")
+        def other(optimizer: Any, *args: Any, **kwargs: Any) -> None:
+            name = getattr(optimizer, "name", type(optimizer).__name__)
+            raise NotSummable(f"it uses another optimizer, {name!r}")
 
+        if self.batch_norm_mode == "exact_batch":
+            raise NotSummable('it is used with `normalization="exact_batch"`')
         hooks = [optimizers.instead_of(keras.Optimizer, "apply", other)]
+        hooks += backend.slices.inlining()
         if self._loss_scale is not None:
             own = self.model.optimizer
             hooks.append(optimizers.instead_of(own, "scale_loss", self.scale_loss))
-            hooks.append(optimizers.instead_of(own, "build", lambda *_: None))
+            hooks.append(optimizers.no_build(own))
         run = backend.trainer.own_step
-        logs = call_with(hooks, run, self.model, batch, lambda *x: applied.append(x))
+        with backend.trainer.on_other_optimizer(other):
+            logs = call_with(
+                hooks, run, self.model, batch, lambda *x: applied.append(x)
+            )
         if len(applied) != 1:
-            self._refuse(f"it calls `self.optimizer` {len(applied)} times")
+            raise NotSummable(f"it calls `self.optimizer` {len(applied)} times")
         for variable, _ in sandbox.writes if sandbox else ():
             if variable.trainable:
-                self._refuse(f"it writes to {variable.path!r} itself")
+                raise NotSummable(f"it writes to {variable.path!r} itself")
         return dict(logs or {}), *applied[0]
-
-    def _refuse(self, cause: str) -> NoReturn:
-        raise ValueError(
-            f"The model strategy can run `{type(self.model).__name__}.train_step` only "
-            f"if that updates once, through `self.optimizer`, but {cause}. Use the "
-            "optimizer strategy: wrap each optimizer with "
-            '`get_accumulator("optimizer", ...)`.'
-        )
 
 
 def _training_argument(method: Callable[..., Any], training: bool) -> dict[str, bool]:

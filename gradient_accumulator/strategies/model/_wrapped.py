@@ -18,6 +18,7 @@ from gradient_accumulator._keras.saving import SavedState, is_saving_h5, portabl
 from gradient_accumulator._registry import PACKAGE
 from gradient_accumulator.normalization import convert
 from gradient_accumulator.strategies._contract import refuse_accumulating
+from gradient_accumulator.strategies._views import over_same_state, view_class
 from gradient_accumulator.strategies.model._accumulation import Accumulation
 from gradient_accumulator.strategies.model._settings import Settings
 
@@ -74,6 +75,10 @@ class AccumulatingModel(backend.trainer.loop):  # type: ignore[name-defined]
     def _steps_per_update(self) -> int:
         return accumulation_of(self).steps
 
+    def _runs_tests(self) -> bool:
+        # Keras runs a step of the user's on each replica, which is what that expects.
+        return backend.replicas(self).total == 1 or not overrides(self, "test_step")
+
     def make_train_function(self, force: bool = False) -> Any:
         accumulation = accumulation_of(self)
         accumulation.refresh(force, for_training=True)
@@ -84,7 +89,7 @@ class AccumulatingModel(backend.trainer.loop):  # type: ignore[name-defined]
     def make_test_function(self, force: bool = False) -> Any:
         accumulation = accumulation_of(self)
         accumulation.refresh(force, for_training=False)
-        if overrides(self, "test_step"):
+        if not self._runs_tests():
             return super().make_test_function(force)
         if self.test_function is None:
             self.test_function = self._step_function(accumulation.test)
@@ -141,24 +146,9 @@ class AccumulatingModel(backend.trainer.loop):  # type: ignore[name-defined]
 
 @functools.cache
 def wrapped_class(base: type) -> type:
-    def new(cls: type, *args: Any, **kwargs: Any) -> Any:
-        # `clone_model` calls the class of the model that it copies.
-        return base(*args, **kwargs)
-
     reported = ("steps", "micro_batch_size", "skipped_windows", "clipper")
     members = {name: _Reported(name) for name in reported if not hasattr(base, name)}
-    # Weight files name a nested model by its class, so the name must not change.
-    cls = type(base.__name__, (AccumulatingModel, base), {"__new__": new, **members})
-    save_as(cls, AccumulatingModel)
-    return cls
-
-
-def save_as(cls: type, loader: type) -> None:
-    """Saves instances of `cls`, which is made at run time, under `loader`'s name."""
-    package, _, name = keras.saving.get_registered_name(loader).rpartition(">")
-    if package:
-        for registered in (cls, loader):
-            keras.saving.register_keras_serializable(package, name)(registered)
+    return view_class(AccumulatingModel, base, members)
 
 
 def bind(wrapped: Any, model: keras.Model, settings: Settings) -> None:
@@ -167,13 +157,6 @@ def bind(wrapped: Any, model: keras.Model, settings: Settings) -> None:
     # Several wrapped models may share one `__dict__`, and each has its own entry.
     entries = vars(model).setdefault("_accumulations", weakref.WeakKeyDictionary())
     entries[wrapped] = accumulation
-
-
-def over_same_state(cls: type, model: keras.Model) -> Any:
-    """An instance of `cls` that shares every attribute with `model`."""
-    other: Any = object.__new__(cls)
-    object.__setattr__(other, "__dict__", vars(model))
-    return other
 
 
 def plain(model: keras.Model) -> keras.Model:
@@ -190,6 +173,11 @@ def wrap(model: keras.Model, settings: Settings) -> Any:
 
 def accumulate(model: keras.Model, settings: Settings) -> keras.Model:
     model = plain(model)
+    if hasattr(type(model), "without_accumulation"):
+        raise ValueError(
+            f"`target` is sliced already. Received: target={model!r}. Pass the plain "
+            "model, with `micro_batch_size`; `unwrap` gives it."
+        )
     if model.compiled and model.optimizer is not None:
         refuse_accumulating("target", model.optimizer)
     if settings.normalization and not settings.batch_norm_mode:

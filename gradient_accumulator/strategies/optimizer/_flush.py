@@ -27,13 +27,9 @@ class FlushWindow(keras.callbacks.Callback):
 
     def _flush(self) -> None:
         model = self.model
-        for held in list(vars(model).values()):
-            held = list(held.values()) if isinstance(held, dict) else held
-            for member in held if isinstance(held, list | tuple) else [held]:
-                is_optimizer = isinstance(member, keras.Optimizer)
-                for inner in optimizers.stack(member) if is_optimizer else ():
-                    if isinstance(inner, AccumulatingOptimizer):
-                        inner.flush()
+        for optimizer in optimizers.held_by(model):
+            if isinstance(optimizer, AccumulatingOptimizer):
+                optimizer.flush()
         for layer in graph.all_layers(model):
             if isinstance(layer, AccumulatingBatchNormalization):
                 layer.flush()

@@ -1,0 +1,204 @@
+"""Runs a function slice by slice, and again slice by slice for its gradient.
+
+The forward loop keeps only the function's results. The backward loop is the same kind
+of loop, over a function that recomputes a slice and pushes its gradient back. So it
+can be differentiated in turn, which a gradient penalty needs.
+"""
+
+import functools
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any, TypeVar
+
+import keras
+from keras import ops
+
+from gradient_accumulator._keras import Hook
+from gradient_accumulator._kernel import Tensor, Variable, is_float, sum_dtype
+
+T = TypeVar("T")
+Tensors = list[Tensor | None]
+# Takes a slice of the rows, and the tensors that all slices share. Returns results with
+# a row for each sample, which are joined, and results that are summed over the slices.
+Body = Callable[[Tensors, Tensors], tuple[Tensors, Tensors]]
+# Takes each result's gradient, and whether each input's is wanted. Returns the latter.
+Backward = Callable[[Tensors, list[bool]], Tensors]
+
+
+class Slices(ABC):
+    """What slicing asks of a framework."""
+
+    # Whether a gradient stops at `assign`, and then counts as the variable's own.
+    assign_cuts_gradients = True
+
+    @abstractmethod
+    def map(
+        self, body: Body, rows: Tensors, shared: Tensors, size: int
+    ) -> tuple[Tensors, Tensors]:
+        """Runs `body` on at most `size` rows at a time, and is differentiable."""
+
+    @abstractmethod
+    def snapshot(self, value: Tensor, may_change: bool) -> Tensor:
+        """A variable's contents as a tensor, which passes its gradient on."""
+
+    @abstractmethod
+    def saved(self, variable: Variable, may_change: bool = True) -> Tensor | None:
+        """A variable's present value, even during a trace. None if it has none yet."""
+
+    def is_dense(self, tensor: Tensor) -> bool:
+        return True
+
+    def inlining(self) -> list[Hook]:
+        """Runs the Python code of the user's compiled functions, not an old trace."""
+        return []
+
+    def no_dropout(self, notify: Callable[[], None]) -> list[Hook]:
+        """Switches off any dropout that draws from the framework, and tells of it."""
+        return []
+
+    def replayable(self) -> Callable[[Tensor], AbstractContextManager[Any]]:
+        """Gives each slice, by its rows' numbers, the same draws from the framework."""
+        return lambda numbers: nullcontext()
+
+    def aside(self) -> AbstractContextManager[Any]:
+        """A context that leaves the framework's generator as it was, where that can be."""
+        return nullcontext()
+
+    def own_variables(self, layer: keras.Layer) -> list[Any]:
+        """The framework's variables that the layer holds without Keras knowing."""
+        return []
+
+    def put_back(self, variable: Any, value: Tensor) -> None:
+        """Assigns to one of Keras's variables, or to one of the framework's."""
+        variable.assign(value)
+
+    def has_other_sources(self, run: Callable[[], Tensors], known: Tensors) -> bool:
+        """Whether a gradient of `run()` would reach anything but the `known` values."""
+        run()
+        return False
+
+
+class TapedSlices(Slices):
+    """For a framework that records operations, and takes a custom gradient."""
+
+    def map(
+        self, body: Body, rows: Tensors, shared: Tensors, size: int
+    ) -> tuple[Tensors, Tensors]:
+        inputs = [*rows, *shared]
+        joined, summed = self._loop(body, rows, shared, size)
+
+        def backward(gradients: Tensors, wanted: list[bool]) -> Tensors:
+            counts = len(rows), len(shared)
+            pull = functools.partial(self._pull_back, body, counts, wanted)
+            by_row, by_sum = gradients[: len(joined)], gradients[len(joined) :]
+            found = self.map(pull, [*rows, *by_row], [*shared, *by_sum], size)
+            return [
+                g if g is None else ops.cast(g, x.dtype)
+                for g, x in zip([*found[0], *found[1]], inputs, strict=True)
+            ]
+
+        results = self._with_gradient([*joined, *summed], inputs, backward)
+        return results[: len(joined)], results[len(joined) :]
+
+    def _pull_back(
+        self,
+        body: Body,
+        counts: tuple[int, int],
+        wanted: list[bool],
+        rows: Tensors,
+        shared: Tensors,
+    ) -> tuple[Tensors, Tensors]:
+        """The backward loop's body. Each list holds inputs, and then gradients."""
+        row_count, shared_count = counts
+
+        def flat(inputs: Tensors) -> Tensors:
+            joined, summed = body(inputs[:row_count], inputs[row_count:])
+            return [*joined, *summed]
+
+        inputs = [*rows[:row_count], *shared[:shared_count]]
+        gradients = [*rows[row_count:], *shared[shared_count:]]
+        found = self._vjp(flat, inputs, wanted, gradients)
+        return found[:row_count], found[row_count:]
+
+    @abstractmethod
+    def _loop(
+        self, body: Body, rows: Tensors, shared: Tensors, size: int
+    ) -> tuple[Tensors, Tensors]:
+        """Does the work of `map`, and records nothing."""
+
+    @abstractmethod
+    def _with_gradient(
+        self, results: Tensors, inputs: Tensors, backward: Backward
+    ) -> Tensors:
+        """The results, recorded as a function of the inputs with that gradient."""
+
+    @abstractmethod
+    def _vjp(
+        self,
+        function: Callable[[Tensors], Tensors],
+        inputs: Tensors,
+        wanted: list[bool],
+        gradients: Tensors,
+    ) -> Tensors:
+        """The gradients of the `wanted` inputs, given those of the results."""
+
+
+def host_loop(
+    body: Body,
+    rows: Tensors,
+    shared: Tensors,
+    size: int,
+    add: Callable[[Tensor | None, Tensor], Tensor],
+) -> tuple[Tensors, Tensors]:
+    """A loop in Python. `add(total, value)` gets None for a total not yet begun."""
+    parts: list[Tensors] = []
+    totals: dict[int, Tensor] = {}
+    starts = range(0, count_of(rows), size)
+    lengths = [min(size, starts.stop - start) for start in starts]
+    for start in starts:
+        part, values = body(each(lambda x, i=start: x[i : i + size], rows), shared)
+        parts.append(part)
+        totals |= {i: add(totals.get(i), x) for i, x in present(values)}
+        count = len(values)
+        del values
+    joined = [_joined(column, lengths) for column in zip(*parts, strict=True)]
+    return joined, [totals.get(i) for i in range(count)]
+
+
+def _joined(parts: Sequence[Tensor | None], lengths: list[int]) -> Tensor | None:
+    """Eager code may branch on the data, so only some slices may have a gradient."""
+    like = next((part for part in parts if part is not None), None)
+    if like is None:
+        return None
+    return ops.concatenate(
+        [
+            ops.zeros((length, *like.shape[1:]), like.dtype) if part is None else part
+            for part, length in zip(parts, lengths, strict=True)
+        ]
+    )
+
+
+def count_of(rows: Tensors) -> Any:
+    return ops.shape(present(rows)[0][1])[0]
+
+
+def widened(value: Tensor) -> Tensor:
+    """The value in a dtype that is fit to sum in."""
+    return ops.cast(value, sum_dtype(value.dtype)) if is_float(value) else value
+
+
+def each(function: Callable[..., Tensor], tensors: Tensors, *more: Tensors) -> Tensors:
+    """Maps over the tensors, and leaves each None in its place."""
+    rows = zip(tensors, *more, strict=True)
+    return [None if row[0] is None else function(*row) for row in rows]
+
+
+def present(tensors: Sequence[T | None]) -> list[tuple[int, T]]:
+    return [(i, x) for i, x in enumerate(tensors) if x is not None]
+
+
+def placed(values: Sequence[T], positions: Sequence[int], count: int) -> list[T | None]:
+    """A list of `count` entries, which are None except at the positions."""
+    by_position = dict(zip(positions, values, strict=True))
+    return [by_position.get(i) for i in range(count)]

@@ -1,0 +1,190 @@
+"""Slices under a tape: in a Python loop when eager, and in a graph loop when traced."""
+
+from collections.abc import Callable
+from typing import Any
+
+import keras
+import tensorflow as tf
+
+from gradient_accumulator._backends import slices
+from gradient_accumulator._backends.slices import Backward, Body, Tensors, each, present
+from gradient_accumulator._keras import Hook, calls
+from gradient_accumulator._keras.variables import stored
+from gradient_accumulator._kernel import Tensor, Variable, is_float
+
+_CompiledFunction = type(tf.function(lambda: None))
+
+
+class TfSlices(slices.TapedSlices):
+    def _loop(
+        self, body: Body, rows: Tensors, shared: Tensors, size: int
+    ) -> tuple[Tensors, Tensors]:
+        rows, shared = (each(tf.stop_gradient, xs) for xs in (rows, shared))
+        if tf.executing_eagerly():
+            return slices.host_loop(body, rows, shared, size, _add)
+        return _graph_loop(body, rows, shared, size)
+
+    def _with_gradient(
+        self, results: Tensors, inputs: Tensors, backward: Backward
+    ) -> Tensors:
+        sources, targets = _floats(inputs), _floats(results)
+        if not sources or not targets:
+            return results
+        # TensorFlow hands a custom gradient zeros for a result that nothing used. Its
+        # layers must get None, or they would decay, so each result reports its use.
+        used: set[int] = set()
+
+        def reporting(position: int, result: Tensor) -> Tensor:
+            def report(gradient: Tensor) -> Tensor:
+                used.add(position)
+                return gradient
+
+            return tf.custom_gradient(lambda x: (tf.identity(x), report))(result)
+
+        def pull(*gradients: Tensor) -> Tensors:
+            given = dict(zip(targets, gradients, strict=True))
+            dense = [
+                _like(result, given[i]) if i in used else None
+                for i, result in enumerate(results)
+            ]
+            used.clear()
+            found = backward(dense, [i in sources for i in range(len(inputs))])
+            return [*(found[i] for i in sources), *(None for _ in targets)]
+
+        @tf.custom_gradient
+        def joined(*tensors: Tensor) -> Any:
+            return [tf.identity(x) for x in tensors[len(sources) :]], pull
+
+        made = joined(*sources.values(), *targets.values())
+        new = {i: reporting(i, x) for i, x in zip(targets, made, strict=True)}
+        return [new.get(i, result) for i, result in enumerate(results)]
+
+    def _vjp(
+        self,
+        function: Callable[[Tensors], Tensors],
+        inputs: Tensors,
+        wanted: list[bool],
+        gradients: Tensors,
+    ) -> Tensors:
+        positions = [i for i, is_wanted in enumerate(wanted) if is_wanted]
+        sources = [inputs[i] for i in positions]
+        with tf.GradientTape(watch_accessed_variables=False) as tape:
+            tape.watch(sources)
+            results = function(inputs)
+            pairs = [
+                (tf.convert_to_tensor(result), tf.cast(gradient, result.dtype))
+                for result, gradient in zip(results, gradients, strict=True)
+                if result is not None and gradient is not None
+            ]
+        if not pairs:
+            return [None] * len(inputs)
+        targets, upstream = map(list, zip(*pairs, strict=True))
+        found = tape.gradient(targets, sources, upstream)
+        return slices.placed(found, positions, len(inputs))
+
+    def snapshot(self, value: Tensor, may_change: bool) -> Tensor:
+        # A variable that is written later gets a new buffer, so this copies nothing.
+        return tf.convert_to_tensor(value)
+
+    def saved(self, variable: Variable, may_change: bool = True) -> Tensor | None:
+        is_keras = isinstance(variable, keras.Variable)
+        (inner,) = stored([variable]) if is_keras else (variable,)
+        with tf.init_scope():
+            # A variable that is made during a trace gets its value when that ends.
+            is_ready = inner is not None and inner.is_initialized()
+            return tf.stop_gradient(tf.convert_to_tensor(inner)) if is_ready else None
+
+    def is_dense(self, tensor: Tensor) -> bool:
+        return not isinstance(tensor, tf.SparseTensor | tf.RaggedTensor)
+
+    def inlining(self) -> list[Hook]:
+        return [calls.on_callable(_CompiledFunction, _inline)]
+
+    def own_variables(self, layer: keras.Layer) -> list[Any]:
+        return [x for x in calls.attributes(layer) if isinstance(x, tf.Variable)]
+
+    def has_other_sources(self, run: Callable[[], Tensors], known: Tensors) -> bool:
+        # Keras's variables have been replaced by tensors, which the tape won't list.
+        with tf.GradientTape() as tape:
+            run()
+        return bool(tape.watched_variables())
+
+
+def _inline(compiled: Any, function: Any, *args: Any, **kwargs: Any) -> Any:
+    python = function.python_function
+    if str(getattr(python, "__module__", "")).startswith(("tensorflow.", "keras.")):
+        return compiled(function, *args, **kwargs)
+    if not tf.executing_eagerly():
+        # As `tf.function` would, this turns Python's `if` and `for` into graph code.
+        autograph = tf.__internal__.autograph
+        python = autograph.tf_convert(python, autograph.control_status_ctx())
+    return python(*args, **kwargs)
+
+
+def _floats(tensors: Tensors) -> dict[int, Tensor]:
+    return {i: x for i, x in present(tensors) if is_float(x)}
+
+
+def _like(result: Tensor, gradient: Tensor) -> Tensor:
+    """A dense gradient, which has as much of a static shape as its result."""
+    return tf.ensure_shape(tf.convert_to_tensor(gradient), result.shape)
+
+
+def _add(total: Tensor | None, value: Tensor) -> Tensor:
+    if total is None:
+        return slices.widened(tf.convert_to_tensor(value))
+    if isinstance(value, tf.IndexedSlices):
+        rows = tf.cast(value.values, total.dtype)
+        return tf.tensor_scatter_nd_add(total, value.indices[:, None], rows)
+    return tf.raw_ops.AddV2(x=total, y=tf.cast(value, total.dtype))
+
+
+def _graph_loop(
+    body: Body, rows: Tensors, shared: Tensors, size: int
+) -> tuple[Tensors, Tensors]:
+    """The last slice, which may be short, runs first and shows what the loop carries.
+
+    All the others have one static size, as XLA demands.
+    """
+    count = slices.count_of(rows)
+    known = tf.get_static_value(count)
+    rest = (tf.maximum(count - 1, 0) if known is None else known - 1) // size * size
+    last, totals = body(each(lambda x: x[rest:], rows), shared)
+
+    def with_room(part: Tensor) -> Tensor:
+        part = tf.convert_to_tensor(part)
+        shape = tf.concat([[rest], tf.shape(part)[1:]], 0)
+        whole = tf.concat([tf.zeros(shape, part.dtype), part], 0)
+        return tf.ensure_shape(whole, [known, *part.shape[1:]])
+
+    first = each(with_room, last), each(lambda x: _add(None, x), totals)
+
+    def step(start: Tensor, *carried: Tensor) -> list[Tensor]:
+        joined, summed = _refilled(first, carried)
+        indices = tf.ensure_shape(start + tf.range(size), [size])
+        part, values = body(each(lambda x: tf.gather(x, indices), rows), shared)
+
+        def write(whole: Tensor, new: Tensor) -> Tensor:
+            new = tf.convert_to_tensor(new)
+            return tf.tensor_scatter_nd_update(whole, indices[:, None], new)
+
+        after = present([*each(write, joined, part), *each(_add, summed, values)])
+        pairs = zip(after, carried, strict=True)
+        return [start + size, *(tf.ensure_shape(x, old.shape) for (_, x), old in pairs)]
+
+    carried = [x for _, x in present([*first[0], *first[1]])]
+    if not carried:
+        return first
+    # By default, TensorFlow would run ten slices at once.
+    _, *carried = tf.while_loop(
+        lambda start, *_: start < tf.cast(rest, "int32"),
+        step,
+        [0, *carried],
+        parallel_iterations=1,
+    )
+    return _refilled(first, carried)
+
+
+def _refilled(like: tuple[Tensors, Tensors], values: Any) -> tuple[Tensors, Tensors]:
+    given = iter(values)
+    return each(lambda _: next(given), like[0]), each(lambda _: next(given), like[1])

@@ -1,0 +1,153 @@
+"""Slices in a Python loop, as one node of autograd's graph."""
+
+import contextlib
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import keras
+import torch
+
+from gradient_accumulator._backends import slices
+from gradient_accumulator._backends.slices import Backward, Body, Tensors, present
+from gradient_accumulator._keras import Hook, calls, random
+from gradient_accumulator._keras.variables import stored
+from gradient_accumulator._kernel import Tensor, Variable
+
+
+class _Node(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, results: Tensors, backward: Any, *inputs: Tensor) -> Any:
+        ctx.set_materialize_grads(False)
+        ctx.save_for_backward(*inputs)
+        ctx.pull = [backward]
+        return tuple(results)
+
+    @staticmethod
+    def backward(ctx: Any, *gradients: Tensor) -> Any:
+        # Reading these raises, as for any operation, if one has since been overwritten.
+        assert ctx.saved_tensors
+        nodes = (node for node, _ in ctx.next_functions)
+        needed = [torch._C._will_engine_execute_node(node) for node in nodes]
+        (backward,) = ctx.pull
+        # A loss that outlives its step must not keep the step's tensors alive.
+        if not torch._C._autograd._get_current_graph_task_keep_graph():
+            ctx.pull.clear()
+        return None, None, *backward(list(gradients), needed)
+
+
+class TorchSlices(slices.TapedSlices):
+    def _loop(
+        self, body: Body, rows: Tensors, shared: Tensors, size: int
+    ) -> tuple[Tensors, Tensors]:
+        with torch.no_grad():
+            return slices.host_loop(body, rows, shared, size, _add)
+
+    def _with_gradient(
+        self, results: Tensors, inputs: Tensors, backward: Backward
+    ) -> Tensors:
+        sources = {i: x for i, x in present(inputs) if x.requires_grad}
+        if not sources or not torch.is_grad_enabled():
+            return results
+
+        def pull(gradients: Tensors, needed: list[bool]) -> Tensors:
+            wanted = slices.placed(needed, list(sources), len(inputs))
+            found = backward(gradients, list(map(bool, wanted)))
+            return [found[i] for i in sources]
+
+        # Autograd will say whether it needs a view's gradient, but not a leaf's.
+        views = [x.view_as(x) for x in sources.values()]
+        return list(_Node.apply(results, pull, *views))
+
+    def _vjp(
+        self,
+        function: Callable[[Tensors], Tensors],
+        inputs: Tensors,
+        wanted: list[bool],
+        gradients: Tensors,
+    ) -> Tensors:
+        # Only a second derivative gets here while autograd is recording.
+        is_nested = torch.is_grad_enabled()
+
+        def source(x: Tensor, is_wanted: bool) -> Tensor:
+            # A wrapped torch module reads its own parameters, so those stay themselves.
+            if isinstance(x, torch.nn.Parameter) or (is_nested and x.requires_grad):
+                return x
+            return x.detach().requires_grad_(is_wanted)
+
+        inputs = slices.each(source, inputs, wanted)
+        positions = [i for i, x in present(inputs) if wanted[i] and x.requires_grad]
+        with torch.enable_grad():
+            pairs = [
+                (result, gradient.to(result.dtype))
+                for result, gradient in zip(function(inputs), gradients, strict=True)
+                if result is not None and gradient is not None and result.requires_grad
+            ]
+        if not pairs or not positions:
+            return [None] * len(inputs)
+        targets, upstream = zip(*pairs, strict=True)
+        sources = [inputs[i] for i in positions]
+        found = torch.autograd.grad(
+            targets, sources, upstream, create_graph=is_nested, allow_unused=True
+        )
+        return slices.placed(found, positions, len(inputs))
+
+    def snapshot(self, value: Tensor, may_change: bool) -> Tensor:
+        return value.clone() if may_change else value
+
+    def saved(self, variable: Variable, may_change: bool = True) -> Tensor | None:
+        is_keras = isinstance(variable, keras.Variable)
+        (inner,) = stored([variable]) if is_keras else (variable,)
+        return inner.detach().clone() if may_change and inner is not None else inner
+
+    def is_dense(self, tensor: Tensor) -> bool:
+        return bool(tensor.layout == torch.strided)
+
+    def no_dropout(self, notify: Callable[[], None]) -> list[Hook]:
+        # Keras's own dropout comes here too, unless it was given a seed.
+        return [random.no_dropout(torch.nn.functional, notify)]
+
+    def replayable(self) -> Callable[[Tensor], Any]:
+        base = int(torch.randint(2**62, ()))
+        return lambda numbers: _seeded(base + int(numbers[0]))
+
+    def aside(self) -> Any:
+        return _seeded(0)
+
+    def own_variables(self, layer: keras.Layer) -> list[Any]:
+        tensors = [x for x in calls.attributes(layer) if torch.is_tensor(x)]
+        is_wrapper = isinstance(layer, keras.layers.TorchModuleWrapper)
+        return [*tensors, *layer.buffers(recurse=is_wrapper)]
+
+    def put_back(self, variable: Any, value: Tensor) -> None:
+        if isinstance(variable, keras.Variable):
+            variable.assign(value)
+        else:
+            variable.data.copy_(value)
+
+    def has_other_sources(self, run: Callable[[], Tensors], known: Tensors) -> bool:
+        with torch.enable_grad():
+            nodes = [x.grad_fn for _, x in present(run())]
+        seen, allowed = {None}, set(map(id, known))
+        while nodes:
+            if (node := nodes.pop()) not in seen:
+                if hasattr(node, "variable") and id(node.variable) not in allowed:
+                    return True
+                seen.add(node)
+                nodes += [before for before, _ in node.next_functions]
+        return False
+
+
+@contextlib.contextmanager
+def _seeded(seed: int) -> Iterator[None]:
+    gpus = [torch.cuda.current_device()] if torch.cuda.is_initialized() else []
+    with torch.random.fork_rng(gpus):
+        torch.default_generator.manual_seed(seed)
+        for index in gpus:
+            torch.cuda.default_generators[index].manual_seed(seed)
+        yield
+
+
+def _add(total: Tensor | None, value: Tensor) -> Tensor:
+    if total is None:
+        return slices.widened(value.to_dense()).clone()
+    return total.add_(value)

@@ -1,0 +1,90 @@
+"""A part of the model that may be sliced, and its arguments as flat lists."""
+
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any, NamedTuple
+
+import keras
+import numpy as np
+from keras import ops, tree
+
+from gradient_accumulator._backends import backend
+from gradient_accumulator._keras.calls import Surroundings
+from gradient_accumulator._keras.losses import Output
+from gradient_accumulator._kernel import Tensor
+
+_PLAIN = (bool, int, str, bytes, type(None))
+
+
+class Template(NamedTuple):
+    """A nested structure with its tensors taken out, their masks among them."""
+
+    structure: Any
+    # Python values, and for each tensor an `Output` of positions in the flat list.
+    leaves: list[Any]
+
+    @classmethod
+    def of(cls, nested: Any) -> tuple["Template", list[Tensor]]:
+        tensors: list[Tensor] = []
+
+        def position(tensor: Tensor | None) -> int | None:
+            if tensor is None:
+                return None
+            tensors.append(tensor)
+            return len(tensors) - 1
+
+        def take_out(leaf: Any) -> Any:
+            if isinstance(leaf, np.ndarray):
+                leaf = ops.convert_to_tensor(leaf)
+            if isinstance(leaf, keras.Variable) or not ops.is_tensor(leaf):
+                return leaf
+            parts = Output.of(leaf, backend.buffers.carry_logits)
+            return Output(*map(position, parts))
+
+        leaves = list(map(take_out, tree.flatten(nested)))
+        return cls(tree.map_structure(lambda _: 0, nested), leaves), tensors
+
+    def filled(self, tensors: Sequence[Tensor]) -> Any:
+        def put_in(leaf: Any) -> Any:
+            if not isinstance(leaf, Output):
+                return leaf
+            return Output(*(i if i is None else tensors[i] for i in leaf)).restored()
+
+        return tree.pack_sequence_as(self.structure, list(map(put_in, self.leaves)))
+
+    def key(self) -> Hashable:
+        """Equal for templates that differ in nothing but the values of floats."""
+        return repr(self.structure), tuple(map(_leaf_key, self.leaves))
+
+
+def _leaf_key(leaf: Any) -> Hashable:
+    if isinstance(leaf, (*_PLAIN, Output)):
+        return leaf
+    return float if isinstance(leaf, float | np.floating) else id(leaf)
+
+
+class Piece(NamedTuple):
+    """One call of a layer, or of a stretch of a graph."""
+
+    # It is the same for every call of the same code.
+    name: Hashable
+    layers: list[keras.Layer]
+    function: Callable[[Any], Any]
+    arguments: Template
+    tensors: list[Tensor]
+    # Whether each tensor has a row for each sample. All slices share the others.
+    is_row: list[bool]
+    surroundings: Surroundings
+
+    def run(self, tensors: Sequence[Tensor]) -> tuple[Any, Surroundings]:
+        arguments = self.arguments.filled(tensors)
+        return self.surroundings.run(lambda: self.function(arguments))
+
+
+def select(values: Sequence[Any], chosen: Sequence[bool], wanted: bool) -> list[Any]:
+    return [x for x, flag in zip(values, chosen, strict=True) if flag == wanted]
+
+
+def interleave(rows: Any, others: Any, is_row: Sequence[bool]) -> list[Any]:
+    """Undoes `select`. Entries beyond those that `is_row` lists are left out."""
+    rows, others = iter(rows), iter(others)
+    return [next(rows if flag else others) for flag in is_row]

@@ -1,0 +1,180 @@
+"""Runs a piece of the model on made-up samples, and leaves no trace of that."""
+
+import contextlib
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
+
+import keras
+import numpy as np
+from keras import ops
+
+from gradient_accumulator._backends import backend
+from gradient_accumulator._engine.slicing.pieces import Piece, Template
+from gradient_accumulator._keras import (
+    batch_norm,
+    call_with,
+    calls,
+    graph,
+    losses,
+    random,
+)
+from gradient_accumulator._keras.variables import WatchedSandbox
+from gradient_accumulator._kernel import Tensor, Variable, is_float
+
+
+class Run(NamedTuple):
+    """What one call gave. Variables are keyed by their ids."""
+
+    outputs: Template
+    values: list[Any]
+    writes: dict[int, Any]
+    # The shapes that each generator drew. The framework's own has the key 0.
+    draws: dict[int, list[tuple[int, ...]]]
+    norms: list[keras.Layer]
+    adds_loss: bool
+    # The tensors that the layers held as attributes afterwards.
+    kept: list[Tensor]
+
+
+class ProbeRuns:
+    """Has `count` samples, with `length` for any axis whose size isn't known."""
+
+    def __init__(self, piece: Piece, count: int, length: int) -> None:
+        self._piece, self.count = piece, count
+        self.layers = [x for layer in piece.layers for x in graph.all_layers(layer)]
+        self._rng = np.random.default_rng(0)
+        self._inputs = []
+        for tensor, is_row in zip(piece.tensors, piece.is_row, strict=True):
+            shape = [length if size is None else size for size in tensor.shape]
+            shape = [count, *shape[1:]] if is_row else shape
+            self._inputs.append(self._made_up(shape, tensor.dtype))
+        # The layers' variables, and any others that a run has read.
+        self.variables: dict[int, Variable] = {}
+        self._values: dict[int, Tensor] = {}
+        self._include([v for layer in piece.layers for v in layer.variables])
+
+    def _made_up(self, shape: Any, dtype: Any, scale: float = 1) -> Tensor:
+        """Values that suit a logarithm, a probability, an index and a mask alike."""
+        dtype = keras.backend.standardize_dtype(dtype)
+        values = np.asarray(self._rng.uniform(0.1, 0.9, tuple(shape)))
+        if dtype == "string":
+            return ops.convert_to_tensor(values.astype(str))
+        if keras.backend.is_float_dtype(dtype):
+            return ops.cast(np.asarray(values * scale, "float32"), dtype)
+        values = np.array(values > 0.4)
+        # A sample that is all padding could divide by zero.
+        if values.ndim > 1:
+            values[..., :1] = True
+        return ops.cast(values, dtype)
+
+    def _include(self, variables: Sequence[Variable]) -> None:
+        for v in variables:
+            if id(v) not in self.variables:
+                value = backend.slices.saved(v, may_change=is_small_state(v))
+                if value is None:
+                    value = self._made_up(v.shape, v.dtype, 1 / np.prod(v.shape[:-1]))
+                self.variables[id(v)], self._values[id(v)] = v, value
+
+    def run(
+        self, rows: slice = slice(None), spared: int | None = None, slope: int = 0
+    ) -> Run:
+        """Runs these rows, or all of them with NaN in all but the `spared` one."""
+        found = self._call(rows, spared, slope)
+        writes = {key: _array(value) for key, value in found.writes.items()}
+        return found._replace(values=list(map(_array, found.values)), writes=writes)
+
+    def has_other_sources(self, rows: slice) -> bool:
+        """Whether gradients flow into something that slicing wouldn't pass them to."""
+        known = list(self._values.values())
+        return backend.slices.has_other_sources(lambda: self._call(rows).values, known)
+
+    def _call(self, rows: slice, spared: int | None = None, slope: int = 0) -> Run:
+        draws: dict[int, list[tuple[int, ...]]] = {}
+        norms: list[keras.Layer] = []
+        added: list[Tensor] = []
+
+        def poisoned(tensor: Tensor) -> Tensor:
+            if spared is None or not is_float(tensor):
+                return tensor
+            factors = np.where(np.arange(self.count) == spared, 1, np.nan)
+            factors = factors.reshape(-1, *[1] * (len(tensor.shape) - 1))
+            return tensor * ops.cast(factors.astype("float32"), tensor.dtype)
+
+        def on_lookup(ids: Tensor, vectors: Tensor) -> Tensor:
+            # An integer can't be NaN, so the vectors that it looks up are.
+            has_rows = len(ids.shape) > 1 and ids.shape[0] == self.count
+            return poisoned(vectors) if has_rows else vectors
+
+        def on_norm(layer: keras.Layer, inputs: Tensor, mask: Any) -> Tensor:
+            norms.append(layer)
+            return _by_own_size(inputs)
+
+        def on_draw(seed: Variable, shape: tuple[int, ...]) -> None:
+            draws.setdefault(id(seed), []).append(shape)
+
+        hooks = [
+            *random.predictable(on_draw, slope),
+            *backend.slices.no_dropout(lambda: draws.update({0: []})),
+            *backend.slices.inlining(),
+            batch_norm.on_training_call(on_norm),
+            losses.instead_of_add_loss(added.append),
+            graph.on_lookup(on_lookup),
+        ]
+        pairs = zip(self._inputs, self._piece.is_row, strict=True)
+        inputs = [poisoned(x[rows]) if is_row else ops.copy(x) for x, is_row in pairs]
+        weights = zip(self.variables.values(), self._values.values(), strict=True)
+        with WatchedSandbox(weights) as sandbox:
+            outputs, _ = call_with(hooks, self._piece.run, inputs)
+        self._include(
+            [*sandbox.reads.values(), *(v for x in norms for v in x.variables)]
+        )
+        writes = {id(variable): value for variable, value in sandbox.writes}
+        held = (x for layer in self.layers for x in calls.attributes(layer))
+        kept = list(filter(ops.is_tensor, held))
+        return Run(*Template.of(outputs), writes, draws, norms, bool(added), kept)
+
+    @contextlib.contextmanager
+    def undone(self) -> Iterator[list[Variable]]:
+        """Puts back what no sandbox holds, and then lists the variables among that."""
+        before = [dict(vars(layer)) for layer in self.layers]
+        own = [v for x in self.layers for v in backend.slices.own_variables(x)]
+        values = list(map(backend.slices.saved, own))
+        changed: list[Variable] = []
+        try:
+            with backend.slices.aside():
+                yield changed
+        finally:
+            for layer, attributes in zip(self.layers, before, strict=True):
+                _restore_attributes(layer, attributes)
+            for v, old in zip(own, values, strict=True):
+                if old is not None and not np.array_equal(_array(v), _array(old)):
+                    backend.slices.put_back(v, old)
+                    changed.append(v)
+
+
+def is_small_state(variable: Variable) -> bool:
+    """Whether it may be a seed or a moving statistic, which any call can change."""
+    return not variable.trainable and len(variable.shape) < 2
+
+
+def _restore_attributes(layer: keras.Layer, before: dict[str, Any]) -> None:
+    """Undoes the counters, flags and tensors that a layer's own code has set."""
+    for name, value in list(vars(layer).items()):
+        is_plain = isinstance(value, int | float) and name != "built"
+        if is_plain or (ops.is_tensor(value) and not isinstance(value, keras.Variable)):
+            del vars(layer)[name]
+            vars(layer).update({name: before[name]} if name in before else {})
+
+
+def _by_own_size(inputs: Tensor) -> Tensor:
+    """Stands in for batch norm. Its fresh moving statistics would let values overflow."""
+    wide = ops.cast(inputs, "float32")
+    axes = list(range(1, len(inputs.shape)))
+    size = ops.mean(ops.square(wide), axes, keepdims=True)
+    return ops.cast(wide * ops.rsqrt(size + 1e-3), inputs.dtype)
+
+
+def _array(tensor: Tensor) -> Any:
+    array = np.asarray(ops.convert_to_numpy(tensor))
+    # NumPy can't compare bfloat16, whose kind of dtype is "V".
+    return array.astype("float64") if array.dtype.kind in "fV" else array

@@ -1,0 +1,252 @@
+"""Runs one piece of the model on the whole window, a slice at a time.
+
+Every slice starts from the same variables, so it can be run again for its gradient.
+Only its seeds are shifted, by its first row. What the first slice writes is written
+once, when all have run.
+
+Batch norm's moments are results like any other, and are pooled outside the loop. For
+`exact_batch`, one loop for each level of depth finds them, and the next loop takes them
+as inputs. The framework then differentiates through all the loops.
+"""
+
+import contextlib
+import contextvars
+import functools
+import math
+from collections.abc import Callable
+from typing import Any
+
+import keras
+import numpy as np
+from keras import ops
+
+from gradient_accumulator import _kernel
+from gradient_accumulator._backends import backend
+from gradient_accumulator._backends.slices import Tensors, count_of
+from gradient_accumulator._engine.forward_pass import StopPass
+from gradient_accumulator._engine.slicing.pieces import (
+    Piece,
+    Template,
+    interleave,
+    select,
+)
+from gradient_accumulator._engine.slicing.probe import Traits
+from gradient_accumulator._engine.slicing.probe_runs import is_small_state
+from gradient_accumulator._keras import batch_norm, call_with, calls, graph, losses
+from gradient_accumulator._keras.variables import WatchedSandbox, assign, current
+from gradient_accumulator._kernel import Moments, Tensor
+
+# A prime. Seeds that are this far apart never meet by counting up their draws.
+_SEED_STRIDE = 15_485_863
+
+
+class Outdated(BaseException):
+    """The piece no longer has the traits that were found. Nothing has changed yet."""
+
+
+class SlicedCall:
+    """One call. `keep` learns the bytes of its results before they are made."""
+
+    def __init__(
+        self,
+        piece: Piece,
+        traits: Traits,
+        size: int,
+        batch_norm_mode: str | None,
+        keep: Callable[[int], None],
+    ) -> None:
+        self._piece, self._traits, self._size = piece, traits, size
+        self._mode, self._keep = batch_norm_mode, keep
+        self._norms = [] if batch_norm_mode == "frozen" else traits.norms
+        written = set(map(id, traits.written))
+        self._values = {
+            id(v): backend.slices.snapshot(
+                current(v), id(v) in written or is_small_state(v)
+            )
+            for v in traits.variables
+        }
+        self._trained = [
+            v for v in traits.variables if v.trainable and _kernel.is_float(v)
+        ]
+        self._draws: Any = backend.slices.replayable() if traits.is_random else None
+        # The backward loop may run later and in another thread, but under these hooks.
+        self._context = contextvars.copy_context()
+        self._is_forward = True
+        self._first: tuple[Template, list[Any], calls.Surroundings] | None = None
+
+    def run(self) -> Any:
+        known: dict[int, Moments] = {}
+        for level in self._levels():
+            rows, _ = self._sweep(dict(known), level, is_last=False)
+            known |= dict(zip(level, map(_pooled, rows), strict=True))
+        unknown = [i for i in range(len(self._norms)) if i not in known]
+        rows, once = self._sweep(known, unknown, is_last=True)
+        self._is_forward = False
+        assert self._first is not None
+        template, dtypes, surroundings = self._first
+        count = sum(self._traits.is_row)
+        found = dict(zip(unknown, map(_pooled, rows[count:]), strict=True))
+        # The loop has summed these in a wider dtype.
+        once = list(map(ops.cast, once, dtypes))
+        writes = once[len(self._traits.is_row) - count :]
+        assign(self._traits.written, map(ops.stop_gradient, writes))
+        for index, layer in enumerate(self._norms):
+            _, *moments = (known | found)[index]
+            batch_norm.advance(layer, *map(ops.stop_gradient, moments))
+        surroundings.pass_on()
+        return template.filled(interleave(rows, once, self._traits.is_row))
+
+    def _levels(self) -> list[list[int]]:
+        """The batch norm calls whose moments each loop before the last one finds."""
+        if self._mode != "exact_batch" or not self._norms:
+            return []
+        depths = list(range(1, len(self._norms) + 1))
+        if len(self._piece.layers) == 1:
+            depths = graph.call_depths(self._piece.layers[0], self._norms)
+        levels = range(1, max(depths) + 1)
+        return [[i for i, x in enumerate(depths) if x == level] for level in levels]
+
+    def _sweep(
+        self, known: dict[int, Moments], wanted: list[int], is_last: bool
+    ) -> tuple[Tensors, Tensors]:
+        """One loop. Each but the last gives only the `wanted` calls' moments."""
+        piece = self._piece
+        rows = select(piece.tensors, piece.is_row, True)
+        shared = [
+            *select(piece.tensors, piece.is_row, False),
+            *(self._values[id(v)] for v in self._trained),
+            *(x for moments in known.values() for x in moments[1:]),
+        ]
+        rows.append(ops.arange(count_of(rows), dtype="int32"))
+        body = functools.partial(self._slice, list(known), wanted, is_last)
+        return backend.slices.map(
+            lambda *given: self._context.copy().run(body, *given),
+            rows,
+            shared,
+            self._size,
+        )
+
+    def _slice(
+        self,
+        known: list[int],
+        wanted: list[int],
+        is_last: bool,
+        rows: Tensors,
+        shared: Tensors,
+    ) -> tuple[Tensors, Tensors]:
+        others = iter(shared)
+        inputs = interleave(rows, others, self._piece.is_row)
+        values = self._values | {id(v): next(others) for v in self._trained}
+        given = {index: (next(others), next(others)) for index in known}
+        start = ops.min(rows[-1]) if self._traits.seeds else None
+        for seed in self._traits.seeds:
+            values[id(seed)] = _shifted(values[id(seed)], start)
+        norms = _Norms(self._mode, given, None if is_last else wanted[-1])
+        added: list[Tensor] = []
+        hooks = [
+            *calls.on_no_call(),
+            *backend.slices.inlining(),
+            batch_norm.on_training_call(norms),
+            losses.instead_of_add_loss(added.append),
+        ]
+        pairs = [(v, values[id(v)]) for v in self._traits.variables]
+        draws = self._draws(rows[-1]) if self._draws else contextlib.nullcontext()
+        outputs = None
+        with WatchedSandbox(pairs, _written) as sandbox, draws:
+            with contextlib.suppress(StopPass):
+                outputs = call_with(hooks, self._piece.run, inputs)
+            writes = [current(v) for v in self._traits.written]
+        if self._is_forward and (added or self._is_unforeseen(sandbox, norms, is_last)):
+            raise Outdated
+        moments = [_by_row(norms.found[index], rows[-1]) for index in wanted]
+        if outputs is None:
+            return moments, []
+        joined, once = self._results(*outputs, writes, rows[-1])
+        return [*joined, *moments], once
+
+    def _is_unforeseen(
+        self, sandbox: WatchedSandbox, norms: Any, is_last: bool
+    ) -> bool:
+        written = set(map(id, self._traits.written))
+        expected = self._norms if is_last else self._norms[: len(norms.layers)]
+        return (
+            not sandbox.reads.keys() <= self._values.keys()
+            or any(id(v) not in written for v, _ in sandbox.writes)
+            or [*map(id, norms.layers)] != [*map(id, expected)]
+        )
+
+    def _results(
+        self, outputs: Any, surroundings: Any, writes: Tensors, numbers: Tensor
+    ) -> tuple[Tensors, Tensors]:
+        """The results with rows, and the others, which only the first slice gives."""
+        template, tensors = Template.of(outputs)
+        if self._is_forward and [len(x.shape) for x in tensors] != self._traits.ranks:
+            raise Outdated
+        joined = select(tensors, self._traits.is_row, True)
+        once = [*select(tensors, self._traits.is_row, False), *writes]
+        if self._first is None:
+            self._first = template, [x.dtype for x in once], surroundings
+            rows = select(self._piece.tensors, self._piece.is_row, True)
+            self._keep((rows[0].shape[0] or 0) * sum(map(_bytes_per_row, joined)))
+        is_first = ops.equal(ops.min(numbers), 0) if once else None
+        summable = (x if _kernel.is_float(x) else _as_integer(x) for x in once)
+        return joined, [ops.where(is_first, x, ops.zeros_like(x)) for x in summable]
+
+
+class _Norms:
+    """Stands in for a slice's batch norm calls, and notes their moments."""
+
+    def __init__(
+        self, mode: str | None, given: dict[int, tuple[Tensor, Tensor]], stop_at: Any
+    ) -> None:
+        self._mode, self._given, self._stop_at = mode, given, stop_at
+        self.layers: list[keras.Layer] = []
+        self.found: dict[int, Moments] = {}
+
+    def __call__(self, layer: keras.Layer, inputs: Tensor, mask: Any) -> Tensor:
+        if self._mode == "frozen":
+            return batch_norm.stock_call(layer, inputs, mask, training=False)
+        index = len(self.layers)
+        self.layers.append(layer)
+        if index in self._given:
+            return batch_norm.normalize(layer, inputs, mask, *self._given[index])
+        own = self.found[index] = _kernel.moments(inputs, layer.axis, mask)
+        if index == self._stop_at:
+            raise StopPass
+        return batch_norm.normalize(layer, inputs, mask, own.mean, own.variance)
+
+
+def _by_row(moments: Moments, numbers: Tensor) -> Tensor:
+    """A slice's moments, once for each of its rows, which share its size equally."""
+    ones = ops.ones_like(numbers, moments.mean.dtype)
+    shares = moments._replace(size=moments.size / ops.sum(ones))
+    return ops.reshape(ones, (-1, 1, 1)) * ops.stack(shares)
+
+
+def _pooled(by_row: Tensor) -> Moments:
+    parts = Moments(*ops.unstack(by_row, 3, axis=1))
+    return _kernel.pool(parts, lambda values: [ops.sum(x, 0) for x in values])
+
+
+def _written(old: Tensor, new: Tensor) -> Tensor:
+    """What a layer reads back from a weight that it has normalized in place."""
+    if not (backend.slices.assign_cuts_gradients and _kernel.is_float(new)):
+        return new
+    return ops.stop_gradient(new) + (old - ops.stop_gradient(old))
+
+
+def _shifted(state: Tensor, start: Tensor) -> Tensor:
+    return state + ops.cast(
+        start * ops.convert_to_tensor([_SEED_STRIDE, 0]), state.dtype
+    )
+
+
+def _as_integer(tensor: Tensor) -> Tensor:
+    is_bool = keras.backend.standardize_dtype(tensor.dtype) == "bool"
+    return ops.cast(tensor, "int32") if is_bool else tensor
+
+
+def _bytes_per_row(tensor: Tensor) -> int:
+    dtype = keras.backend.standardize_dtype(tensor.dtype)
+    width = np.dtype(dtype).itemsize if dtype != "string" else 8
+    return int(math.prod(size or 1 for size in tuple(tensor.shape)[1:]) * width)

@@ -1,0 +1,234 @@
+"""Decides, at each call of a layer, what runs in slices and what runs whole.
+
+A layer that treats each sample alone is sliced, with all that is inside it. Any other
+runs on the whole window as it is written, and the same is then asked of the layers that
+it calls. In a graph, each longest stretch between two such layers is sliced as one.
+"""
+
+import bisect
+import contextvars
+import functools
+import math
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any, TypeVar
+
+import keras
+
+from gradient_accumulator._backends import backend
+from gradient_accumulator._engine import causes
+from gradient_accumulator._engine.slicing.pieces import Piece, Template, select
+from gradient_accumulator._engine.slicing.probe import Obstacle, Traits, probe
+from gradient_accumulator._engine.slicing.sliced_call import Outdated, SlicedCall
+from gradient_accumulator._keras import Hook, batch_norm, call_with, calls, graph
+from gradient_accumulator._keras.graph import Node
+from gradient_accumulator._kernel import Tensor
+
+T = TypeVar("T")
+Findings = dict[Hashable, Traits | Obstacle]
+
+# A step may join a few views of each sample, and these still go through a network in
+# slices of the given size. More rows than that are tokens, so their slices are larger.
+_MOST_VIEWS = 4
+
+
+# `verify` sets this, to see what the sliced layers would give for the large batch.
+switched_off = contextvars.ContextVar("switched_off", default=False)
+
+
+class OverBudget(BaseException):
+    """Slicing would keep too much. Keras would rewrap an `Exception`."""
+
+
+class Slicer:
+    """Serves one run of a step, or one call of a sliced layer.
+
+    Args:
+        size: The most samples in a slice, or None to slice nothing.
+        batch_norm_mode: As in `Step`.
+        findings: What earlier probes have found. This one adds to it.
+        warn: Gets each cause of an inexact result.
+        samples: The window's size, if that is known.
+        budget: The most bytes to keep between the passes.
+    """
+
+    def __init__(
+        self,
+        size: int | None,
+        batch_norm_mode: str | None,
+        findings: Findings,
+        warn: Callable[[str], None],
+        samples: int | None = None,
+        budget: float = math.inf,
+    ) -> None:
+        self._size, self._mode, self._findings = size, batch_norm_mode, findings
+        self._warn, self._samples, self.budget = warn, samples, budget
+        self.kept = 0
+        # The innermost layers that ran on the whole window, by name, with the reasons.
+        self.whole: dict[str, str] = {}
+
+    def run(self, function: Callable[..., T], *args: Any) -> T:
+        hooks = [*backend.slices.inlining(), batch_norm.on_training_call(self._on_norm)]
+        return call_with([*hooks, *self._on_calls()], function, *args)
+
+    def _on_calls(self) -> list[Hook]:
+        return [] if self._size is None else calls.on_call(self.call)
+
+    def _on_norm(self, layer: keras.Layer, inputs: Tensor, mask: Any) -> Tensor:
+        """A call outside any slice, which sees the whole window by itself."""
+        return batch_norm.stock_call(layer, inputs, mask, self._mode != "frozen")
+
+    def call(self, layer: keras.Layer, call: Callable[..., Any], arguments: Any) -> Any:
+        """Returns `call(*args, **kwargs)`, for the layer's `(args, kwargs)`."""
+
+        def function(given: Any) -> Any:
+            return call(*given[0], **given[1])
+
+        piece = self._piece(id(layer), [layer], function, arguments)
+        if piece is None or _gains_nothing(layer):
+            return function(arguments)
+        found, outputs = self._sliced(piece)
+        if isinstance(found, Traits):
+            return outputs
+        before = len(self.whole)
+        # A recurrent layer calls its cell at each time step, from inside a loop.
+        is_recurrent = isinstance(layer, keras.layers.RNN)
+        hooks = (
+            calls.on_no_call() if is_recurrent else graph.on_graph(layer, self._graph)
+        )
+        outputs = call_with(hooks, function, arguments)
+        if len(self.whole) == before:
+            self.whole[layer.name] = found.reason
+        return outputs
+
+    def obstacle(
+        self, layer: keras.Layer, function: Any, inputs: Any
+    ) -> Obstacle | None:
+        """What keeps `function(inputs)` from treating each sample alone, if anything."""
+        piece = self._piece((id(layer), "outside"), [layer], function, inputs, True)
+        found = piece and self._judged(piece)
+        return found if isinstance(found, Obstacle) else None
+
+    def _piece(
+        self,
+        name: Hashable,
+        layers: list[keras.Layer],
+        function: Callable[[Any], Any],
+        arguments: Any,
+        at_any_size: bool = False,
+    ) -> Piece | None:
+        """Returns None for a call that is no larger than a slice."""
+        template, tensors = Template.of(arguments)
+        sizes = [x.shape[0] if len(x.shape) else 0 for x in tensors]
+        least = 0 if at_any_size else self._size or 0
+        # jax exports with sizes that are symbols, for which it can't make a loop.
+        large = [x for x in sizes if x is None or (isinstance(x, int) and x > least)]
+        if not large or self._size is None:
+            return None
+        count = self._samples if self._samples and self._samples in large else large[0]
+        is_row = [x is None or x == count for x in sizes]
+
+        surroundings = calls.Surroundings.now()
+        return Piece(name, layers, function, template, tensors, is_row, surroundings)
+
+    def _key(self, piece: Piece) -> Hashable:
+        inside = (x for layer in piece.layers for x in graph.all_layers(layer))
+        return (
+            piece.name,
+            piece.arguments.key(),
+            tuple(piece.is_row),
+            tuple((len(x.shape), str(x.dtype)) for x in piece.tensors),
+            Template.of(piece.surroundings.settings)[0].key(),
+            # This keeps the layers alive too, so that no others can take their ids.
+            tuple((layer, layer.trainable) for layer in inside),
+        )
+
+    def _judged(self, piece: Piece) -> Traits | Obstacle:
+        if (found := self._findings.get(self._key(piece))) is None:
+            found = probe(piece, self._size or 2)
+            # The probe may have built more layers, which changes the key.
+            self._findings[self._key(piece)] = found
+        return found
+
+    def _sliced(self, piece: Piece) -> tuple[Traits | Obstacle, Any]:
+        """The piece's traits and its outputs, or the obstacle and None."""
+        for _ in range(2):
+            if isinstance(found := self._judged(piece), Obstacle):
+                return found, None
+            if found.norms and self._mode in (None, "batch"):
+                self._warn(causes.batch_norm(found.norms))
+            call = SlicedCall(piece, found, self._rows(piece), self._mode, self._keep)
+            try:
+                return found, call.run()
+            except Outdated:
+                del self._findings[self._key(piece)]
+        return Obstacle("does other things for other samples"), None
+
+    def _rows(self, piece: Piece) -> int:
+        """How many rows make a slice."""
+        assert self._size is not None
+        first, *rest = select(piece.tensors, piece.is_row, True)
+        for other in rest:
+            if first.shape[0] is None or other.shape[0] is None:
+                holds = keras.ops.shape(first)[0] == keras.ops.shape(other)[0]
+                backend.compiling.require(holds, causes.UNEQUAL_ROWS)
+        if not (self._samples and first.shape[0]):
+            return self._size
+        most = _MOST_VIEWS * math.ceil(self._samples / self._size)
+        return max(self._size, math.ceil(int(first.shape[0]) / most))
+
+    def _keep(self, size: int) -> None:
+        self.kept += size
+        if self.kept > self.budget:
+            raise OverBudget
+
+    def _graph(
+        self, nodes: list[Node], values: dict[int, Any], wanted: list[int]
+    ) -> None:
+        while nodes:
+            stretch = functools.partial(self._stretch, nodes, values, wanted)
+
+            def is_too_long(length: int, stretch: Any = stretch) -> bool:
+                piece, _ = stretch(length)
+                return piece is None or isinstance(self._judged(piece), Obstacle)
+
+            length = bisect.bisect(range(1, len(nodes) + 1), False, key=is_too_long)
+            # A single node asks for itself, when its layer is called.
+            piece, keys = stretch(length) if length > 1 else (None, [])
+            found, outputs = self._sliced(piece) if piece else (None, None)
+            if isinstance(found, Traits):
+                values.update(zip(keys, outputs, strict=True))
+            else:
+                length = 1
+                nodes[0].run(values)
+            nodes = nodes[length:]
+
+    def _stretch(
+        self, nodes: list[Node], values: dict[int, Any], wanted: list[int], length: int
+    ) -> tuple[Piece | None, list[int]]:
+        """The first `length` nodes as a piece, and the keys of what it gives."""
+        inside, later = nodes[:length], nodes[length:]
+        made = [key for node in inside for key in node.outputs]
+        needed = {*wanted, *(key for node in later for key in node.inputs)}
+        used = {key for node in inside for key in node.inputs}
+        # A result that nothing uses is kept as well, or the probe would never see it.
+        gives = [key for key in made if key in needed or key not in used]
+        takes = [key for key in values if key in used]
+
+        def function(inputs: Sequence[Any]) -> list[Any]:
+            local = dict(zip(takes, inputs, strict=True))
+            for node in inside:
+                node.run(local)
+            return [local[key] for key in gives]
+
+        layers = [x.operation for x in inside if isinstance(x.operation, keras.Layer)]
+        inputs = [values[key] for key in takes]
+        return self._piece(tuple(made), layers, function, inputs), gives
+
+
+def _gains_nothing(layer: keras.Layer) -> bool:
+    """Whether the layer needs little more memory than its inputs and its outputs."""
+    if isinstance(layer, keras.layers.BatchNormalization):
+        return True
+    is_alone = len(graph.all_layers(layer)) == 1 and not layer.weights
+    is_light = not isinstance(layer, keras.layers.Lambda | keras.layers.Attention)
+    return is_alone and is_light and causes.is_from_keras(layer)

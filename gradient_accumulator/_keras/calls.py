@@ -1,0 +1,132 @@
+"""Steps in on the calls of layers, and repeats one later as it ran at first."""
+
+import copy
+import functools
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple, TypeVar
+
+import keras
+
+from gradient_accumulator._keras.batch_norm import is_symbolic
+from gradient_accumulator._keras.graph import all_layers
+from gradient_accumulator._keras.guards import changed, imported
+from gradient_accumulator._keras.patching import Hook, call_with
+from gradient_accumulator._keras.variables import get_global
+
+T = TypeVar("T")
+# Takes a layer, its `call`, and the arguments of that as `(args, kwargs)`.
+Handler = Callable[[keras.Layer, Callable[..., Any], Any], Any]
+
+_set_global = imported("backend.common.global_state:set_global_attribute")
+_CallContext = imported("layers.layer:CallContext")
+_output_spec = imported("backend:compute_output_spec")
+_ENTRIES = ("__call__", "stateless_call")
+
+
+def on_call(handler: Handler) -> list[Hook]:
+    """Has `handler` stand in for each layer's `call`.
+
+    By then, Keras has built the layer and worked out its masks and `training`.
+    """
+
+    def enter(original: Any, layer: keras.Layer, *args: Any, **kwargs: Any) -> Any:
+        def call(own: Any, /, *args: Any, **kwargs: Any) -> Any:
+            run = functools.partial(call_with, [_as_it_is(layer, name)], _apply, own)
+            if infers_shapes(args, kwargs):
+                return run(args, kwargs)
+            if not is_inside_layer():
+                raise changed("`current_call_ctx` is gone")
+            return handler(layer, lambda *a, **k: run(a, k), (args, kwargs))
+
+        name = "quantized_call" if layer.quantization_mode else "call"
+        hook = Hook(layer, name, call)
+        return call_with([hook], _apply, original, (layer, *args), kwargs)
+
+    return [Hook(keras.Layer, name, enter) for name in _ENTRIES]
+
+
+def on_no_call() -> list[Hook]:
+    """Undoes `on_call`."""
+    return [_as_it_is(keras.Layer, name) for name in _ENTRIES]
+
+
+def on_callable(cls: type, handler: Callable[..., Any]) -> Hook:
+    """Sends the calls of a class's objects to `handler(original, object, ...)`."""
+    return Hook(cls, "__call__", handler)
+
+
+def _as_it_is(owner: Any, name: str) -> Hook:
+    return Hook(owner, name, lambda original, /, *a, **k: original(*a, **k))
+
+
+def _apply(function: Callable[..., T], args: Any, kwargs: Any) -> T:
+    return function(*args, **kwargs)
+
+
+def infers_shapes(*arguments: Any) -> bool:
+    """Whether a call with these arguments is only there to build, and computes nothing."""
+    leaves = keras.tree.flatten(arguments)
+    return is_symbolic() or any(isinstance(x, keras.KerasTensor) for x in leaves)
+
+
+def is_inside_layer() -> bool:
+    return get_global("current_call_ctx") is not None
+
+
+class Surroundings(NamedTuple):
+    """What Keras passes down to a layer beside its arguments, such as `training`."""
+
+    context: Any
+    autocast: Any
+
+    @classmethod
+    def now(cls) -> "Surroundings":
+        # A layer that finds no context takes itself for the outermost, and clears the
+        # losses that its layers have added.
+        context = get_global("current_call_ctx") or _CallContext(entry_layer=None)
+        return cls(copy.copy(context), get_global("autocast_scope"))
+
+    @property
+    def settings(self) -> dict[str, Any]:
+        inner = ("entry_layer", "calls_by_layer")
+        return {k: x for k, x in vars(self.context).items() if k not in inner}
+
+    def run(self, function: Callable[[], T]) -> tuple[T, "Surroundings"]:
+        """Calls `function` in a copy of these, and also returns what it made of that."""
+        names = ("current_call_ctx", "autocast_scope")
+        before = list(map(get_global, names))
+        own = self._replace(context=_CallContext(entry_layer=None))
+        vars(own.context).update(self.settings)
+        try:
+            for name, value in zip(names, own, strict=True):
+                _set_global(name, value)
+            return function(), own
+        finally:
+            for name, value in zip(names, before, strict=True):
+                _set_global(name, value)
+
+    def pass_on(self) -> None:
+        """In Keras, a `training` that one layer was given holds for the next too."""
+        if (context := get_global("current_call_ctx")) is not None:
+            vars(context).update(self.settings)
+
+
+def build_inside(
+    layers: Sequence[keras.Layer], function: Callable[..., Any], tensors: Sequence[Any]
+) -> None:
+    """Builds the layers that `function(tensors)` would, without computing."""
+    if not all(inner.built for layer in layers for inner in all_layers(layer)):
+        dtypes = (keras.backend.standardize_dtype(x.dtype) for x in tensors)
+        specs = map(keras.KerasTensor, (tuple(x.shape) for x in tensors), dtypes)
+        _output_spec(lambda *leaves: (function(leaves), [])[1], *specs)
+
+
+def attributes(layer: keras.Layer) -> Iterator[Any]:
+    """The layer's attributes, and the items of those that are containers."""
+    for value in list(vars(layer).values()):
+        if isinstance(value, dict):
+            yield from value.values()
+        elif isinstance(value, list | tuple):
+            yield from value
+        else:
+            yield value

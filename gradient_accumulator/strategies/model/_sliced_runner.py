@@ -1,0 +1,181 @@
+"""Runs the model's train or test step once on a window, with its networks sliced."""
+
+import functools
+import math
+import warnings
+from collections.abc import Callable
+from typing import Any
+
+from keras import ops
+
+from gradient_accumulator import _kernel
+from gradient_accumulator._backends import backend
+from gradient_accumulator._backends.protocols import Compiled, Grads
+from gradient_accumulator._engine.slicing.rollback import Rollback
+from gradient_accumulator._engine.slicing.slicer import Findings, Slicer
+from gradient_accumulator._engine.window import size_of
+from gradient_accumulator._keras import call_with, graph, optimizers, random, updates
+from gradient_accumulator._keras.variables import on_assign, state_variable
+from gradient_accumulator._kernel import Logs, Variable
+from gradient_accumulator.strategies._contract import refuse_accumulating
+from gradient_accumulator.strategies.model._settings import Settings
+from gradient_accumulator.strategies.model._step import ModelStep
+
+
+class SlicedRunner:
+    """The step does all of its own work, so this only steps in on its updates.
+
+    A step in training mode that needs no gradients is a preview, as for `Runner`.
+    """
+
+    def __init__(
+        self,
+        step: ModelStep,
+        settings: Settings,
+        findings: Findings,
+        warn: Callable[[str], None],
+    ) -> None:
+        self._step, self._model, self._updater = step, step.model, settings.updater
+        self._findings, self._warn = findings, warn
+        self._is_preview = step.training and not step.needs_gradients
+        self._may_skip = step.needs_gradients and self._updater.skip_nonfinite
+        # Whether a step that has made updates may have to be undone. That takes a copy
+        # of the weights and the optimizers' state, so it is done only where needed.
+        self._is_guarded = self._is_preview or self._may_skip or settings.finds_size
+        self._rollback = Rollback()
+        self._compiled: dict[Any, Compiled] = {}
+        self._optimizers: dict[int, Any] = {}
+        self._has_run = self._is_noting = False
+        # Whether the last run failed after it had changed something for good.
+        self.has_changed = False
+        self.slicer: Slicer | None = None
+        with backend.compiling.outside_trace(), step.replicas.scope():
+            self._is_finite = state_variable((), "bool", "is_finite")
+            if all(layer.built for layer in graph.all_layers(self._model)):
+                self._updater.build(self._model.trainable_variables)
+        if not backend.trainer.is_stateless:
+            random.make_global_generator()
+
+    def run(self, batch: Any, size: int | None, budget: float = math.inf) -> Logs:
+        """Takes the window as one batch. A `size` of None slices nothing."""
+        key = size_of(batch), size, budget
+        is_new = key not in self._compiled
+        if is_new:
+            self._compiled[key] = self._compile(*key)
+        # A first run may find that it can't go on, before it has made any update.
+        self._is_noting, self.has_changed = self._is_guarded or is_new, False
+        if self._is_guarded:
+            self._rollback.start()
+            self._rollback.note(*self._model.trainable_variables)
+        if self._may_skip:
+            self._is_finite.assign(True)
+        try:
+            (logs,) = self._compiled[key]([batch])
+            if self._is_guarded:
+                for variable in self._model.trainable_variables[:1]:
+                    backend.buffers.wait(variable)
+        except BaseException:
+            if self._is_guarded or not self.has_changed:
+                self._rollback.restore()
+            self.has_changed &= not self._is_guarded
+            if is_new:
+                del self._compiled[key]
+            raise
+        return self._finish(dict(logs))
+
+    def _compile(self, samples: int, size: int | None, budget: float) -> Compiled:
+        call = functools.partial(self._call, samples, size, budget)
+        function = self._step.function(call)
+        state = [*function.state, *self._updater.variables, self._is_finite]
+        # Like Keras, this lets the step reuse the buffers that it replaces.
+        donated = () if self._is_guarded else state
+        return backend.compiling.compile(
+            function._replace(state=state, donated=donated)
+        )
+
+    def _call(self, samples: int, size: int | None, budget: float, batch: Any) -> Logs:
+        step, model = self._step, self._model
+        mode = step.batch_norm_mode
+        self.slicer = Slicer(size, mode, self._findings, self._warn, samples, budget)
+        hooks = updates.on_update(self._on_update, lambda: model.trainable_variables)
+        if self._is_noting:
+            hooks.append(on_assign(self._on_assign))
+        run = backend.trainer.run_step
+        with backend.trainer.on_other_optimizer(self._on_other_update):
+            logs = call_with(hooks, self.slicer.run, run, model, step.training, batch)
+        return dict(logs or {})
+
+    def _on_assign(self, variable: Variable) -> None:
+        if self._is_guarded or not self.has_changed:
+            self._rollback.note(variable)
+
+    def _before_update(self) -> None:
+        # From here on, it is too late to run the window in another way.
+        assert self.slicer is not None
+        self.slicer.budget, self.has_changed = math.inf, True
+
+    def _on_other_update(self, optimizer: Any, save: Any) -> None:
+        self._before_update()
+        if self._is_guarded:
+            self._rollback.note_other(optimizer, save)
+
+    def _on_update(
+        self, optimizer: Any, gradients: Grads, variables: list[Variable]
+    ) -> Grads | None:
+        if self._is_preview:
+            return None
+        if id(optimizer) not in self._optimizers:
+            refuse_accumulating("optimizer", optimizer)
+            with backend.compiling.outside_trace():
+                if not optimizer.built:
+                    optimizer.build(variables)
+                if not (self._optimizers or self._updater.variables):
+                    self._updater.build(self._model.trainable_variables)
+            self._optimizers[id(optimizer)] = optimizer
+        self._before_update()
+        if self._is_guarded:
+            self._rollback.note(*variables, *optimizer.variables)
+        # As everywhere in this library, a sparse gradient's repeated rows are summed.
+        gradients = [g if g is None else backend.gradients.dense(g) for g in gradients]
+        if self._may_skip and (given := [g for g in gradients if g is not None]):
+            is_finite = _kernel.all_finite(given)
+            self._is_finite.assign(ops.logical_and(self._is_finite, is_finite))
+        return self._updater.clipped(optimizer, gradients, variables)
+
+    def _finish(self, logs: Logs) -> Logs:
+        model, updater = self._model, self._updater
+        is_first, self._has_run = not self._has_run, True
+        if is_first and self._step.needs_gradients and not self._optimizers:
+            updater.build(model.trainable_variables)
+            if updater.clipper:
+                warnings.warn(
+                    f"`clipper` had nothing to clip, as `{type(model).__name__}"
+                    ".train_step` used none of Keras's optimizers.",
+                    stacklevel=2,
+                )
+        if self._is_preview:
+            self._rollback.restore(but=model.metrics_variables)
+        elif self._may_skip and not self._went_well(logs):
+            # A loss scaler must remember that it overflowed.
+            scalers = filter(
+                None, map(optimizers.loss_scaler, self._optimizers.values())
+            )
+            self._rollback.restore(
+                but=[v for x in scalers for v in (x.dynamic_scale, x.step_counter)]
+            )
+            updater.count_skipped()
+            results = model.get_metrics_result()
+            logs |= {key: results[key] for key in logs.keys() & results.keys()}
+        self._rollback.drop()
+        return logs
+
+    def _went_well(self, logs: Logs) -> bool:
+        """Whether the gradients and losses were finite, and all state has stayed so."""
+        losses = [ops.convert_to_tensor(x) for key, x in logs.items() if "loss" in key]
+        changes = [
+            ops.logical_or(ops.isfinite(v), ops.logical_not(ops.isfinite(old)))
+            for v, old in self._rollback.before(self._model.weights)
+            if _kernel.is_float(v)
+        ]
+        checks = [self._is_finite.value, *map(ops.isfinite, losses), *changes]
+        return bool(ops.all(ops.stack(list(map(ops.all, checks)))))

@@ -1,0 +1,97 @@
+"""Runs a wrapped model's windows for training or for testing, in the way chosen."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+from gradient_accumulator._checks import Warner
+from gradient_accumulator._engine.objectives import Objective
+from gradient_accumulator._engine.slicing.slicer import Slicer
+from gradient_accumulator._engine.window import Window, size_of
+from gradient_accumulator._keras import loop
+from gradient_accumulator._kernel import Logs
+from gradient_accumulator.strategies.model._choice import Choice
+from gradient_accumulator.strategies.model._runner import Runner
+from gradient_accumulator.strategies.model._settings import Settings
+from gradient_accumulator.strategies.model._sliced_runner import SlicedRunner
+from gradient_accumulator.strategies.model._step import ModelStep
+
+
+class Task:
+    """For one step and kind of batch. It makes each runner when that is first needed."""
+
+    def __init__(self, step: ModelStep, settings: Settings, warn: Warner) -> None:
+        self._step, self._settings, self._warner = step, settings, warn
+        is_told = step.needs_gradients or step.has_own_test
+        self._warn: Any = warn if is_told else lambda cause: None
+        # The cache has each message told only once.
+        self._tell = functools.cache(loop.tell if is_told else lambda message: None)
+        self._choice = Choice(step, self._warn, self._tell)
+        self._runner: Runner | None = None
+        self._sliced: SlicedRunner | None = None
+        self._has_described = not step.needs_gradients
+        self._batches: list[Any] = []
+        self._size: int | None = None
+        self._window: Window | None = None
+
+    def run(self, batches: list[Any], size: int | None) -> Callable[[], Logs]:
+        """Does all that may be tried again. What it returns does the rest."""
+        self._batches, self._size = batches, size
+        try:
+            return self._choice.run(
+                self, batches, size and size * self._step.replicas.width
+            )
+        finally:
+            self._batches, self._window = [], None
+
+    def sliced(self, batch: Any, size: int | None, budget: float) -> Callable[[], Logs]:
+        runner = self._sliced_runner()
+        logs = runner.run(batch, size, budget)
+        if size and runner.slicer and not self._has_described:
+            self._has_described = True
+            self._tell(_description(self._step, runner.slicer, size_of(batch), size))
+        return lambda: logs
+
+    def has_changed(self) -> bool:
+        return self._sliced_runner().has_changed
+
+    def prepare_sum(self) -> Objective | None:
+        self._window = Window(self._batches, self._size, self._step.replicas)
+        if self._step.has_own_test:
+            return None
+        if self._runner is None:
+            self._runner = Runner(
+                self._step, self._window, self._settings, self._warner
+            )
+        return self._runner.objective
+
+    def summed(self) -> Callable[[], Logs]:
+        assert self._window is not None
+        if self._runner is not None:
+            return functools.partial(
+                self._runner.finish, *self._runner.run(self._window)
+            )
+        # A `test_step` of the user's adds to its own metrics, as it does for any batch.
+        for batch in self._window.micro_batches:
+            logs = self._sliced_runner().run(batch, None)
+        return lambda: logs
+
+    def _sliced_runner(self) -> SlicedRunner:
+        if self._sliced is None:
+            findings = self._choice.findings
+            self._sliced = SlicedRunner(
+                self._step, self._settings, findings, self._warn
+            )
+        return self._sliced
+
+
+def _description(step: ModelStep, slicer: Slicer, samples: int, size: int) -> str:
+    reasons = [f"{layer!r} {reason}" for layer, reason in slicer.whole.items()]
+    if step.has_own_step:
+        reasons.insert(0, f"`{type(step.model).__name__}` has its own `train_step`")
+    why = "; ".join(reasons[:3] + ["and so on"] * (len(reasons) > 3))
+    return (
+        f"Slicing: {why or 'a part of the model needs the large batch'}. That runs on "
+        f"each window of {samples} samples, and all else on {size} at a time, which "
+        f"keeps {slicer.kept / 2**20:.1f} MB of outputs."
+    )
