@@ -65,6 +65,11 @@ class Slices(ABC):
         """A context that leaves the framework's generator as it was, where that can be."""
         return nullcontext()
 
+    def same_draws(self, run: Callable[[], T]) -> T:
+        """Runs eager code so that it draws the same from the framework each time."""
+        with self.aside():
+            return run()
+
     def own_variables(self, layer: keras.Layer) -> list[Any]:
         """The framework's variables that the layer holds without Keras knowing."""
         return []

@@ -28,8 +28,9 @@ def names(layers: Iterable[Any]) -> str:
 def batch_norm(layers: Iterable[keras.Layer]) -> str:
     return (
         f"Batch normalization ({names(layers)}) normalizes each micro-batch by its own "
-        'statistics. Use the model strategy with `normalization="exact_batch"`; or '
-        '"frozen" or "group", which cost nothing but change what the layer does.'
+        'statistics. Pass `normalization="exact_batch"` to the model strategy or to a '
+        'sliced layer; or "frozen" or "group", which cost nothing but change what the '
+        "layer does."
     )
 
 

@@ -53,8 +53,9 @@ def dry_run(step: Step, batches: Sequence[Any]) -> DryRun:
     with step.replicas.scope():
         # A sandbox forbids some ways of creating a variable, so this comes first.
         build = step.function(step.predict)
-        is_built = all(layer.built for layer in graph.all_layers(step.model))
-        if backend.compiling.is_traced(build.mode) and not is_built:
+        can_predict = type(step.model).call is not keras.Model.call
+        is_traced = backend.compiling.is_traced(build.mode)
+        if is_traced and can_predict and not graph.is_built(step.model):
             backend.compiling.trace(build, batches)
         watch = step.function(lambda batch: found.append(_watch(step, batch)))
         backend.compiling.trace(watch, batches)

@@ -8,16 +8,15 @@ from typing import Any, NamedTuple, TypeVar
 import keras
 
 from gradient_accumulator._keras.batch_norm import is_symbolic
-from gradient_accumulator._keras.graph import all_layers
+from gradient_accumulator._keras.graph import is_built
 from gradient_accumulator._keras.guards import changed, imported
 from gradient_accumulator._keras.patching import Hook, call_with
-from gradient_accumulator._keras.variables import get_global
+from gradient_accumulator._keras.variables import get_global, set_global
 
 T = TypeVar("T")
 # Takes a layer, its `call`, and the arguments of that as `(args, kwargs)`.
 Handler = Callable[[keras.Layer, Callable[..., Any], Any], Any]
 
-_set_global = imported("backend.common.global_state:set_global_attribute")
 _CallContext = imported("layers.layer:CallContext")
 _output_spec = imported("backend:compute_output_spec")
 _ENTRIES = ("__call__", "stateless_call")
@@ -53,6 +52,11 @@ def on_no_call() -> list[Hook]:
 def on_callable(cls: type, handler: Callable[..., Any]) -> Hook:
     """Sends the calls of a class's objects to `handler(original, object, ...)`."""
     return Hook(cls, "__call__", handler)
+
+
+def on_function(module: Any, name: str, handler: Callable[..., Any]) -> Hook:
+    """Sends the calls of a module's function to `handler(name, original, ...)`."""
+    return Hook(module, name, functools.partial(handler, name))
 
 
 def _as_it_is(owner: Any, name: str) -> Hook:
@@ -99,11 +103,11 @@ class Surroundings(NamedTuple):
         vars(own.context).update(self.settings)
         try:
             for name, value in zip(names, own, strict=True):
-                _set_global(name, value)
+                set_global(name, value)
             return function(), own
         finally:
             for name, value in zip(names, before, strict=True):
-                _set_global(name, value)
+                set_global(name, value)
 
     def pass_on(self) -> None:
         """In Keras, a `training` that one layer was given holds for the next too."""
@@ -115,7 +119,7 @@ def build_inside(
     layers: Sequence[keras.Layer], function: Callable[..., Any], tensors: Sequence[Any]
 ) -> None:
     """Builds the layers that `function(tensors)` would, without computing."""
-    if not all(inner.built for layer in layers for inner in all_layers(layer)):
+    if not all(map(is_built, layers)):
         dtypes = (keras.backend.standardize_dtype(x.dtype) for x in tensors)
         specs = map(keras.KerasTensor, (tuple(x.shape) for x in tensors), dtypes)
         _output_spec(lambda *leaves: (function(leaves), [])[1], *specs)

@@ -20,6 +20,10 @@ def all_layers(layer: keras.Layer) -> list[keras.Layer]:
     return list(private(layer, "_flatten_layers")())
 
 
+def is_built(layer: keras.Layer) -> bool:
+    return all(inner.built for inner in all_layers(layer))
+
+
 def own_variables(layer: keras.Layer) -> list[Variable]:
     """The layer's weights, without those of the layers inside it."""
     trainable = private(layer, "_trainable_variables")

@@ -34,6 +34,9 @@ class WindowedLoop(_Model):  # type: ignore[misc, valid-type]
     def _steps_per_update(self) -> int:
         raise NotImplementedError
 
+    def _micro_batch_size(self) -> int | None:
+        raise NotImplementedError
+
     def _runs_tests(self) -> bool:
         """Whether the test function takes `Batches` too, and isn't Keras's own."""
         raise NotImplementedError
@@ -41,8 +44,11 @@ class WindowedLoop(_Model):  # type: ignore[misc, valid-type]
     # Before it starts, a loop passes its iterator to this method or to the next.
     def _symbolic_build(self, iterator: Any = None, data_batch: Any = None) -> None:
         if not isinstance(iterator, _InWindows):
-            private(super(), "_symbolic_build")(iterator, data_batch)
+            self._build_ahead(private(super(), "_symbolic_build"), iterator, data_batch)
             self._regroup(iterator)
+
+    def _build_ahead(self, build: Any, iterator: Any, batch: Any) -> None:
+        build(iterator, batch)
 
     def _maybe_symbolic_build(self, iterator: Any = None, **batch: Any) -> None:
         # On TensorFlow, Keras builds from the mean of the replicas' shares, which

@@ -13,23 +13,28 @@ from keras import ops
 from gradient_accumulator._keras.graph import all_layers
 from gradient_accumulator._keras.guards import imported, private
 from gradient_accumulator._keras.patching import Hook
-from gradient_accumulator._keras.variables import get_global
+from gradient_accumulator._keras.variables import get_global, set_global
 from gradient_accumulator._kernel import Tensor, Variable
 
 _module = imported("backend:random")
+_make_global = imported("random.seed_generator:global_seed_generator")
 _SIMPLE = ("dropout", "normal", "truncated_normal", "uniform", "randint")
 
 
 def seed_states(model: keras.Model) -> list[Variable]:
     """The variables behind the model's random numbers, and Keras's global one."""
     generators = [g for x in all_layers(model) for g in private(x, "_seed_generators")]
-    generators.append(get_global("global_seed_generator"))
+    generators.append(global_generator())
     return [generator.state for generator in generators if generator is not None]
 
 
-def make_global_generator() -> None:
-    """Keras makes it on first use, which a sandbox or a trace must not be."""
-    imported("random.seed_generator:global_seed_generator")()
+def global_generator(create: bool = False) -> Any:
+    """The generator of unseeded draws. Each thread has its own, made on first use."""
+    return _make_global() if create else get_global("global_seed_generator")
+
+
+def use_global_generator(generator: keras.random.SeedGenerator) -> None:
+    set_global("global_seed_generator", generator)
 
 
 def no_randomness(applies: Callable[[], bool] = lambda: True) -> list[Hook]:
@@ -56,7 +61,7 @@ def predictable(
         drawn, given = original(*args, **kwargs), _arguments(original, args, kwargs)
         generator = given["seed"]
         if generator is None:
-            generator = get_global("global_seed_generator")
+            generator = global_generator()
         if not isinstance(generator, keras.random.SeedGenerator):
             return drawn
         shape = tuple(drawn.shape)

@@ -12,6 +12,7 @@ from gradient_accumulator._keras.patching import Hook
 from gradient_accumulator._kernel import Tensor, Variable
 
 get_global = imported("backend.common.global_state:get_global_attribute")
+set_global = imported("backend.common.global_state:set_global_attribute")
 _Variable = imported("backend.common.variables:Variable")
 _current_scope = imported("backend.common.stateless_scope:get_stateless_scope")
 

@@ -11,7 +11,7 @@ from keras.layers import BatchNormalization as BatchNorm
 from gradient_accumulator import _kernel
 from gradient_accumulator._backends import backend
 from gradient_accumulator._checks import check_steps
-from gradient_accumulator._keras import batch_norm
+from gradient_accumulator._keras import batch_norm, graph
 from gradient_accumulator._kernel import Tensor, Variable
 from gradient_accumulator._registry import PACKAGE
 from gradient_accumulator.normalization._window import LayerWindow
@@ -101,6 +101,14 @@ def normalize_by_own_moments(
         _kernel.pool(local, backend.replicas.all_sum) if layer.synchronized else local
     )
     return batch_norm.normalize(layer, inputs, mask, used.mean, used.variance), local
+
+
+def trained_norms(layer: keras.Layer) -> list[BatchNorm]:
+    """The batch norm layers inside that use a batch's own statistics in training."""
+    norms = [x for x in graph.all_layers(layer) if isinstance(x, BatchNorm)]
+    return [
+        x for x in norms if x.trainable and not isinstance(x, FrozenBatchNormalization)
+    ]
 
 
 def layers_holding(variables: Iterable[Variable]) -> list[keras.Layer]:

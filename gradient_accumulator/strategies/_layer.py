@@ -32,8 +32,8 @@ def layer_strategy(
     if chosen.mode == "exact_batch":
         raise ValueError(
             "The normalization 'exact_batch' sweeps a window many times, so it needs "
-            "the whole window. Pass the large batch and `micro_batch_size`, or use the "
-            'model strategy: `get_accumulator("model", model, steps=..., '
+            "the large batch and `micro_batch_size`, or the model strategy: "
+            '`get_accumulator("model", model, steps=..., '
             'normalization="exact_batch")`.'
         )
     if target is None:

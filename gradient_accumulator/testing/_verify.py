@@ -1,61 +1,29 @@
 """Compares one window with the large batch, on the user's own model and data."""
 
-import dataclasses
 import functools
+import itertools
 import math
-from collections.abc import Sequence
+import warnings
 from typing import Any, NamedTuple
 
 import keras
-import numpy as np
 import optree
-from keras import ops
 
 from gradient_accumulator._backends import backend
-from gradient_accumulator._backends.protocols import Grads
-from gradient_accumulator._checks import check_integer, refuse_keras_2
+from gradient_accumulator._checks import InexactWarning, check_integer, refuse_keras_2
 from gradient_accumulator._engine import causes
 from gradient_accumulator._engine.objectives import Objective
-from gradient_accumulator._engine.run import make_engine
-from gradient_accumulator._engine.sweeper import Snapshot
-from gradient_accumulator._engine.trial import compare_parts, known_causes
-from gradient_accumulator._engine.window import Window, cut, size_of
+from gradient_accumulator._engine.window import can_join, cut, join
 from gradient_accumulator._keras import call_with, compiled, graph, optimizers, random
-from gradient_accumulator._keras.batch_norm import moving_statistics
-from gradient_accumulator._kernel import Tensor
-from gradient_accumulator.normalization import AccumulatingBatchNormalization
+from gradient_accumulator.normalization import AccumulatingBatchNormalization, _layers
+from gradient_accumulator.strategies._sliced_layer import SlicedLayer, slicing_of
 from gradient_accumulator.strategies.model import _wrapped
+from gradient_accumulator.strategies.model._choice import Choice
 from gradient_accumulator.strategies.model._settings import Settings
 from gradient_accumulator.strategies.model._step import ModelStep
-from gradient_accumulator.testing._clauses import Array, arrays
-
-_EXACT = 1e-5
-# In half precision, the limit is eight times the gap between numbers near 1.
-_HALF_PRECISION = {"float16": 2.0**-7, "bfloat16": 2.0**-4}
-# In float16, this is large enough to keep small gradients, yet doesn't overflow.
-_LOSS_SCALE = 256.0
-_NOT_FINITE = "The gradient isn't finite, so nothing can be compared. Check the data."
-_NOTHING_FOUND = (
-    "No layer or loss was found at fault. If a loss compares samples, pass "
-    "`coupled_loss=True`; if the model is badly conditioned, try it in float64."
-)
-
-
-@dataclasses.dataclass(frozen=True)
-class Report:
-    """What :func:`verify` found. It is true if exact, and prints readably."""
-
-    exact: bool
-    error: float
-    causes: list[str]
-
-    def __bool__(self) -> bool:
-        return self.exact
-
-    def __str__(self) -> str:
-        verdict = "Exact" if self.exact else "Not exact"
-        lines = [f"{verdict}: the window is {self.error:.1e} from the large batch."]
-        return "\n".join(lines + [f"- {cause}" for cause in self.causes])
+from gradient_accumulator.testing._report import Report, loss_scale
+from gradient_accumulator.testing._verify_steps import StepMeter, window_of
+from gradient_accumulator.testing._verify_sums import SumMeter
 
 
 class _Strategy(NamedTuple):
@@ -67,56 +35,8 @@ class _Strategy(NamedTuple):
     size: int | None = None
     # How an optimizer that sees only gradients combines them.
     reduction: str | None = None
-
-
-class _Measurement(NamedTuple):
-    """A window's gradient, and the layers' state before and after it."""
-
-    gradient: Any
-    before: Any = None
-    after: Any = None
-
-    def distance(self, goal: "_Measurement") -> float:
-        """The larger relative error: of the gradient, or of the state's change."""
-        pairs = [(np.linalg.norm(self.gradient - goal.gradient), goal.gradient)]
-        if self.after is not None:
-            # Storing a large value rounds a small change to it, by a few last digits.
-            lost = 4 * np.finfo("float32").eps * np.linalg.norm(goal.after)
-            gap = np.maximum(0, np.linalg.norm(self.after - goal.after) - lost)
-            pairs.append((gap, goal.after - goal.before))
-        # The tiny addend keeps a goal of zero from dividing by zero.
-        errors = [gap / (np.linalg.norm(size) + 1e-30) for gap, size in pairs]
-        return float(np.max(errors))
-
-
-class _Meter:
-    """Runs windows through the engine to see their gradient, and leaves no trace."""
-
-    def __init__(self, model: keras.Model, settings: Settings, batch: Any) -> None:
-        if backend.trainer.builds_ahead:
-            compiled.build_for(model, batch)
-        is_float16 = any(x.compute_dtype == "float16" for x in graph.all_layers(model))
-        scale = _LOSS_SCALE if is_float16 else 1.0
-        step = ModelStep(model, settings, True, True, loss_scale=scale)
-        self.engine = make_engine(step, Window([batch], None, step.replicas))
-        objective = self.engine.objective
-        moving = [v for x in objective.calls.norm_layers for v in moving_statistics(x)]
-        self._state = [*moving, *objective.layer_state()]
-        touched = [*self._state, *objective.dry_run.written, *model.metrics_variables]
-        self._snapshot = Snapshot(step, touched)
-
-    def measure(self, batches: list[Any], size: int | None = None) -> _Measurement:
-        """Runs these batches as one window, in micro-batches of at most `size`."""
-        objective = self.engine.objective
-        saved, before = self._snapshot.save(), _flat(self._state)
-        try:
-            result = self.engine.run(Window(batches, size, objective.step.replicas))
-            gradients = self.engine.sweeper.finish(result, _gradients)
-            pairs = zip(gradients, objective.variables, strict=True)
-            dense = [np.zeros(v.shape) if g is None else g for g, v in pairs]
-            return _Measurement(_flat(dense), before, _flat(self._state))
-        finally:
-            self._snapshot.restore(saved)
+    # The layers that slice themselves, if nothing else accumulates.
+    sliced: tuple[keras.Layer, ...] = ()
 
 
 def verify(
@@ -126,20 +46,25 @@ def verify(
     *,
     batch_size: int | None = None,
     sample_weight: Any = None,
+    class_weight: dict[int, float] | None = None,
 ) -> Report:
     """Runs the data as one window and as one large batch, and compares the two.
 
-    It compares the gradients, so the optimizer plays no part, and the state that
-    layers would move. Random layers, and a GPU's TensorFloat-32, are switched off
-    for both runs. The model, its optimizer and the random state are left as they were.
+    It compares the gradient of every update that the step makes, through any optimizer,
+    and all other state that the step changes. Random layers, and a GPU's TensorFloat-32,
+    are switched off for both runs. The model, its optimizers and the random state are
+    left as they were.
 
     Args:
         model: A compiled model, under any strategy.
-        x: Inputs, as arrays. They must fit in memory as one batch.
+        x: Whatever ``fit`` takes. Arrays make one window; of a dataset, a loader or a
+            generator, the first ``steps`` batches do. That must fit in memory as one
+            batch.
         y: Targets.
-        batch_size: The size of the batches that make the window. By default the
-            data is divided into ``steps`` batches.
+        batch_size: For arrays, the size of the batches that make the window. By default
+            the data is divided into ``steps`` batches.
         sample_weight: As for ``fit``.
+        class_weight: As for ``fit``.
 
     Returns:
         A report. ``exact`` says whether the two agree to within rounding, ``error``
@@ -147,39 +72,69 @@ def verify(
         with its remedy.
     """
     strategy = _strategy_of(model)
-    whole = _batch(x, y, sample_weight)
-    count = size_of(whole)
-    if batch_size is None:
-        batch_size = math.ceil(count / strategy.steps)
-    size = check_integer("batch_size", batch_size)
-    batches = cut(whole, [min(size, count - start) for start in range(0, count, size)])
-    with backend.compiling.without_tf32():
-        return call_with(random.no_randomness(), _compare, strategy, whole, batches)
+    batches = _window((x, y, sample_weight), class_weight, batch_size, strategy.steps)
+    with backend.compiling.without_tf32(), warnings.catch_warnings():
+        # The report gives the causes instead.
+        warnings.simplefilter("ignore", InexactWarning)
+        return _Comparison(strategy, batches).run()
 
 
-def _compare(strategy: _Strategy, whole: Any, batches: list[Any]) -> Report:
-    meter = _Meter(strategy.model, strategy.settings, whole)
-    large = meter.measure([whole])
-    error = _window(meter, strategy, batches).distance(large)
-    if error <= _EXACT:
-        return Report(True, error, [])
-    if meter.measure([whole]).distance(large) > _tolerance(strategy.model, 0):
-        return Report(False, error, [causes.unreplayable()])
-    # The same batch in reverse shows how much of the distance is only rounding.
-    backward = optree.tree_map(lambda a: ops.flip(a, 0) if len(a.shape) else a, whole)
-    tolerance = _tolerance(strategy.model, meter.measure([backward]).distance(large))
-    if error <= tolerance:
-        return Report(True, error, [])
-    if not math.isfinite(error):
-        return Report(False, error, [_NOT_FINITE])
-    objective = meter.engine.objective
-    window = Window(batches, strategy.size, objective.step.replicas)
-    parts = [part for part in window.micro_batches if size_of(part)]
-    is_summed, mixing = compare_parts(objective, parts, tolerance, by_layer=True)
-    found = [*known_causes(objective), *mixing]
-    if strategy.reduction is not None:
-        found += _weighting_causes(objective, strategy.reduction, parts, is_summed)
-    return Report(False, error, list(dict.fromkeys(found)) or [_NOTHING_FOUND])
+class _Comparison:
+    """Runs the window in the way that training would choose."""
+
+    def __init__(self, strategy: _Strategy, batches: list[Any]) -> None:
+        self._strategy, self._batches, self._whole = strategy, batches, join(batches)
+        model = strategy.model
+        if backend.trainer.builds_ahead and compiled.overrides(model, "call"):
+            compiled.build_for(model, self._whole)
+        self._step = ModelStep(model, strategy.settings, True, True, loss_scale(model))
+        self._choice = Choice(self._step, lambda cause: None, lambda message: None)
+        self._steps = StepMeter(self._step, self._choice.findings)
+        self._sums: SumMeter | None = None
+
+    def run(self) -> Report:
+        strategy, step = self._strategy, self._step
+        if strategy.sliced:
+            inexact = [
+                x for x in strategy.sliced if slicing_of(x).batch_norm_mode == "batch"
+            ]
+            self._blame_batch_norm(inexact)
+            return self._steps.compare(self._whole, [self._whole], None)
+        if strategy.reduction is None:
+            size = strategy.size and strategy.size * step.replicas.width
+            return self._choice.run(self, self._batches, size)
+        if step.has_own_step and step.replicas.total == 1:
+            self._blame_batch_norm([strategy.model])
+            self._steps.causes.append(causes.own_step_on_batches(strategy.model))
+            return self._steps.compare(self._whole, self._batches, None)
+        self.prepare_sum()
+        return self.summed()
+
+    def _blame_batch_norm(self, layers: list[keras.Layer]) -> None:
+        if norms := [norm for layer in layers for norm in _layers.trained_norms(layer)]:
+            self._steps.causes.append(causes.batch_norm(norms))
+
+    def sliced(self, batch: Any, size: int | None, budget: float) -> Report:
+        return self._steps.compare(batch, [batch], size, budget)
+
+    def has_changed(self) -> bool:
+        return False
+
+    def prepare_sum(self) -> Objective:
+        if self._sums is None:
+            hooks = random.no_randomness()
+            self._sums = call_with(hooks, SumMeter, self._step, self._whole)
+        return self._sums.objective
+
+    def summed(self) -> Report:
+        assert self._sums is not None
+        given = (
+            self._whole,
+            self._batches,
+            self._strategy.size,
+            self._strategy.reduction,
+        )
+        return call_with(random.no_randomness(), self._sums.compare, *given)
 
 
 def _strategy_of(model: Any) -> _Strategy:
@@ -193,12 +148,13 @@ def _strategy_of(model: Any) -> _Strategy:
         size = known.micro_batch_size
         return _Strategy(known.model, known.steps, known.settings, size)
     plain = functools.partial(_Strategy, model, settings=Settings(coupled_loss=False))
-    for optimizer in optimizers.stack(model.optimizer):
-        if getattr(optimizer, "accumulates", False):
-            return plain(optimizer.steps, reduction=optimizer.reduction)
-        if optimizer.gradient_accumulation_steps:
-            return plain(optimizer.gradient_accumulation_steps, reduction="mean")
-    for layer in graph.all_layers(model):
+    for optimizer in optimizers.held_by(model):
+        if window := window_of(optimizer):
+            return plain(window[0], reduction=window[1])
+    layers = graph.all_layers(model)
+    if sliced := tuple(layer for layer in layers if isinstance(layer, SlicedLayer)):
+        return plain(1, sliced=sliced)
+    for layer in layers:
         if isinstance(layer, AccumulatingBatchNormalization):
             return plain(layer.steps, reduction="mean")
     raise ValueError(
@@ -207,62 +163,40 @@ def _strategy_of(model: Any) -> _Strategy:
     )
 
 
-def _batch(x: Any, y: Any, sample_weight: Any) -> Any:
-    def convert(leaf: Any) -> Any:
-        if not hasattr(leaf, "shape"):
-            raise TypeError(
-                f"`x`, `y` and `sample_weight` must hold arrays. Received: {leaf!r}."
+def _window(data: Any, class_weight: Any, batch_size: Any, steps: int) -> list[Any]:
+    """The batches of one window, as `fit` would hand them to its step."""
+    if not compiled.holds_arrays(*data):
+        if batch_size is not None:
+            raise ValueError(
+                "`batch_size` is only for arrays, as `x` makes its own batches. "
+                f"Received: batch_size={batch_size!r}."
             )
-        is_float = isinstance(leaf, np.ndarray) and leaf.dtype.kind == "f"
-        return ops.convert_to_tensor(leaf, keras.config.floatx() if is_float else None)
-
-    data = keras.utils.pack_x_y_sample_weight(x, y, sample_weight)
-    batch = optree.tree_map(convert, data)
-    sizes = {leaf.shape[0] for leaf in optree.tree_leaves(batch) if len(leaf.shape)}
-    if len(sizes) != 1 or not min(sizes):
+        batches = _first(compiled.data_adapter(*data, class_weight=class_weight), steps)
+        if not batches or not can_join(batches):
+            shapes = [[tuple(a.shape) for a in optree.tree_leaves(x)] for x in batches]
+            raise ValueError(
+                "`x` must give batches that can be joined to one large batch. Received: "
+                f"batches with the shapes {shapes}. Pad them to one shape."
+            )
+        return batches
+    sizes = {x.shape[0] for x in keras.tree.flatten(data) if getattr(x, "shape", None)}
+    if len(sizes) != 1 or not (count := min(sizes)):
         raise ValueError(
             "`x`, `y` and `sample_weight` must hold the same number of samples, and "
             f"at least one. Received: {sorted(sizes)}."
         )
-    return batch
+    if batch_size is None:
+        batch_size = math.ceil(count / steps)
+    size = check_integer("batch_size", batch_size)
+    adapter = compiled.data_adapter(*data, class_weight=class_weight, batch_size=count)
+    (whole,) = _first(adapter, 1)
+    return cut(whole, [min(size, count - start) for start in range(0, count, size)])
 
 
-def _window(meter: _Meter, strategy: _Strategy, batches: list[Any]) -> _Measurement:
-    if strategy.reduction is None:
-        return meter.measure(batches, strategy.size)
-    total = sum(meter.measure([batch]).gradient for batch in batches)
-    return _Measurement(total if strategy.reduction == "sum" else total / len(batches))
-
-
-def _tolerance(model: keras.Model, rounding: float) -> float:
-    dtypes = {layer.compute_dtype for layer in graph.all_layers(model)}
-    halves = [limit for dtype, limit in _HALF_PRECISION.items() if dtype in dtypes]
-    # Measured rounding is one draw, so it gets a margin. The cap keeps a model whose
-    # result depends on the order of its samples from passing that off as rounding.
-    return max(_EXACT, min(4 * rounding, 1e-3), *halves)
-
-
-def _weighting_causes(
-    objective: Objective, reduction: str, parts: list[Any], is_summed: list[bool]
-) -> list[str]:
-    found = []
-    for term in objective.calls.terms:
-        if term.is_sum != (reduction == "sum"):
-            found.append(causes.other_reduction(term.loss, term.is_sum))
-        elif term.is_weighted and not term.is_sum:
-            found.append(causes.own_counts(term.loss))
-    if reduction == "mean" and len(set(map(size_of, parts))) > 1:
-        found.append(causes.unequal_sizes())
-    for layer, sums in zip(objective.calls.add_loss_layers, is_summed, strict=True):
-        if sums != (reduction == "sum"):
-            how = f"the `add_loss` of {layer.name!r} needs another"
-            found.append(causes.unequal_micro_batches(how))
-    return found
-
-
-def _gradients(gradients: Grads, loss: Tensor, samples: Tensor) -> Grads:
-    return gradients
-
-
-def _flat(values: Sequence[Tensor]) -> Array:
-    return np.concatenate([[], *(array.ravel() for array in arrays(values))])
+def _first(adapter: Any, count: int) -> list[Any]:
+    batches = itertools.islice(getattr(adapter, backend.trainer.reader)(), count)
+    # A loader may refill its buffers for the next batch.
+    return [
+        optree.tree_map(backend.buffers.copy, backend.buffers.to_tensors(x))
+        for x in batches
+    ]

@@ -1,5 +1,7 @@
 """Slices under a tape: in a Python loop when eager, and in a graph loop when traced."""
 
+import inspect
+import itertools
 from collections.abc import Callable
 from typing import Any
 
@@ -8,7 +10,7 @@ import tensorflow as tf
 
 from gradient_accumulator._backends import slices
 from gradient_accumulator._backends.slices import Backward, Body, Tensors, each, present
-from gradient_accumulator._keras import Hook, calls
+from gradient_accumulator._keras import Hook, call_with, calls
 from gradient_accumulator._keras.variables import stored
 from gradient_accumulator._kernel import Tensor, Variable, is_float
 
@@ -99,6 +101,18 @@ class TfSlices(slices.TapedSlices):
 
     def inlining(self) -> list[Hook]:
         return [calls.on_callable(_CompiledFunction, _inline)]
+
+    def same_draws(self, run: Callable[[], Any]) -> Any:
+        # `set_seed` can't be undone, so each draw is made by its stateless twin.
+        numbers = itertools.count()
+
+        def twin(name: str, draw: Any, *args: Any, **kwargs: Any) -> Tensor:
+            given = inspect.signature(draw).bind(*args, **kwargs).arguments
+            stateless = getattr(tf.random, f"stateless_{name}")
+            return stateless(**{**given, "seed": [next(numbers), 0]})
+
+        names = ("normal", "truncated_normal", "uniform", "categorical")
+        return call_with([calls.on_function(tf.random, x, twin) for x in names], run)
 
     def own_variables(self, layer: keras.Layer) -> list[Any]:
         return [x for x in calls.attributes(layer) if isinstance(x, tf.Variable)]

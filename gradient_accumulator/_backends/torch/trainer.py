@@ -8,14 +8,29 @@ from collections.abc import Callable
 from typing import Any
 
 import keras
+import optree
 import torch
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from gradient_accumulator._backends.protocols import Collect, Replicas, Save, Trainer
+from gradient_accumulator._keras import compiled, graph
 from gradient_accumulator._keras.loop import Run, WindowedLoop
 
 
 class _Loop(WindowedLoop):
+    def _build_ahead(self, build: Any, iterator: Any, batch: Any) -> None:
+        # Keras would run the model on a whole batch, and for real if that can't be done
+        # without data. Losses and metrics build themselves when they are first used.
+        if graph.is_built(self) or not compiled.overrides(self, "call"):
+            weights, optimizer = self.trainable_variables, self.optimizer
+            if graph.is_built(self) and optimizer is not None and not optimizer.built:
+                optimizer.build(weights)
+            return
+        if size := self._micro_batch_size():
+            batch = batch if iterator is None else next(iter(iterator))[2][0]
+            batch = optree.tree_map(lambda x: x[:size] if len(x.shape) else x, batch)
+        build(iterator, batch)
+
     def _step_function(self, run: Run) -> Callable[..., Any]:
         if self.jit_compile:
             warnings.warn(

@@ -17,7 +17,7 @@ import numpy as np
 from gradient_accumulator._backends import backend
 from gradient_accumulator._engine.slicing.pieces import Piece
 from gradient_accumulator._engine.slicing.probe_runs import ProbeRuns, Run
-from gradient_accumulator._keras import call_with, calls
+from gradient_accumulator._keras import call_with, calls, random
 from gradient_accumulator._kernel import Variable
 
 # The sizes to try, in turn, for an axis whose size a trace doesn't know.
@@ -59,10 +59,15 @@ def probe(piece: Piece, size: int) -> Traits | Obstacle:
     try:
         hooks = [*calls.on_no_call(), *backend.slices.inlining()]
         call_with(hooks, calls.build_inside, piece.layers, piece.run, piece.tensors)
-        # A trace, a tape and each scope of Keras belong to a thread. So in a new one,
-        # the piece runs eagerly and unseen, wherever it was called.
-        with concurrent.futures.ThreadPoolExecutor(1) as pool:
-            return pool.submit(_at_any_length, piece, min(max(size, 2), 4)).result()
+        count, generator = min(max(size, 2), 4), random.global_generator()
+        found, used = _in_new_thread(piece, count, generator)
+        is_drawn = isinstance(found, Traits) and any(v is used for v in found.written)
+        if generator is not None or not is_drawn:
+            return found
+        # Making Keras's global generator takes a random number, so it waits for a need.
+        with backend.compiling.outside_trace():
+            generator = random.global_generator(create=True)
+        return _in_new_thread(piece, count, generator)[0]
     except Exception as error:
         if is_out_of_memory(error):
             raise
@@ -71,6 +76,23 @@ def probe(piece: Piece, size: int) -> Traits | Obstacle:
 
 def is_out_of_memory(error: BaseException) -> bool:
     return isinstance(error, MemoryError) or backend.buffers.is_out_of_memory(error)
+
+
+def _in_new_thread(
+    piece: Piece, count: int, generator: Any
+) -> tuple[Traits | Obstacle, Variable]:
+    """Also returns the state of the global generator that the piece had.
+
+    A trace, a tape and each scope of Keras belong to a thread. So in a new one, the
+    piece runs eagerly and unseen, wherever it was called.
+    """
+
+    def run() -> tuple[Traits | Obstacle, Variable]:
+        random.use_global_generator(generator or keras.random.SeedGenerator(0))
+        return _at_any_length(piece, count), random.global_generator().state
+
+    with concurrent.futures.ThreadPoolExecutor(1) as pool:
+        return pool.submit(run).result()
 
 
 def _at_any_length(piece: Piece, count: int) -> Traits | Obstacle:

@@ -145,7 +145,7 @@ class ProbeRuns:
                 yield changed
         finally:
             for layer, attributes in zip(self.layers, before, strict=True):
-                _restore_attributes(layer, attributes)
+                restore_attributes(layer, attributes)
             for v, old in zip(own, values, strict=True):
                 if old is not None and not np.array_equal(_array(v), _array(old)):
                     backend.slices.put_back(v, old)
@@ -157,7 +157,7 @@ def is_small_state(variable: Variable) -> bool:
     return not variable.trainable and len(variable.shape) < 2
 
 
-def _restore_attributes(layer: keras.Layer, before: dict[str, Any]) -> None:
+def restore_attributes(layer: keras.Layer, before: dict[str, Any]) -> None:
     """Undoes the counters, flags and tensors that a layer's own code has set."""
     for name, value in list(vars(layer).items()):
         is_plain = isinstance(value, int | float) and name != "built"

@@ -14,7 +14,7 @@ from gradient_accumulator._backends.protocols import Compiled, Grads
 from gradient_accumulator._engine.slicing.rollback import Rollback
 from gradient_accumulator._engine.slicing.slicer import Findings, Slicer
 from gradient_accumulator._engine.window import size_of
-from gradient_accumulator._keras import call_with, graph, optimizers, random, updates
+from gradient_accumulator._keras import call_with, graph, optimizers, updates
 from gradient_accumulator._keras.variables import on_assign, state_variable
 from gradient_accumulator._kernel import Logs, Variable
 from gradient_accumulator.strategies._contract import refuse_accumulating
@@ -51,10 +51,8 @@ class SlicedRunner:
         self.slicer: Slicer | None = None
         with backend.compiling.outside_trace(), step.replicas.scope():
             self._is_finite = state_variable((), "bool", "is_finite")
-            if all(layer.built for layer in graph.all_layers(self._model)):
+            if graph.is_built(self._model):
                 self._updater.build(self._model.trainable_variables)
-        if not backend.trainer.is_stateless:
-            random.make_global_generator()
 
     def run(self, batch: Any, size: int | None, budget: float = math.inf) -> Logs:
         """Takes the window as one batch. A `size` of None slices nothing."""

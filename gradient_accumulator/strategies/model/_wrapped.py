@@ -75,6 +75,9 @@ class AccumulatingModel(backend.trainer.loop):  # type: ignore[name-defined]
     def _steps_per_update(self) -> int:
         return accumulation_of(self).steps
 
+    def _micro_batch_size(self) -> int | None:
+        return accumulation_of(self).micro_batch_size
+
     def _runs_tests(self) -> bool:
         # Keras runs a step of the user's on each replica, which is what that expects.
         return backend.replicas(self).total == 1 or not overrides(self, "test_step")

@@ -83,12 +83,7 @@ class FitWatch:
         self._batch_size = self._batch_size or size
 
     def _check_model(self, model: keras.Model, step: frames.Call) -> None:
-        trained = [
-            layer
-            for layer in graph.all_layers(model)
-            if isinstance(layer, keras.layers.BatchNormalization) and layer.trainable
-            if not isinstance(layer, _layers.FrozenBatchNormalization)
-        ]
+        trained = _layers.trained_norms(model)
         self._check_batch_norm(trained)
         if self._optimizer.steps == 1:
             return

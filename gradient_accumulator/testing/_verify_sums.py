@@ -1,0 +1,96 @@
+"""Compares a summed window's gradient and layer state with the large batch's."""
+
+from typing import Any
+
+import numpy as np
+
+from gradient_accumulator._backends.protocols import Grads
+from gradient_accumulator._engine import causes
+from gradient_accumulator._engine.objectives import Objective
+from gradient_accumulator._engine.run import make_engine
+from gradient_accumulator._engine.sweeper import Snapshot
+from gradient_accumulator._engine.trial import compare_parts, known_causes
+from gradient_accumulator._engine.window import Window, size_of
+from gradient_accumulator._keras.batch_norm import moving_statistics
+from gradient_accumulator._kernel import Tensor
+from gradient_accumulator.strategies.model._step import ModelStep
+from gradient_accumulator.testing._report import Measurement, Report, flat, report
+
+
+class SumMeter:
+    """Runs windows through the engine to see their gradient, and leaves no trace."""
+
+    def __init__(self, step: ModelStep, batch: Any) -> None:
+        self._engine = make_engine(step, Window([batch], None, step.replicas))
+        self.objective = objective = self._engine.objective
+        moving = [v for x in objective.calls.norm_layers for v in moving_statistics(x)]
+        self._state = [*moving, *objective.layer_state()]
+        metrics = step.model.metrics_variables
+        self._snapshot = Snapshot(
+            step, [*self._state, *objective.dry_run.written, *metrics]
+        )
+
+    def _measure(self, batches: list[Any], size: int | None = None) -> Measurement:
+        """Runs these batches as one window, in micro-batches of at most `size`."""
+        objective = self.objective
+        saved, before = self._snapshot.save(), flat(self._state)
+        try:
+            result = self._engine.run(Window(batches, size, objective.step.replicas))
+            gradients = self._engine.sweeper.finish(result, _gradients)
+            pairs = zip(gradients, objective.variables, strict=True)
+            dense = [np.zeros(v.shape) if g is None else g for g, v in pairs]
+            return Measurement([flat(dense)], [before], [flat(self._state)])
+        finally:
+            self._snapshot.restore(saved)
+
+    def compare(
+        self, whole: Any, batches: list[Any], size: int | None, reduction: str | None
+    ) -> Report:
+        """A `reduction` says how an optimizer that sees only gradients combines them."""
+        objective = self.objective
+
+        def window() -> Measurement:
+            if reduction is None:
+                return self._measure(batches, size)
+            total: Any = sum(self._measure([batch]).gradients[0] for batch in batches)
+            return Measurement([total if reduction == "sum" else total / len(batches)])
+
+        def blame(tolerance: float) -> list[str]:
+            cut = Window(batches, size, objective.step.replicas).micro_batches
+            parts = [part for part in cut if size_of(part)]
+            is_summed, mixing = compare_parts(
+                objective, parts, tolerance, by_layer=True
+            )
+            found = [*known_causes(objective), *mixing]
+            if reduction is not None:
+                found += _weighting_causes(objective, reduction, parts, is_summed)
+            return found
+
+        model = objective.step.model
+        found = report(model, whole, lambda x: self._measure([x]), window, blame)
+        # No weight has moved here, so an average of the weights has had nothing to show.
+        if found.exact and objective.step.has_own_step and objective.layer_state():
+            return Report(False, found.error, known_causes(objective))
+        return found
+
+
+def _weighting_causes(
+    objective: Objective, reduction: str, parts: list[Any], is_summed: list[bool]
+) -> list[str]:
+    found = []
+    for term in objective.calls.terms:
+        if term.is_sum != (reduction == "sum"):
+            found.append(causes.other_reduction(term.loss, term.is_sum))
+        elif term.is_weighted and not term.is_sum:
+            found.append(causes.own_counts(term.loss))
+    if reduction == "mean" and len(set(map(size_of, parts))) > 1:
+        found.append(causes.unequal_sizes())
+    for layer, sums in zip(objective.calls.add_loss_layers, is_summed, strict=True):
+        if sums != (reduction == "sum"):
+            how = f"the `add_loss` of {layer.name!r} needs another"
+            found.append(causes.unequal_micro_batches(how))
+    return found
+
+
+def _gradients(gradients: Grads, loss: Tensor, samples: Tensor) -> Grads:
+    return gradients
