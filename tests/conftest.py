@@ -111,6 +111,12 @@ def mirrored():
 
 
 @pytest.fixture
+def no_budget(monkeypatch):
+    """Has every model count as too large to slice by default."""
+    monkeypatch.setattr("gradient_accumulator.strategies.model._choice.BUDGET", 0)
+
+
+@pytest.fixture
 def policy():
     yield keras.config.set_dtype_policy
     keras.config.set_dtype_policy("float32")

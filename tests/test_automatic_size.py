@@ -35,7 +35,7 @@ class Greedy(layers.Layer):
             import tensorflow as tf
 
             count = tf.where(size > self.room, tf.constant(2**48, "int64"), 1)
-            return x * tf.reduce_max(tf.fill([count], x[0, 0] * 0 + 1))
+            return x * tf.reduce_max(tf.fill([count], ops.nan_to_num(x[0, 0]) * 0 + 1))
         if size <= self.room:
             return x
         seed = ops.stop_gradient(x[0, 0])

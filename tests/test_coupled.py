@@ -21,7 +21,8 @@ from tests.oracle import (
 )
 from tests.test_losses import Penalty
 
-pytestmark = pytest.mark.eager
+# With no budget, a layer that keeps state or adds a loss is still summed.
+pytestmark = [pytest.mark.eager, pytest.mark.usefixtures("no_budget")]
 
 
 def labelled(samples=22):

@@ -1,5 +1,6 @@
 """Each change to a private part of Keras stops training with one clear error."""
 
+import functools
 import inspect
 import pickle
 import re
@@ -17,6 +18,7 @@ from keras.src.legacy.saving import saving_options
 from keras.src.losses import loss as loss_module
 from keras.src.saving.serialization_lib import SerializableDict
 from keras.src.trainers import compile_utils
+from keras.src.trainers.data_adapters import array_data_adapter
 from keras.src.trainers.epoch_iterator import EpochIterator
 from keras.src.utils.tracking import Tracker
 
@@ -155,7 +157,10 @@ by_weight = training(
 overflow = training(
     data=(DATA[0], DATA[1] * 1e38), optimizer=scaled, skip_nonfinite=True
 )
-coupled = training(build=lambda: mlp(Penalty(keras.ops.sum)), coupled_loss=True)
+adding = functools.partial(training, build=lambda: mlp(Penalty(keras.ops.sum)))
+coupled = training(
+    build=lambda: mlp(layers.ActivityRegularization(1.0)), coupled_loss=True
+)
 TRAINER = defining(keras.Model, "fit")
 (ITERATOR,) = (
     x for x in EpochIterator.__subclasses__() if x.__module__ == TRAINER.__module__
@@ -184,7 +189,10 @@ NAMES = [
     ("unscale_loss_for_distribution", loss_module, training(loss=lambda y, p: p - y)),
     ("apply_mask", loss_module, by_weight),
     ("fn", losses.Huber.__base__, plain),
-    ("_clear_losses", keras.Layer, training(build=lambda: mlp(Penalty(keras.ops.sum)))),
+    ("_clear_losses", keras.Layer, adding(coupled_loss=False)),
+    ("_nodes_by_depth", keras.Function, adding()),
+    ("_outputs_struct", keras.Function, adding()),
+    ("can_convert_arrays", array_data_adapter, verifying),
     ("_compile_config", keras.Model, converting()),
     ("config", SerializableDict, converting()),
     ("_loss_tracker", keras.Model, plain),

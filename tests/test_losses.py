@@ -124,6 +124,7 @@ def two_heads():
 
 
 @pytest.mark.parametrize("mode", [{}, {"run_eagerly": True}])
+@pytest.mark.usefixtures("no_budget")
 def test_outputs_with_different_denominators_weights_and_regularizers(mode):
     x, y = tokens(22)
     data = x, {"tags": y, "score": normal(22, 2)}
@@ -142,6 +143,7 @@ def test_outputs_with_different_denominators_weights_and_regularizers(mode):
     [ops.mean, ops.sum, lambda x: losses.MeanAbsoluteError("sum")(x * 0, x)],
     ids=["mean", "sum", "keras loss"],
 )
+@pytest.mark.usefixtures("no_budget")
 def test_add_loss_as_a_mean_or_a_sum(reduce, batch_size):
     data = regression(14)
     compare(
@@ -276,8 +278,6 @@ def spread(y, y_pred):
         (normed, "mse", {"normalization": "batch"}, "'norm'.*exact_batch"),
         (mlp, "dice", {"coupled_loss": False}, "'dice'.*coupled_loss=True"),
         (mlp, spread, {}, "'spread'.*coupled_loss=True"),
-        (lambda: mlp(Penalty(ops.max)), "mse", {}, "add_loss.*'penalty"),
-        (lambda: mlp(Drifting()), "mse", {}, "changes.*level"),
         (SummingLoss, None, {}, "SummingLoss.compute_loss.*coupled_loss=True"),
     ],
 )

@@ -188,7 +188,8 @@ class OwnStep(Subclassed):
 
 @pytest.mark.parametrize("mode", [{}, {"run_eagerly": True}])
 def test_an_own_train_step_is_run_and_weighted(mode):
-    compare(build=OwnStep, data=regression(46), optimizer=adam, compiling=mode)
+    options = {"compiling": mode, "coupled_loss": False}
+    compare(build=OwnStep, data=regression(46), optimizer=adam, **options)
 
 
 class Extending(keras.Sequential):
@@ -199,7 +200,9 @@ class Extending(keras.Sequential):
         return super().test_step(*arguments)
 
 
-def test_a_train_step_that_extends_keras_is_exact_under_masks():
+@pytest.mark.eager
+@pytest.mark.parametrize("coupled_loss", ["auto", False])
+def test_a_train_step_that_extends_keras_is_exact_under_masks(coupled_loss):
     data = tokens(22)
     compare(
         build=lambda: Extending([keras.Input((6,), dtype="int32"), *tagger().layers]),
@@ -207,6 +210,7 @@ def test_a_train_step_that_extends_keras_is_exact_under_masks():
         loss="sparse_categorical_crossentropy",
         compiling={"metrics": ["accuracy"]},
         fitting=lambda: {"validation_data": data, "validation_batch_size": 8},
+        coupled_loss=coupled_loss,
     )
 
 
@@ -216,18 +220,14 @@ def test_an_own_train_step_gets_pooled_moving_statistics():
         return Extending([keras.Input((5,)), layers.BatchNormalization()])
 
     goal = large(build)
-    model = accumulating("model", build, steps=3, normalization="batch")
+    model = accumulating(
+        "model", build, steps=3, normalization="batch", coupled_loss=False
+    )
     data = normal(22, 5), normal(22, 5, seed=1)
     fit(goal, data, 12)
     fit(model, data, 4)
     found, expected = (flat(one.non_trainable_weights) for one in (model, goal))
     np.testing.assert_allclose(found, expected, 1e-5)
-
-
-def test_an_own_train_step_that_sums_is_told():
-    model = type("Summing", (OwnStep,), {"reduce": staticmethod(ops.sum)})
-    with pytest.warns(ga.InexactWarning, match="Summing.train_step"):
-        fit(accumulating("model", model, steps=3), regression(), 4)
 
 
 class ByHand(OwnStep):
@@ -261,23 +261,3 @@ class OtherOptimizer(OwnStep):
         return self.other.stateless_apply(self.other.variables, gradients, weights)[
             0
         ], slots
-
-
-@pytest.mark.parametrize(
-    ("build", "cause"),
-    [(ByHand, "0 times"), (AlsoByHand, "writes to"), (OtherOptimizer, "'other'")],
-)
-def test_any_other_train_step_is_refused_before_it_trains(build, cause):
-    model = accumulating("model", build, steps=3)
-    before = flat(model)
-    with pytest.raises(ValueError, match=f"{cause}.*optimizer strategy"):
-        fit(model, regression(), 4)
-    assert np.array_equal(flat(model), before)
-
-
-@pytest.mark.parametrize(
-    "option", [{"coupled_loss": True}, {"normalization": "exact_batch"}]
-)
-def test_extra_sweeps_refuse_an_own_train_step(option):
-    with pytest.raises(ValueError, match=f"{next(iter(option))}.*train_step"):
-        fit(accumulating("model", OwnStep, steps=3, **option), regression(), 4)

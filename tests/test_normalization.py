@@ -213,7 +213,7 @@ def test_a_batch_norm_that_cannot_be_replaced_is_named(strategy):
 
 
 def test_exact_batch_needs_the_model_strategy():
-    with pytest.raises(ValueError, match="needs the model strategy"):
+    with pytest.raises(ValueError, match="`micro_batch_size`, or the model strategy"):
         ga.get_accumulator("layer", normed(), steps=2, normalization="exact_batch")
 
 

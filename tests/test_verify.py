@@ -7,6 +7,7 @@ from keras import layers, ops
 
 import gradient_accumulator as ga
 from tests.oracle import (
+    BACKEND,
     STRATEGIES,
     accumulating,
     adam,
@@ -18,6 +19,7 @@ from tests.oracle import (
     mlp,
     normal,
     normed,
+    only_on,
     regression,
     sgd,
     tagger,
@@ -26,6 +28,18 @@ from tests.oracle import (
 from tests.test_coupled import contrastive, labelled, segmenter, towers
 from tests.test_losses import Drifting, Penalty
 from tests.test_model import OwnStep, Subclassed
+from tests.trainers import (
+    DATA,
+    Trainer,
+    averaged,
+    contrast,
+    framework,
+    gan,
+    net,
+    plain,
+    slots,
+    wrapped,
+)
 
 pytestmark = pytest.mark.eager
 SPARSE = "sparse_categorical_crossentropy"
@@ -71,13 +85,13 @@ def test_exact_runs(strategy, build, loss, data, options):
     [
         ("model", noisy, "mse", regression(12), ["'norm'", "exact_batch"]),
         ("model", towers, contrastive, PAIRS, ["'contrastive'", "coupled_loss=True"]),
-        ("model", centring, "mse", regression(12), ["'centring'", "exact_batch"]),
+        ("model", centring, "mse", regression(12), ["'centring'", "coupled_loss"]),
         (
             "model",
             lambda: mlp(Drifting()),
             "mse",
             regression(12),
-            ["level", "callback"],
+            ["level", "coupled_loss=True"],
         ),
         ("optimizer", segmenter, "dice", labelled(12), ["'dice'", "coupled_loss=True"]),
         ("optimizer", mlp, "mse", regression(14), ["sizes differ", "model strategy"]),
@@ -105,6 +119,7 @@ def test_exact_runs(strategy, build, loss, data, options):
         ),
     ],
 )
+@pytest.mark.usefixtures("no_budget")
 def test_the_cause_and_its_remedy_are_named(strategy, build, loss, data, words):
     report = ga.verify(
         accumulating(strategy, build, loss=loss, steps=3), *data, batch_size=4
@@ -167,7 +182,8 @@ def test_bad_arguments():
         ((ga.get_accumulator("model", mlp()), x, y), {}, "`model` must be compiled"),
         ((large(), x, y), {}, "doesn't accumulate"),
         ((model, x, y[:5]), {}, r"same number.*\[5, 8\]"),
-        ((model, iter([x]), y), {}, "must hold arrays"),
+        ((model, (a for a in [(x, y)])), {"batch_size": 2}, "only for arrays"),
+        ((model, (a for a in [(x, y), (x[:, :2], y)])), {}, "Pad them"),
         ((model, x, y), {"batch_size": 0}, "batch_size=0"),
     ]:
         with pytest.raises((TypeError, ValueError), match=message):
@@ -183,3 +199,88 @@ def test_a_step_that_builds_its_optimizer_leaves_it_unbuilt():
     model = accumulating("model", Building, steps=3)
     assert ga.verify(model, *regression(12)).exact
     assert not model.optimizer.built
+
+
+def noisy_gan():
+    """The generator's batch norm shows only if its samples get different noise."""
+    model = gan(layers.BatchNormalization(name="norm"))
+    model.seed, step = keras.random.SeedGenerator(1), model.step
+
+    def with_noise(self, data):
+        noise = keras.random.normal(ops.shape(data[0][1]), seed=self.seed)
+        return step(self, [(data[0][0], noise)])
+
+    model.step = with_noise
+    return model
+
+
+@pytest.mark.parametrize(
+    ("build", "options"),
+    [(averaged, {}), (noisy_gan, {"normalization": "exact_batch"}), (gan, {})],
+)
+def test_a_whole_step_is_exact_and_left_as_it_was(build, options):
+    model = wrapped(build, **options)
+    before = flat(model.variables), slots(model)
+    assert ga.verify(model, *DATA).exact
+    assert np.array_equal(flat(model.variables), before[0])
+    assert np.array_equal(slots(model), before[1])
+
+
+def test_batch_norm_in_a_generator_is_found():
+    (cause,) = ga.verify(wrapped(noisy_gan), *DATA).causes
+    assert "'norm'" in cause
+
+
+def test_a_layer_that_mixes_is_exact_within_the_budget():
+    assert ga.verify(accumulating("model", centring, steps=3), *regression(12)).exact
+
+
+@only_on("tensorflow", "torch", because="jax has no hidden random state")
+def test_noise_from_the_framework_in_a_step():
+    def step(self, data):
+        draw = framework.random.normal if BACKEND == "tensorflow" else framework.randn
+        return contrast(self, [[data[0][0] + draw(ops.shape(data[0][0]))]])
+
+    assert ga.verify(wrapped(lambda: Trainer(step, net=net(5, 2))), *DATA).exact
+
+
+@pytest.mark.parametrize("rate", [0.0, 0.001])
+def test_an_average_of_the_weights_under_the_optimizer_strategy(rate):
+    def step(self, data):
+        loss = self.descend("net", lambda: ops.mean(ops.square(self.net(data[0][0]))))
+        for slow, fast in zip(self.average.weights, self.net.weights, strict=True):
+            slow.assign(ops.stop_gradient(slow + rate * (fast - slow)))
+        return loss
+
+    def build():
+        def optimizer():
+            return ga.get_accumulator("optimizer", sgd(), steps=3)
+
+        parts = {"net": net(5, 2), "average": net(5, 2)}
+        parts["average"].set_weights(parts["net"].get_weights())
+        return Trainer(step, optimizer=optimizer, **parts)
+
+    report = ga.verify(plain(build), *batches(DATA, 12)[0])
+    assert report.exact == (rate == 0)
+    assert all('get_accumulator("model"' in cause for cause in report.causes)
+
+
+class Batches(keras.utils.PyDataset):
+    def __len__(self):
+        return 5
+
+    def __getitem__(self, index):
+        return batches(regression(20), 4)[index]
+
+
+@pytest.mark.parametrize("kind", ["PyDataset", "generator", "tf.data"])
+def test_it_takes_the_first_window_of_what_fit_takes(kind):
+    model = accumulating("model", normed, steps=3)
+    x, y = regression(20)
+    if kind == "tf.data":
+        data = pytest.importorskip("tensorflow").data.Dataset.from_tensor_slices((x, y))
+        data = data.batch(4)
+    else:
+        data = Batches() if kind == "PyDataset" else (b for b in batches((x, y), 4))
+    expected = ga.verify(model, x[:12], y[:12]).error
+    assert ga.verify(model, data).error == pytest.approx(expected, 1e-4)

@@ -32,6 +32,11 @@ def on_training_call(handler: Callable[[BatchNorm, Tensor, Any], Tensor]) -> Hoo
     return Hook(BatchNorm, "call", call)
 
 
+def as_stock(cls: type) -> Hook:
+    """Has a subclass of batch norm run Keras's own `call`."""
+    return Hook(cls, "call", lambda _, *args, **kwargs: BatchNorm.call(*args, **kwargs))
+
+
 def stock_call(layer: BatchNorm, inputs: Tensor, mask: Any, training: bool) -> Tensor:
     return patching.original(BatchNorm, "call")(layer, inputs, training, mask)
 

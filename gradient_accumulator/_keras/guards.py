@@ -8,9 +8,13 @@ import keras
 OLDEST, NEWEST = "3.15", "3.16"
 
 
+class KerasChanged(RuntimeError):
+    """Code that tries something and goes on after a failure must let this through."""
+
+
 def changed(what: str) -> RuntimeError:
     """The error for a Keras that doesn't work as the tested ones do."""
-    return RuntimeError(
+    return KerasChanged(
         f"gradient_accumulator cannot run on Keras {keras.__version__}: {what}. It is "
         f"tested on Keras {OLDEST} to {NEWEST}. Install one of those, as with "
         f'`pip install "keras=={NEWEST}.*"`.'

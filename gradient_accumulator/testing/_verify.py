@@ -72,7 +72,11 @@ def verify(
         with its remedy.
     """
     strategy = _strategy_of(model)
-    batches = _window((x, y, sample_weight), class_weight, batch_size, strategy.steps)
+    # A loader of torch draws a seed as it starts.
+    with backend.slices.aside():
+        batches = _window(
+            (x, y, sample_weight), class_weight, batch_size, strategy.steps
+        )
     with backend.compiling.without_tf32(), warnings.catch_warnings():
         # The report gives the causes instead.
         warnings.simplefilter("ignore", InexactWarning)

@@ -2,6 +2,7 @@
 
 import inspect
 import itertools
+import types
 from collections.abc import Callable
 from typing import Any
 
@@ -125,9 +126,12 @@ class TfSlices(slices.TapedSlices):
 
 
 def _inline(compiled: Any, function: Any, *args: Any, **kwargs: Any) -> Any:
-    python = function.python_function
+    _, python = tf.__internal__.decorator.unwrap(function.python_function)
     if str(getattr(python, "__module__", "")).startswith(("tensorflow.", "keras.")):
         return compiled(function, *args, **kwargs)
+    # A compiled method is bound to a stand-in, which refers weakly to its object.
+    if inspect.ismethod(python) and hasattr(python.__self__, "weakrefself_target__"):
+        python = types.MethodType(python.__func__, python.__self__.target)
     if not tf.executing_eagerly():
         # As `tf.function` would, this turns Python's `if` and `for` into graph code.
         autograph = tf.__internal__.autograph

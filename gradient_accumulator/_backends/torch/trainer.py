@@ -4,32 +4,41 @@ import copy
 import functools
 import threading
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import keras
+import numpy as np
 import optree
 import torch
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from gradient_accumulator._backends.protocols import Collect, Replicas, Save, Trainer
-from gradient_accumulator._keras import compiled, graph
+from gradient_accumulator._keras import graph
 from gradient_accumulator._keras.loop import Run, WindowedLoop
 
 
 class _Loop(WindowedLoop):
     def _build_ahead(self, build: Any, iterator: Any, batch: Any) -> None:
-        # Keras would run the model on a whole batch, and for real if that can't be done
-        # without data. Losses and metrics build themselves when they are first used.
-        if graph.is_built(self) or not compiled.overrides(self, "call"):
-            weights, optimizer = self.trainable_variables, self.optimizer
-            if graph.is_built(self) and optimizer is not None and not optimizer.built:
-                optimizer.build(weights)
-            return
-        if size := self._micro_batch_size():
-            batch = batch if iterator is None else next(iter(iterator))[2][0]
-            batch = optree.tree_map(lambda x: x[:size] if len(x.shape) else x, batch)
-        build(iterator, batch)
+        # Keras would run the model on a whole batch, and for real where torch can't do
+        # that without data. A micro-batch builds it as well.
+        size = self._micro_batch_size()
+
+        def small(batch: Any) -> Any:
+            return optree.tree_map(lambda x: x[:size] if np.ndim(x) else x, batch)
+
+        def small_batches() -> Iterator[Any]:
+            for first, last, batches in iterator:
+                yield first, last, [small(batches[0])]
+
+        try:
+            build(None if iterator is None else small_batches(), small(batch))
+        except Exception:
+            # A model for one batch size needs no more, as losses build themselves.
+            if not (size and graph.is_built(self)):
+                raise
+            if self.optimizer is not None and not self.optimizer.built:
+                self.optimizer.build(self.trainable_variables)
 
     def _step_function(self, run: Run) -> Callable[..., Any]:
         if self.jit_compile:

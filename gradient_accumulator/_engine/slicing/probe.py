@@ -18,6 +18,7 @@ from gradient_accumulator._backends import backend
 from gradient_accumulator._engine.slicing.pieces import Piece
 from gradient_accumulator._engine.slicing.probe_runs import ProbeRuns, Run
 from gradient_accumulator._keras import call_with, calls, random
+from gradient_accumulator._keras.guards import KerasChanged
 from gradient_accumulator._kernel import Variable
 
 # The sizes to try, in turn, for an axis whose size a trace doesn't know.
@@ -37,6 +38,8 @@ class Traits(NamedTuple):
     # The layer of each batch norm call in training mode.
     norms: list[keras.Layer]
     is_random: bool
+    # Whether it writes anything but seeds.
+    has_state: bool
 
 
 class Obstacle(NamedTuple):
@@ -69,7 +72,7 @@ def probe(piece: Piece, size: int) -> Traits | Obstacle:
             generator = random.global_generator(create=True)
         return _in_new_thread(piece, count, generator)[0]
     except Exception as error:
-        if is_out_of_memory(error):
+        if is_out_of_memory(error) or isinstance(error, KerasChanged):
             raise
         return Obstacle("fails on a few samples")
 
@@ -152,6 +155,7 @@ def _compare(runs: ProbeRuns) -> Traits | Obstacle:
         [runs.variables[key] for key in seeds if key in whole.writes],
         whole.norms,
         bool(whole.draws),
+        bool(whole.writes.keys() - whole.draws.keys()),
     )
 
 

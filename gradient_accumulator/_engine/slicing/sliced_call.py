@@ -78,14 +78,14 @@ class SlicedCall:
         known: dict[int, Moments] = {}
         for level in self._levels():
             rows, _ = self._sweep(dict(known), level, is_last=False)
-            known |= dict(zip(level, map(_pooled, rows), strict=True))
+            known |= _pooled(level, rows)
         unknown = [i for i in range(len(self._norms)) if i not in known]
         rows, once = self._sweep(known, unknown, is_last=True)
         self._is_forward = False
         assert self._first is not None
         template, dtypes, surroundings = self._first
         count = sum(self._traits.is_row)
-        found = dict(zip(unknown, map(_pooled, rows[count:]), strict=True))
+        found = _pooled(unknown, rows[count:])
         # The loop has summed these in a wider dtype.
         once = list(map(ops.cast, once, dtypes))
         writes = once[len(self._traits.is_row) - count :]
@@ -197,7 +197,10 @@ class _Norms:
     """Stands in for a slice's batch norm calls, and notes their moments."""
 
     def __init__(
-        self, mode: str | None, given: dict[int, tuple[Tensor, Tensor]], stop_at: Any
+        self,
+        mode: str | None,
+        given: dict[int, tuple[Tensor, Tensor]],
+        stop_at: Any,
     ) -> None:
         self._mode, self._given, self._stop_at = mode, given, stop_at
         self.layers: list[keras.Layer] = []
@@ -210,7 +213,11 @@ class _Norms:
         self.layers.append(layer)
         if index in self._given:
             return batch_norm.normalize(layer, inputs, mask, *self._given[index])
-        own = self.found[index] = _kernel.moments(inputs, layer.axis, mask)
+        own = _kernel.moments(inputs, layer.axis, mask)
+        # That took the mean for a constant. This term is zero, and so is its gradient,
+        # but it puts right the second derivative, which a gradient penalty sees.
+        drift = ops.square(own.mean - ops.stop_gradient(own.mean))
+        own = self.found[index] = own._replace(variance=own.variance - drift)
         if index == self._stop_at:
             raise StopPass
         return batch_norm.normalize(layer, inputs, mask, own.mean, own.variance)
@@ -223,9 +230,12 @@ def _by_row(moments: Moments, numbers: Tensor) -> Tensor:
     return ops.reshape(ones, (-1, 1, 1)) * ops.stack(shares)
 
 
-def _pooled(by_row: Tensor) -> Moments:
-    parts = Moments(*ops.unstack(by_row, 3, axis=1))
-    return _kernel.pool(parts, lambda values: [ops.sum(x, 0) for x in values])
+def _pooled(indices: list[int], by_row: Tensors) -> dict[int, Moments]:
+    def total(values: list[Tensor]) -> list[Tensor]:
+        return [ops.sum(value, 0) for value in values]
+
+    parts = (Moments(*ops.unstack(rows, 3, axis=1)) for rows in by_row)
+    return {i: _kernel.pool(x, total) for i, x in zip(indices, parts, strict=True)}
 
 
 def _written(old: Tensor, new: Tensor) -> Tensor:

@@ -19,9 +19,9 @@ from gradient_accumulator._engine import causes
 from gradient_accumulator._engine.slicing.pieces import Piece, Template, select
 from gradient_accumulator._engine.slicing.probe import Obstacle, Traits, probe
 from gradient_accumulator._engine.slicing.sliced_call import Outdated, SlicedCall
-from gradient_accumulator._keras import Hook, batch_norm, call_with, calls, graph
+from gradient_accumulator._keras import batch_norm, call_with, calls, graph
 from gradient_accumulator._keras.graph import Node
-from gradient_accumulator._kernel import Tensor
+from gradient_accumulator.normalization import AccumulatingBatchNormalization
 
 T = TypeVar("T")
 Findings = dict[Hashable, Traits | Obstacle]
@@ -67,15 +67,14 @@ class Slicer:
         self.whole: dict[str, str] = {}
 
     def run(self, function: Callable[..., T], *args: Any) -> T:
-        hooks = [*backend.slices.inlining(), batch_norm.on_training_call(self._on_norm)]
-        return call_with([*hooks, *self._on_calls()], function, *args)
-
-    def _on_calls(self) -> list[Hook]:
-        return [] if self._size is None else calls.on_call(self.call)
-
-    def _on_norm(self, layer: keras.Layer, inputs: Tensor, mask: Any) -> Tensor:
-        """A call outside any slice, which sees the whole window by itself."""
-        return batch_norm.stock_call(layer, inputs, mask, self._mode != "frozen")
+        # Outside the slices, batch norm sees the whole window and has nothing to pool.
+        hooks = [batch_norm.as_stock(AccumulatingBatchNormalization)]
+        if self._mode == "frozen":
+            frozen = functools.partial(batch_norm.stock_call, training=False)
+            hooks.append(batch_norm.on_training_call(frozen))
+        if self._size is not None:
+            hooks += calls.on_call(self.call)
+        return call_with([*hooks, *backend.slices.inlining()], function, *args)
 
     def call(self, layer: keras.Layer, call: Callable[..., Any], arguments: Any) -> Any:
         """Returns `call(*args, **kwargs)`, for the layer's `(args, kwargs)`."""
@@ -106,6 +105,8 @@ class Slicer:
         """What keeps `function(inputs)` from treating each sample alone, if anything."""
         piece = self._piece((id(layer), "outside"), [layer], function, inputs, True)
         found = piece and self._judged(piece)
+        if isinstance(found, Traits) and found.has_state:
+            return Obstacle("moves its state at each call")
         return found if isinstance(found, Obstacle) else None
 
     def _piece(

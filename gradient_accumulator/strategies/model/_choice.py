@@ -90,9 +90,10 @@ class Choice:
         if step.coupled_loss is False and not step.has_own_test:
             return False
         if not self._has_own_step and not all(map(_is_stock, graph.operations(model))):
+            batch = step.replicas.shares(batch)[0]
             most = min(size or size_of(batch), size_of(batch))
             slicer = Slicer(most, None, self.findings, self._warn)
-            x = keras.utils.unpack_x_y_sample_weight(step.replicas.shares(batch)[0])[0]
+            x = keras.utils.unpack_x_y_sample_weight(batch)[0]
             with step.replicas.scope():
                 self._obstacle = slicer.obstacle(model, lambda x: step.predict((x,)), x)
         is_needed = self._has_own_step or self._obstacle is not None

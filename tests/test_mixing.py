@@ -1,0 +1,215 @@
+"""Layers that mix samples run on the whole window, and the rest in slices."""
+
+import keras
+import numpy as np
+import pytest
+from keras import layers, ops
+
+from tests.oracle import (
+    BACKEND,
+    accumulating,
+    compare,
+    fit,
+    normal,
+    only_on,
+    regression,
+)
+from tests.test_coupled import Counter
+from tests.test_losses import Drifting, Penalty
+from tests.trainers import Narrow, framework, net
+
+pytestmark = pytest.mark.eager
+
+
+def check(build, most=4, data=None, **options):
+    def counting():
+        model = build()
+        model(data[0])
+        Narrow.most = 0
+        return model
+
+    data = data or regression(19)
+    model = compare(build=counting, data=data, **options)
+    assert Narrow.most <= most
+    return model
+
+
+def around(make):
+    return lambda: net(5, 2, make())
+
+
+def applying(function):
+    return around(lambda: layers.Lambda(function, (4,)))
+
+
+class Gated(layers.Layer):
+    """Mixes nothing until its gate has trained."""
+
+    def build(self, shape):
+        self.gate = self.add_weight((), "zeros")
+
+    def call(self, x):
+        return x + self.gate * ops.mean(x, 0)
+
+
+class RandomPartner(layers.Layer):
+    def __init__(self):
+        super().__init__()
+        self.seed = keras.random.SeedGenerator(1)
+
+    def call(self, x, training=False):
+        if not training:
+            return x
+        order = ops.argsort(keras.random.uniform(ops.shape(x)[:1], seed=self.seed))
+        return x + ops.take(x, order, 0) / 2
+
+
+class Balanced(layers.Layer):
+    """A mixture of experts, whose loss is a product of two means over the batch."""
+
+    def __init__(self):
+        super().__init__()
+        self.router, self.experts = Narrow(2, "softmax"), [Narrow(4), Narrow(4)]
+
+    def call(self, x):
+        shares = self.router(x)
+        chosen = ops.one_hot(ops.argmax(shares, 1), 2)
+        self.add_loss(ops.sum(ops.mean(chosen, 0) * ops.mean(shares, 0)))
+        return sum(shares[:, i, None] * f(x) for i, f in enumerate(self.experts))
+
+
+def sparse_on_average(x):
+    return ops.sum(ops.square(ops.mean(x, 0) - 0.5))
+
+
+def bare_operations():
+    inputs = keras.Input((5,))
+    hidden = Narrow(4, "tanh")(Narrow(4)(inputs))
+    skip = Narrow(4)(hidden - ops.mean(hidden, 0, keepdims=True))
+    return keras.Model(inputs, Narrow(2)(skip + hidden))
+
+
+MIXING = {
+    "balancing loss": around(Balanced),
+    "zero gate": around(Gated),
+    "random partner": around(RandomPartner),
+    "running sum": applying(lambda x: ops.cumsum(x, 0) / 4),
+    "batch size": applying(lambda x: x * 8 / ops.cast(ops.shape(x)[0], x.dtype)),
+    "softmax over samples": around(lambda: layers.Softmax(axis=0)),
+    "bare operations": bare_operations,
+    "maximum": around(lambda: Penalty(ops.max)),
+    "activity": around(lambda: Narrow(4, activity_regularizer=sparse_on_average)),
+    "moving state": around(Drifting),
+    "counter": around(Counter),
+}
+
+
+@pytest.mark.parametrize("kind", MIXING)
+def test_they_are_found_and_exact(kind):
+    data = regression(19)
+    check(MIXING[kind], fitting=lambda: {"validation_data": data})
+
+
+def test_spectral_normalization_moves_once():
+    check(around(lambda: layers.SpectralNormalization(Narrow(4))))
+
+
+def test_mix_up():
+    def build():
+        inputs = keras.Input((5, 1, 1))
+        mixed = layers.MixUp(alpha=2.0, seed=1)(inputs)
+        return keras.Model(inputs, net(5, 2)(layers.Flatten()(mixed)))
+
+    check(build, data=(normal(19, 5, 1, 1), normal(19, 2)))
+
+
+class Clip(keras.Model):
+    def __init__(self):
+        super().__init__()
+        self.images, self.texts = net(5, 3), net(2, 3)
+        self.scale = self.add_weight((), "ones")
+
+    def call(self, x):
+        return self.scale * self.images(x[0]) @ ops.transpose(self.texts(x[1]))
+
+
+def test_a_model_that_outputs_its_similarity_matrix(capsys):
+    def loss(_, scores):
+        return -ops.diagonal(ops.log_softmax(scores))
+
+    check(Clip, data=(regression(19), np.zeros(19)), loss=loss)
+    assert "Slicing: 'clip" in capsys.readouterr().out
+
+
+def test_a_stretch_of_a_graph_keeps_only_its_ends(capsys):
+    def build():
+        wide = [layers.Dense(2**14, "tanh"), layers.Dense(4)]
+        return net(5, 2, *wide, Penalty(ops.max))
+
+    fit(accumulating("model", build, steps=3), regression(24), 8)
+    assert "keeps 0.0 MB" in capsys.readouterr().out
+
+
+def test_mixing_that_starts_from_token_ids():
+    def build():
+        table = layers.Embedding(7, 4)
+        inputs = keras.Input((3,), dtype="int32")
+        return keras.Sequential([inputs, table, Gated(), layers.Flatten(), Narrow(2)])
+
+    ids = np.random.default_rng(0).integers(0, 7, (19, 3)).astype("int32")
+    check(build, data=(ids, normal(19, 2)))
+
+
+class Keeping(keras.Model):
+    """Its loss reads a tensor that a layer has kept."""
+
+    class Keeper(layers.Layer):
+        def call(self, x):
+            self.kept = x
+            return x
+
+    def __init__(self):
+        super().__init__()
+        self.net = net(5, 2, self.Keeper())
+
+    def call(self, x):
+        return self.net(x)
+
+    def compute_loss(self, x=None, y=None, y_pred=None, sample_weight=None):
+        kept = sparse_on_average(self.net.layers[1].kept)
+        return ops.mean(ops.square(y - y_pred)) + kept
+
+
+def test_a_layer_that_keeps_a_tensor():
+    check(Keeping, loss=None)
+
+
+@only_on("tensorflow", "torch", because="jax has no hidden random state")
+def test_randomness_from_the_framework_runs_once_on_the_window():
+    draw = framework.random.uniform if BACKEND == "tensorflow" else framework.rand
+    # The two draws cancel only if the gradient is taken with the same noise.
+    check(
+        applying(lambda x: (lambda r: x * r / r)(1 + draw(ops.shape(x)))), loss="dice"
+    )
+
+
+@only_on("torch", because="it is about torch's own classes")
+def test_a_wrapped_torch_batch_norm():
+    norms = []
+
+    def make():
+        norms.append(framework.nn.BatchNorm1d(4))
+        return layers.TorchModuleWrapper(norms[-1], output_shape=(None, 4))
+
+    check(around(make))
+    np.testing.assert_allclose(*(norm.running_var for norm in norms), 1e-5)
+
+
+@only_on("tensorflow", "torch", because="Keras doesn't train these on jax")
+def test_a_stateful_rnn_that_is_built_for_the_window():
+    def build():
+        recurrent = layers.SimpleRNN(4, stateful=True)
+        return keras.Sequential([keras.Input((3, 2), 12), recurrent, layers.Dense(2)])
+
+    data = normal(24, 3, 2), normal(24, 2)
+    compare(build=build, data=data, batch_size=12, micro_batch_size=4)
