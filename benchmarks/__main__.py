@@ -40,6 +40,14 @@ def jobs(suite: str, backends: list[str], quick: bool) -> list[Job]:
         runs = ["accumulated", "coupled", "exact_batch"]
         steps = [4] if quick else [4, 32, 320]
         return [(first, "memory", {"run": r, "steps": n}) for r in runs for n in steps]
+    if suite == "slicing":
+        parts = ["time", "sliced", "large batch", "compiling"]
+        return [
+            (backend, suite, {"what": what, "has_penalty": has_penalty})
+            for backend in backends
+            for has_penalty in ([True] if quick else [False, True])
+            for what in parts
+        ]
     if suite == "sweeps":
         return [(first, suite, {"layers": n}) for n in ([2] if quick else [4, 16, 50])]
     return [
@@ -54,7 +62,10 @@ def run(job: Job, quick: bool) -> list[dict[str, Any]]:
         f"print('\\n' + json.dumps(measure(quick={quick}, **{arguments!r})))"
     )
     environment = {**os.environ, "KERAS_BACKEND": backend, "TF_CPP_MIN_LOG_LEVEL": "3"}
-    if module in ("memory", "soak"):
+    if module in ("memory", "soak") or arguments.get("what") in (
+        "sliced",
+        "large batch",
+    ):
         # Makes the allocator return freed blocks, so that the peak is of live memory.
         environment["MALLOC_MMAP_THRESHOLD_"] = "65536"
     if arguments.get("setup") == "no YNNPACK":

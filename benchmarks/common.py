@@ -1,5 +1,7 @@
 """What several benchmarks share."""
 
+import ctypes
+import gc
 import itertools
 import time
 from collections.abc import Callable
@@ -88,3 +90,13 @@ def megabytes(field: str) -> float:
     """`VmRSS`, this process's memory now, or `VmHWM`, its peak. Needs Linux."""
     lines = Path("/proc/self/status").read_text().splitlines()
     return next(int(x.split()[1]) for x in lines if x.startswith(field)) / 1024
+
+
+def peak_growth(run: Callable[[], float]) -> tuple[float, float]:
+    """By how many MB `run()` raises this process's memory, and what it returns."""
+    gc.collect()
+    ctypes.CDLL("libc.so.6").malloc_trim(0)
+    Path("/proc/self/clear_refs").write_text("5")  # Resets the peak.
+    before = megabytes("VmRSS")
+    result = run()
+    return megabytes("VmHWM") - before, result

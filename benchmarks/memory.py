@@ -1,9 +1,6 @@
 """Peak memory and time on an activation-heavy network, for one run per process."""
 
-import ctypes
-import gc
 from collections.abc import Iterator
-from pathlib import Path
 from typing import Any
 
 import keras
@@ -52,15 +49,13 @@ def measure(run: str, steps: int, quick: bool) -> list[dict[str, Any]]:
     )
     if run == "coupled":
         common.timed_fit(model, stream(size, side), steps_per_epoch=batches)
-    gc.collect()
-    ctypes.CDLL("libc.so.6").malloc_trim(0)
-    Path("/proc/self/clear_refs").write_text("5")  # Resets the peak.
-    before = common.megabytes("VmRSS")
-    seconds = common.timed_fit(model, stream(size, side), steps_per_epoch=batches)
+    peak, seconds = common.peak_growth(
+        lambda: common.timed_fit(model, stream(size, side), steps_per_epoch=batches)
+    )
     samples = steps * MICRO_BATCH
     return [
         {
-            "peak_mb": common.megabytes("VmHWM") - before,
+            "peak_mb": peak,
             "inputs_mb": samples * side * side * 2 * 4 / 2**20,
             "gradients_mb": model.count_params() * 4 / 2**20,
             "ms_per_sample": 1000 * seconds / samples,

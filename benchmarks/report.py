@@ -164,7 +164,30 @@ def exactness(rows: Rows) -> dict[str, Table]:
     return {"exactness": [["Case", "Model strategy", "Keras's built-in"], *body]}
 
 
-SUITES = {f.__name__: f for f in (exactness, speed, memory, scaling, sweeps, soak)}
+def slicing(rows: Rows) -> dict[str, Table]:
+    header = ["Backend", "Gradient penalty", "Distance", "Time", "Peak, MB"]
+    table: Table = [[*header, "Large batch, MB", "Share", "Compiling, s"]]
+    for time, ours, large, compiling in zip(
+        *(rows[i::4] for i in range(4)), strict=True
+    ):
+        table.append(
+            [
+                time["backend"],
+                "yes" if time["has_penalty"] else "no",
+                f"{time['distance']:.0e}",
+                f"**{ratios(time, 'sliced', 'inexact', 'seconds')[1]:.2f}×**",
+                f"{ours['peak_mb']:.0f}",
+                f"{large['peak_mb']:.0f}",
+                f"**1/{large['peak_mb'] / max(ours['peak_mb'], 0.1):.0f}**",
+                ", ".join(f"{x:.1f}" for x in compiling["compile_seconds"].values()),
+            ]
+        )
+    return {"slicing": table}
+
+
+SUITES = {
+    f.__name__: f for f in (exactness, speed, memory, scaling, slicing, sweeps, soak)
+}
 
 
 def plot_speed(rows: Rows, axes: Any) -> None:

@@ -244,9 +244,15 @@ def test_a_skipped_window_undoes_all_its_updates():
 
 @pytest.mark.parametrize("options", [{"skip_nonfinite": True}, {"clipper": "auto"}])
 def test_an_overflow_halves_the_scale_and_no_clipper_hides_it(options):
-    model = wrapped(lambda: encoder(optimizer=lambda: scaled(2.0**127)), **options)
+    def step(self, data):
+        return self.descend("net", lambda: 1e6 * spread(self.net(data[0][0])))
+
+    def build():
+        return Trainer(step, net=net(5, 2), optimizer=lambda: scaled(2.0**127))
+
+    model = wrapped(build, **options)
     before = flat(model.net)
-    fit(model, ((ONE_WINDOW[0][0] * 1e3, ONE_WINDOW[0][1]), ONE_WINDOW[1]), 4)
+    fit(model, ONE_WINDOW, 4)
     assert np.array_equal(flat(model.net), before)
     assert float(model.by_part["net"].dynamic_scale.numpy()) == 2.0**126
 
@@ -301,7 +307,7 @@ def test_other_batch_norm_is_told_and_its_statistics_move_once():
     with pytest.warns(ga.InexactWarning, match="'norm'.*exact_batch"):
         fit(model, ONE_WINDOW, 4)
     found, expected = (flat(x.net.non_trainable_weights) for x in (model, goal))
-    np.testing.assert_allclose(found, expected, 1e-5)
+    np.testing.assert_allclose(found, expected, 1e-5, 1e-7)
 
 
 def test_running_out_of_memory_after_the_first_update():

@@ -137,7 +137,8 @@ class Narrow(layers.Dense):
     most = 0
 
     def call(self, x, training=None):
-        Narrow.most = max(Narrow.most, x.shape[0] or 0)
+        if isinstance(x.shape[0], int):
+            Narrow.most = max(Narrow.most, x.shape[0])
         return super().call(x)
 
 
