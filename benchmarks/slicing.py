@@ -18,7 +18,7 @@ def _run(kind: str, has_penalty: bool, side: int, window: int) -> tuple[Any, Any
     steps = window // MICRO_BATCH
 
     def optimizer() -> keras.Optimizer:
-        own = keras.optimizers.SGD(0.01, momentum=0.5)
+        own = keras.optimizers.SGD(0.2, momentum=0.5)
         is_summed = kind == "inexact"
         return ga.get_accumulator("optimizer", own, steps=steps) if is_summed else own
 
@@ -55,9 +55,11 @@ def measure(what: str, has_penalty: bool, quick: bool) -> list[dict[str, Any]]:
             for kind in ("sliced", "inexact")
         }
         common.interleaved(runs, 1)
-        seconds = common.interleaved(runs, 1 if quick else 5)
+        seconds = common.interleaved(runs, 1 if quick else 3)
         return [{"seconds": seconds, "distance": _distance(has_penalty, side, window)}]
     if what == "compiling":
+        if common.BACKEND == "torch":
+            return [{"compile_seconds": {}}]
         # The images are small here, so that the work doesn't drown the compiling.
         _run("sliced", has_penalty, 8, 2 * MICRO_BATCH)[1]()
         trains = {

@@ -90,6 +90,20 @@ def test_under_xla():
     compare_steps(lambda: gan(penalty=1.0), mode={"jit_compile": True})
 
 
+@pytest.mark.slow
+def test_convolutions_with_a_second_derivative():
+    def build():
+        return Trainer(gan(penalty=1.0).step, ("maker", "critic"), **parts())
+
+    def parts():
+        image = [layers.Reshape((2, 2, 1)), layers.Conv2DTranspose(4, 3, 2)]
+        grouped = [layers.Conv2D(4, 2, 2, activation="tanh"), layers.DepthwiseConv2D(1)]
+        critic = net(5, 1, *image, *grouped, layers.Flatten())
+        return {"maker": net(3, 5), "critic": critic}
+
+    compare_steps(build, ONE_WINDOW)
+
+
 def test_a_loss_that_is_masked_by_hand_on_sparse_gradients():
     def step(self, data):
         def loss():

@@ -186,6 +186,10 @@ def test_on_several_replicas(mirrored):
         fit(two_optimizers, DATA, 4)
     with pytest.warns(ga.InexactWarning, match="rest of its batch.*on one device"):
         fit(mixing, regression(8), 4)
+    with mirrored.scope():
+        coupled = accumulating("model", OwnStep, coupled_loss=True)
+    with pytest.raises(ValueError, match=r"several replicas. Train on one device"):
+        fit(coupled, regression(8), 4)
 
 
 @only_on("jax", because="only its devices share one program")

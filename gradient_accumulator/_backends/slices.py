@@ -53,6 +53,10 @@ class Slices(ABC):
         """Runs the Python code of the user's compiled functions, not an old trace."""
         return []
 
+    def for_loops(self) -> list[Hook]:
+        """What makes a step's loops faster, and changes no result."""
+        return []
+
     def no_dropout(self, notify: Callable[[], None]) -> list[Hook]:
         """Switches off any dropout that draws from the framework, and tells of it."""
         return []

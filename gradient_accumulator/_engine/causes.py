@@ -150,7 +150,7 @@ def is_from_keras(value: Any) -> bool:
 
 def is_about_shapes(error: BaseException) -> bool:
     """Whether code may have failed for the size of its batch. No class tells that."""
-    words = "shape|size|dimension|broadcast"
-    return not isinstance(error, MemoryError) and bool(
-        re.search(words, str(error), re.I)
-    )
+    # Keras adds the shapes of a layer's arguments to any error from inside it.
+    message = str(error).partition("Arguments received by")[0]
+    is_named = re.search("shape|size|dimension|broadcast", message, re.IGNORECASE)
+    return bool(is_named) and not isinstance(error, MemoryError | Warning)

@@ -1,10 +1,16 @@
 """Slices as a scan over a rematerialized body, which jax differentiates by itself."""
 
+import inspect
+from typing import Any
+
 import jax
 import jax.numpy as jnp
+import keras
+import numpy as np
 
 from gradient_accumulator._backends import slices
 from gradient_accumulator._backends.slices import Body, Tensors, each
+from gradient_accumulator._keras import Hook, calls
 from gradient_accumulator._keras.variables import stored
 from gradient_accumulator._kernel import Tensor, Variable
 
@@ -52,6 +58,36 @@ class JaxSlices(slices.Slices):
 
     def is_dense(self, tensor: Tensor) -> bool:
         return isinstance(tensor, jax.Array)
+
+    def for_loops(self) -> list[Hook]:
+        if jax.default_backend() != "cpu" or keras.distribution.distribution():
+            return []
+        # jax's rules for a convolution's gradients call it by its name in this module.
+        module = inspect.getmodule(jax.lax.conv_general_dilated)
+        return [calls.on_function(module, "conv_general_dilated", _channels_last)]
+
+
+def _channels_last(
+    _: str, convolve: Any, inputs: Tensor, kernel: Tensor, *args: Any, **options: Any
+) -> Tensor:
+    """XLA's fast CPU convolution needs this layout, and XLA won't make it inside a loop."""
+    layout = options.get("dimension_numbers")
+    if not isinstance(layout, jax.lax.ConvDimensionNumbers):
+        return convolve(inputs, kernel, *args, **options)
+    # Each of these lists the axis of the batch or the filters, the channels, and space.
+    (batch, channel, *space), (filters, depth, *window), (first, second, *rest) = layout
+    last = inputs.ndim - 1
+    image = (0, last, *range(1, last))
+    usual = jax.lax.ConvDimensionNumbers(
+        image, (last, last - 1, *range(last - 1)), image
+    )
+    outputs = convolve(
+        inputs.transpose(batch, *space, channel),
+        kernel.transpose(*window, depth, filters),
+        *args,
+        **{**options, "dimension_numbers": usual, "out_sharding": None},
+    )
+    return outputs.transpose(*np.argsort([first, *rest, second]))
 
 
 def _add(total: Tensor | None, value: Tensor) -> Tensor:

@@ -12,12 +12,10 @@ as inputs. The framework then differentiates through all the loops.
 import contextlib
 import contextvars
 import functools
-import math
 from collections.abc import Callable
 from typing import Any
 
 import keras
-import numpy as np
 from keras import ops
 
 from gradient_accumulator import _kernel
@@ -27,6 +25,7 @@ from gradient_accumulator._engine.forward_pass import StopPass
 from gradient_accumulator._engine.slicing.pieces import (
     Piece,
     Template,
+    bytes_of,
     interleave,
     select,
 )
@@ -187,7 +186,7 @@ class SlicedCall:
         if self._first is None:
             self._first = template, [x.dtype for x in once], surroundings
             rows = select(self._piece.tensors, self._piece.is_row, True)
-            self._keep((rows[0].shape[0] or 0) * sum(map(_bytes_per_row, joined)))
+            self._keep((rows[0].shape[0] or 0) * sum(bytes_of(x, 1) for x in joined))
         is_first = ops.equal(ops.min(numbers), 0) if once else None
         summable = (x if _kernel.is_float(x) else _as_integer(x) for x in once)
         return joined, [ops.where(is_first, x, ops.zeros_like(x)) for x in summable]
@@ -254,9 +253,3 @@ def _shifted(state: Tensor, start: Tensor) -> Tensor:
 def _as_integer(tensor: Tensor) -> Tensor:
     is_bool = keras.backend.standardize_dtype(tensor.dtype) == "bool"
     return ops.cast(tensor, "int32") if is_bool else tensor
-
-
-def _bytes_per_row(tensor: Tensor) -> int:
-    dtype = keras.backend.standardize_dtype(tensor.dtype)
-    width = np.dtype(dtype).itemsize if dtype != "string" else 8
-    return int(math.prod(size or 1 for size in tuple(tensor.shape)[1:]) * width)

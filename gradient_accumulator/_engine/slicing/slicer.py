@@ -16,7 +16,12 @@ import keras
 
 from gradient_accumulator._backends import backend
 from gradient_accumulator._engine import causes
-from gradient_accumulator._engine.slicing.pieces import Piece, Template, select
+from gradient_accumulator._engine.slicing.pieces import (
+    Piece,
+    Template,
+    bytes_of,
+    select,
+)
 from gradient_accumulator._engine.slicing.probe import Obstacle, Traits, probe
 from gradient_accumulator._engine.slicing.sliced_call import Outdated, SlicedCall
 from gradient_accumulator._keras import batch_norm, call_with, calls, graph
@@ -73,7 +78,7 @@ class Slicer:
             frozen = functools.partial(batch_norm.stock_call, training=False)
             hooks.append(batch_norm.on_training_call(frozen))
         if self._size is not None:
-            hooks += calls.on_call(self.call)
+            hooks += [*calls.on_call(self.call), *backend.slices.for_loops()]
         return call_with([*hooks, *backend.slices.inlining()], function, *args)
 
     def call(self, layer: keras.Layer, call: Callable[..., Any], arguments: Any) -> Any:
@@ -88,7 +93,7 @@ class Slicer:
         found, outputs = self._sliced(piece)
         if isinstance(found, Traits):
             return outputs
-        before = len(self.whole)
+        before, kept = len(self.whole), self.kept
         # A recurrent layer calls its cell at each time step, from inside a loop.
         is_recurrent = isinstance(layer, keras.layers.RNN)
         hooks = (
@@ -97,6 +102,8 @@ class Slicer:
         outputs = call_with(hooks, function, arguments)
         if len(self.whole) == before:
             self.whole[layer.name] = found.reason
+        if self.kept == kept:
+            self._keep(sum(map(bytes_of, Template.of(outputs)[1])))
         return outputs
 
     def obstacle(

@@ -96,6 +96,12 @@ class Choice:
             x = keras.utils.unpack_x_y_sample_weight(batch)[0]
             with step.replicas.scope():
                 self._obstacle = slicer.obstacle(model, lambda x: step.predict((x,)), x)
+        if step.has_own_step and step.coupled_loss is True and step.replicas.total > 1:
+            raise ValueError(
+                f"`coupled_loss=True` runs `{type(model).__name__}.train_step` once on "
+                "the whole window, which can't be done on several replicas. Train on "
+                "one device, or move the loss to `compute_loss` and drop `train_step`."
+            )
         is_needed = self._has_own_step or self._obstacle is not None
         return is_needed and step.replicas.total == 1
 
@@ -138,6 +144,7 @@ class Choice:
                 f"of that size, and `micro_batch_size`. The error was: {error}"
             ) from error
         self._slices = False
+        self._warn(causes.fixed_batch_size(self._step.model))
         return ways.summed()
 
     def _beyond_budget(self, ways: Ways[T], batches: list[Any], size: int | None) -> T:
