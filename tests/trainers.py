@@ -78,7 +78,7 @@ def apply(optimizer, grads, variables):
 
 
 class Trainer(keras.Model):
-    """Runs `step(self, data)`. Each of `trained` names a part with its own optimizer."""
+    """Runs `step(self, data)`. The parts named in `trained` get optimizers."""
 
     def __init__(self, step, trained=("net",), optimizer=sgd, **parts):
         super().__init__()

@@ -66,7 +66,7 @@ class Slices(ABC):
         return lambda numbers: nullcontext()
 
     def aside(self) -> AbstractContextManager[Any]:
-        """A context that leaves the framework's generator as it was, where that can be."""
+        """A context that leaves the framework's generator as it was, if it can."""
         return nullcontext()
 
     def same_draws(self, run: Callable[[], T]) -> T:
@@ -102,10 +102,9 @@ class TapedSlices(Slices):
             pull = functools.partial(self._pull_back, body, counts, wanted)
             by_row, by_sum = gradients[: len(joined)], gradients[len(joined) :]
             found = self.map(pull, [*rows, *by_row], [*shared, *by_sum], size)
-            return [
-                g if g is None else ops.cast(g, x.dtype)
-                for g, x in zip([*found[0], *found[1]], inputs, strict=True)
-            ]
+            return each(
+                lambda g, x: ops.cast(g, x.dtype), [*found[0], *found[1]], inputs
+            )
 
         results = self._with_gradient([*joined, *summed], inputs, backward)
         return results[: len(joined)], results[len(joined) :]
@@ -197,7 +196,9 @@ def widened(value: Tensor) -> Tensor:
     return ops.cast(value, sum_dtype(value.dtype)) if is_float(value) else value
 
 
-def each(function: Callable[..., Tensor], tensors: Tensors, *more: Tensors) -> Tensors:
+def each(
+    function: Callable[..., Tensor], tensors: Tensors, *more: Sequence[Any]
+) -> Tensors:
     """Maps over the tensors, and leaves each None in its place."""
     rows = zip(tensors, *more, strict=True)
     return [None if row[0] is None else function(*row) for row in rows]

@@ -14,7 +14,7 @@ SLICING_REMEDY = (
     "of one shape."
 )
 UNEQUAL_ROWS = (
-    "A sliced layer got tensors whose first axes differ in size, though the trace knows "
+    "A sliced layer got tensors whose first axes differ in size, and the trace knows "
     "neither size. Give the one that isn't the batch a fixed size."
 )
 

@@ -68,7 +68,7 @@ def _apply(function: Callable[..., T], args: Any, kwargs: Any) -> T:
 
 
 def infers_shapes(*arguments: Any) -> bool:
-    """Whether a call with these arguments is only there to build, and computes nothing."""
+    """Whether a call with these arguments only builds, and computes nothing."""
     leaves = keras.tree.flatten(arguments)
     return is_symbolic() or any(isinstance(x, keras.KerasTensor) for x in leaves)
 
@@ -96,7 +96,7 @@ class Surroundings(NamedTuple):
         return {k: x for k, x in vars(self.context).items() if k not in inner}
 
     def run(self, function: Callable[[], T]) -> tuple[T, "Surroundings"]:
-        """Calls `function` in a copy of these, and also returns what it made of that."""
+        """Calls `function` in a copy of these, and returns that copy too."""
         names = ("current_call_ctx", "autocast_scope")
         before = list(map(get_global, names))
         own = self._replace(context=_CallContext(entry_layer=None))

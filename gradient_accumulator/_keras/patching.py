@@ -78,7 +78,8 @@ def call_with(hooks: Iterable[Hook], function: Callable[..., T], *args: Any) -> 
 
 def defining(base: type, name: str) -> set[type]:
     """The classes to hook, so that all objects of a class call a hooked method."""
-    found, unseen = {base}, base.__subclasses__()
+    found = {base}
+    unseen: list[type] = base.__subclasses__()
     while unseen:
         cls = unseen.pop()
         unseen += cls.__subclasses__()

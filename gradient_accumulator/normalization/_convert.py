@@ -56,7 +56,7 @@ def _hidden(layer: keras.Layer) -> list[str]:
 def replace_layers(
     target: keras.Layer, wanted: Callable[[Any], bool], make: Callable[[Any], Any]
 ) -> Any:
-    """`target`, with `make(layer)` for each `wanted` layer that plain graphs lead to."""
+    """`target`, with `make(layer)` for each `wanted` layer in its plain graphs."""
     made: dict[int, Any] = {}
 
     def reaches(layer: Any) -> bool:

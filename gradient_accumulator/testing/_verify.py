@@ -51,9 +51,9 @@ def verify(
     """Runs the data as one window and as one large batch, and compares the two.
 
     It compares the gradient of every update that the step makes, through any optimizer,
-    and all other state that the step changes. Random layers, and a GPU's TensorFloat-32,
-    are switched off for both runs. The model, its optimizers and the random state are
-    left as they were.
+    and all other state that the step changes. Random layers, and a GPU's
+    TensorFloat-32, are switched off for both runs. The model, its optimizers and the
+    random state are left as they were.
 
     Args:
         model: A compiled model, under any strategy.
@@ -179,8 +179,8 @@ def _window(data: Any, class_weight: Any, batch_size: Any, steps: int) -> list[A
         if not batches or not can_join(batches):
             shapes = [[tuple(a.shape) for a in optree.tree_leaves(x)] for x in batches]
             raise ValueError(
-                "`x` must give batches that can be joined to one large batch. Received: "
-                f"batches with the shapes {shapes}. Pad them to one shape."
+                "`x` must give batches that can be joined to one large batch. "
+                f"Received: batches with the shapes {shapes}. Pad them to one shape."
             )
         return batches
     sizes = {x.shape[0] for x in keras.tree.flatten(data) if getattr(x, "shape", None)}

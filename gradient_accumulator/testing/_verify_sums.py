@@ -46,7 +46,7 @@ class SumMeter:
     def compare(
         self, whole: Any, batches: list[Any], size: int | None, reduction: str | None
     ) -> Report:
-        """A `reduction` says how an optimizer that sees only gradients combines them."""
+        """`reduction` is that of an optimizer which sees only the gradients."""
         objective = self.objective
 
         def window() -> Measurement:
@@ -68,7 +68,7 @@ class SumMeter:
 
         model = objective.step.model
         found = report(model, whole, lambda x: self._measure([x]), window, blame)
-        # No weight has moved here, so an average of the weights has had nothing to show.
+        # No weight has moved here, so an average of the weights can't show a fault.
         if found.exact and objective.step.has_own_step and objective.layer_state():
             return Report(False, found.error, known_causes(objective))
         return found

@@ -70,7 +70,7 @@ class JaxSlices(slices.Slices):
 def _channels_last(
     _: str, convolve: Any, inputs: Tensor, kernel: Tensor, *args: Any, **options: Any
 ) -> Tensor:
-    """XLA's fast CPU convolution needs this layout, and XLA won't make it inside a loop."""
+    """XLA's fast CPU convolution needs this layout. Inside a loop, XLA won't add it."""
     layout = options.get("dimension_numbers")
     if not isinstance(layout, jax.lax.ConvDimensionNumbers):
         return convolve(inputs, kernel, *args, **options)

@@ -130,8 +130,9 @@ def _inline(compiled: Any, function: Any, *args: Any, **kwargs: Any) -> Any:
     if str(getattr(python, "__module__", "")).startswith(("tensorflow.", "keras.")):
         return compiled(function, *args, **kwargs)
     # A compiled method is bound to a stand-in, which refers weakly to its object.
-    if inspect.ismethod(python) and hasattr(python.__self__, "weakrefself_target__"):
-        python = types.MethodType(python.__func__, python.__self__.target)
+    owner: Any = getattr(python, "__self__", None)
+    if hasattr(owner, "weakrefself_target__"):
+        python = types.MethodType(python.__func__, owner.target)
     if not tf.executing_eagerly():
         # As `tf.function` would, this turns Python's `if` and `for` into graph code.
         autograph = tf.__internal__.autograph

@@ -44,7 +44,7 @@ class _Loop(WindowedLoop):
 
 
 def _ready_at_once(create: Any, **options: Any) -> Any:
-    """A variable that is made in a trace could otherwise not be read until that ends."""
+    """Without this, a variable that a trace makes can't be read until that ends."""
     if tf.is_symbolic_tensor(options.get("initial_value")):
         return create(**options)
     with tf.init_scope():

@@ -28,7 +28,7 @@ _LENGTHS = (4, 32, 256)
 class Traits(NamedTuple):
     """What slicing must know of a piece that treats each sample alone."""
 
-    # Whether each of its results has a row for each sample. All slices agree on the rest.
+    # Whether each result has a row for each sample. All slices agree on the others.
     is_row: list[bool]
     ranks: list[int]
     variables: list[Variable]

@@ -167,7 +167,7 @@ def restore_attributes(layer: keras.Layer, before: dict[str, Any]) -> None:
 
 
 def _by_own_size(inputs: Tensor) -> Tensor:
-    """Stands in for batch norm. Its fresh moving statistics would let values overflow."""
+    """Stands in for batch norm, whose fresh statistics would let values overflow."""
     wide = ops.cast(inputs, "float32")
     axes = list(range(1, len(inputs.shape)))
     size = ops.mean(ops.square(wide), axes, keepdims=True)

@@ -182,7 +182,7 @@ class SlicedCall:
         if self._is_forward and [len(x.shape) for x in tensors] != self._traits.ranks:
             raise Outdated
         joined = select(tensors, self._traits.is_row, True)
-        once = [*select(tensors, self._traits.is_row, False), *writes]
+        once: list[Tensor] = [*select(tensors, self._traits.is_row, False), *writes]
         if self._first is None:
             self._first = template, [x.dtype for x in once], surroundings
             rows = select(self._piece.tensors, self._piece.is_row, True)

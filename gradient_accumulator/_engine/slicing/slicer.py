@@ -109,7 +109,7 @@ class Slicer:
     def obstacle(
         self, layer: keras.Layer, function: Any, inputs: Any
     ) -> Obstacle | None:
-        """What keeps `function(inputs)` from treating each sample alone, if anything."""
+        """What keeps `function(inputs)` from being summed over samples, if anything."""
         piece = self._piece((id(layer), "outside"), [layer], function, inputs, True)
         found = piece and self._judged(piece)
         if isinstance(found, Traits) and found.has_state:
@@ -202,7 +202,7 @@ class Slicer:
             length = bisect.bisect(range(1, len(nodes) + 1), False, key=is_too_long)
             # A single node asks for itself, when its layer is called.
             piece, keys = stretch(length) if length > 1 else (None, [])
-            found, outputs = self._sliced(piece) if piece else (None, None)
+            found, outputs = self._sliced(piece) if piece else (None, [])
             if isinstance(found, Traits):
                 values.update(zip(keys, outputs, strict=True))
             else:

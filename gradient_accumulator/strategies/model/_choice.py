@@ -117,8 +117,8 @@ class Choice:
             ways.prepare_sum()
         except NotSummable as error:
             raise ValueError(
-                f"The model strategy can't sum `{type(model).__name__}.train_step` over "
-                f"micro-batches, as {error}. {why}"
+                f"The model strategy can't sum `{type(model).__name__}.train_step` "
+                f"over micro-batches, as {error}. {why}"
             ) from None
         if warns:
             self._warn(why)

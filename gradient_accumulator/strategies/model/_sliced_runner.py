@@ -45,7 +45,7 @@ class SlicedRunner:
         self._rollback = Rollback()
         self._compiled: dict[Any, Compiled] = {}
         self._optimizers: dict[int, Any] = {}
-        self._has_run = self._is_noting = False
+        self._has_run = False
         # Whether the last run failed after it had changed something for good.
         self.has_changed = False
         self.slicer: Slicer | None = None
@@ -60,8 +60,7 @@ class SlicedRunner:
         is_new = key not in self._compiled
         if is_new:
             self._compiled[key] = self._compile(*key)
-        # A first run may find that it can't go on, before it has made any update.
-        self._is_noting, self.has_changed = self._is_guarded or is_new, False
+        self.has_changed = False
         if self._is_guarded:
             self._rollback.start()
             self._rollback.note(*self._model.trainable_variables)
@@ -96,14 +95,14 @@ class SlicedRunner:
         mode = step.batch_norm_mode
         self.slicer = Slicer(size, mode, self._findings, self._warn, samples, budget)
         hooks = updates.on_update(self._on_update, lambda: model.trainable_variables)
-        if self._is_noting:
-            hooks.append(on_assign(self._on_assign))
+        hooks.append(on_assign(self._on_assign))
         run = backend.trainer.run_step
         with backend.trainer.on_other_optimizer(self._on_other_update):
             logs = call_with(hooks, self.slicer.run, run, model, step.training, batch)
         return dict(logs or {})
 
     def _on_assign(self, variable: Variable) -> None:
+        # Until its first update, any run may find that it must be summed after all.
         if self._is_guarded or not self.has_changed:
             self._rollback.note(variable)
 

@@ -18,7 +18,7 @@ from gradient_accumulator.strategies.model._step import ModelStep
 
 
 class Task:
-    """For one step and kind of batch. It makes each runner when that is first needed."""
+    """For one step and kind of batch. Each runner is made when first needed."""
 
     def __init__(self, step: ModelStep, settings: Settings, warn: Warner) -> None:
         self._step, self._settings, self._warner = step, settings, warn
