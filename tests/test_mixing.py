@@ -1,5 +1,7 @@
 """Layers that mix samples run on the whole window, and the rest in slices."""
 
+import types
+
 import keras
 import numpy as np
 import pytest
@@ -164,24 +166,69 @@ class Keeping(keras.Model):
     """Its loss reads a tensor that a layer has kept."""
 
     class Keeper(layers.Layer):
+        notes = None
+
         def call(self, x):
-            self.kept = x
+            (self.notes or self).kept = x
             return x
 
-    def __init__(self):
+    def __init__(self, in_an_object):
         super().__init__()
-        self.net = net(5, 2, self.Keeper())
+        self.keeper = self.Keeper()
+        if in_an_object:
+            self.keeper.notes = types.SimpleNamespace()
+        self.net = net(5, 2, self.keeper)
 
     def call(self, x):
         return self.net(x)
 
     def compute_loss(self, x=None, y=None, y_pred=None, sample_weight=None):
-        kept = sparse_on_average(self.net.layers[1].kept)
+        kept = sparse_on_average((self.keeper.notes or self.keeper).kept)
         return ops.mean(ops.square(y - y_pred)) + kept
 
 
-def test_a_layer_that_keeps_a_tensor():
-    check(Keeping, loss=None)
+@pytest.mark.parametrize("in_an_object", [False, True])
+def test_a_layer_that_keeps_a_tensor(in_an_object):
+    check(lambda: Keeping(in_an_object), loss=None)
+
+
+def test_float8_scales_follow_the_whole_window():
+    def build():
+        model = net(5, 2, layers.Dense(4), Penalty(ops.max))
+        model.layers[1].quantize("float8")
+        return model
+
+    check(build)
+
+
+@only_on("tensorflow", because="Keras vectorizes text inside a model only there")
+def test_text_that_is_padded_to_the_longest_of_its_batch():
+    def build():
+        words = layers.TextVectorization(vocabulary=["a", "b"])
+        rest = [layers.Embedding(4, 4), layers.GlobalAveragePooling1D(), Narrow(2)]
+        return keras.Sequential([keras.Input((), dtype="string"), words, *rest])
+
+    texts = framework.constant(["a b"] * 7 + ["b b a a"] + ["b"] * 11)
+    check(build, data=(texts, normal(19, 2)))
+
+
+@only_on("tensorflow", because="the others make sparse batches dense, or join them")
+def test_sparse_batches_are_joined():
+    def build():
+        inputs = keras.Input((5,), sparse=True)
+        return keras.Sequential([inputs, layers.Dense(2), Penalty(ops.max)])
+
+    x, y = regression(19)
+    compare(build=build, data=(framework.sparse.from_dense(x), y))
+
+
+@only_on("torch", because="elsewhere, Keras can't train this in a compiled step")
+def test_layers_that_keras_rematerializes():
+    def build():
+        with keras.RematScope("full"):
+            return net(5, 2, layers.BatchNormalization(momentum=1.0), Penalty(ops.max))
+
+    compare(build=build, data=regression(19), normalization="exact_batch")
 
 
 @only_on("tensorflow", "torch", because="jax has no hidden random state")

@@ -38,6 +38,7 @@ from tests.trainers import (
     net,
     plain,
     slots,
+    spread,
     wrapped,
 )
 
@@ -284,3 +285,18 @@ def test_it_takes_the_first_window_of_what_fit_takes(kind):
         data = Batches() if kind == "PyDataset" else (b for b in batches((x, y), 4))
     expected = ga.verify(model, x[:12], y[:12]).error
     assert ga.verify(model, data).error == pytest.approx(expected, 1e-4)
+
+
+@only_on("torch", because="only there does a weight hold its gradient")
+def test_gradients_that_the_weights_hold_are_left_alone():
+    class NeverClears(keras.Sequential):
+        def train_step(self, data):
+            spread(self(data[0])).backward()
+            self.optimizer.apply([v.value.grad for v in self.weights], self.weights)
+            return {}
+
+    plain = NeverClears([keras.Input((5,)), keras.layers.Dense(2)])
+    model = ga.get_accumulator("model", plain, steps=2)
+    model.compile(sgd())
+    assert ga.verify(model, *regression(8)).exact
+    assert all(v.value.grad is None for v in model.weights)

@@ -257,6 +257,10 @@ class Trainer:
         """Calls `handler` before one of the framework's own optimizers makes a step."""
         return contextlib.nullcontext()
 
+    def set_gradients_aside(self, model: keras.Model) -> Callable[[], None]:
+        """Clears any gradients that the weights hold. Its result puts them back."""
+        return lambda: None
+
     def own_step(self, model: keras.Model, batch: Any, collect: Collect) -> Any:
         """Runs `model.train_step`, giving `collect` what it would have applied."""
 

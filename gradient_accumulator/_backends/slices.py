@@ -9,7 +9,7 @@ import functools
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
-from typing import Any, TypeVar
+from typing import Any, NoReturn, TypeVar
 
 import keras
 from keras import ops
@@ -24,6 +24,17 @@ Tensors = list[Tensor | None]
 Body = Callable[[Tensors, Tensors], tuple[Tensors, Tensors]]
 # Takes each result's gradient, and whether each input's is wanted. Returns the latter.
 Backward = Callable[[Tensors, list[bool]], Tensors]
+
+
+class Unsliceable(BaseException):
+    """Ends a probe, with the reason. Keras would rewrap an `Exception`."""
+
+
+DRAWS_ELSEWHERE = "draws from outside `keras.random`"
+
+
+def refuse_draw(*args: Any, **kwargs: Any) -> NoReturn:
+    raise Unsliceable(DRAWS_ELSEWHERE)
 
 
 class Slices(ABC):
@@ -60,6 +71,19 @@ class Slices(ABC):
     def no_dropout(self, notify: Callable[[], None]) -> list[Hook]:
         """Switches off any dropout that draws from the framework, and tells of it."""
         return []
+
+    def refusing_hidden(self, run: Callable[[], T], reads: dict[int, Variable]) -> T:
+        """Raises `Unsliceable` if `run` does what its results needn't show.
+
+        Args:
+            run: Eager code, such as a draw of noise whose weight is still zero.
+            reads: Gets each variable that it reads, by its id.
+        """
+        return run()
+
+    def is_tapped(self, layer: keras.Layer) -> bool:
+        """Whether a gradient may pass the layer by another way than its call."""
+        return False
 
     def replayable(self) -> Callable[[Tensor], AbstractContextManager[Any]]:
         """Gives each slice, by its rows' numbers, the same draws from the framework."""

@@ -1,6 +1,7 @@
 """What makes a run inexact, each with its remedy."""
 
 import re
+import textwrap
 from collections.abc import Iterable
 from typing import Any
 
@@ -72,11 +73,12 @@ def changing_state(variables: Iterable[Any]) -> str:
     )
 
 
-def fixed_batch_size(model: keras.Model) -> str:
+def fixed_batch_size(model: keras.Model, error: Exception) -> str:
     return (
-        f"`{type(model).__name__}` takes only one size of batch, so its own code can't "
-        "be checked to add up over micro-batches. Write it for the large batch, and "
-        "pass batches of that size with `micro_batch_size`."
+        f"`{type(model).__name__}` takes only one size of batch, it seems, so its own "
+        "code can't be checked to add up over micro-batches. Write it for the large "
+        "batch, and pass batches of that size with `micro_batch_size`. On the whole "
+        f"window, it raised: {textwrap.shorten(str(error), 300)}"
     )
 
 

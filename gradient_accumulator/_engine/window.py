@@ -107,9 +107,9 @@ def join(parts: Sequence[Any]) -> Any:
     """Undoes `cut`."""
     if len(parts) == 1:
         return parts[0]
+    # TensorFlow joins sparse tensors only if they come as a list.
     return optree.tree_map(
-        lambda *leaves: ops.concatenate(leaves) if len(leaves[0].shape) else leaves[0],
-        *parts,
+        lambda *xs: ops.concatenate(list(xs)) if len(xs[0].shape) else xs[0], *parts
     )
 
 

@@ -2,7 +2,7 @@
 
 import copy
 import functools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, TypeVar
 
 import keras
@@ -28,20 +28,36 @@ def on_call(handler: Handler) -> list[Hook]:
     By then, Keras has built the layer and worked out its masks and `training`.
     """
 
-    def enter(original: Any, layer: keras.Layer, *args: Any, **kwargs: Any) -> Any:
+    def enter(
+        entry: str, original: Any, layer: keras.Layer, /, *args: Any, **kwargs: Any
+    ) -> Any:
         def call(own: Any, /, *args: Any, **kwargs: Any) -> Any:
             run = functools.partial(call_with, [_as_it_is(layer, name)], _apply, own)
             if infers_shapes(args, kwargs):
                 return run(args, kwargs)
-            if not is_inside_layer():
+            # Before Keras 3.16, `stateless_call` makes no context.
+            if entry == "__call__" and not is_inside_layer():
                 raise changed("`current_call_ctx` is gone")
             return handler(layer, lambda *a, **k: run(a, k), (args, kwargs))
 
         name = "quantized_call" if layer.quantization_mode else "call"
-        hook = Hook(layer, name, call)
-        return call_with([hook], _apply, original, (layer, *args), kwargs)
+        hooks = [Hook(layer, name, call), no_remat(layer)]
+        return call_with(hooks, _apply, original, (layer, *args), kwargs)
 
-    return [Hook(keras.Layer, name, enter) for name in _ENTRIES]
+    return [Hook(keras.Layer, x, functools.partial(enter, x)) for x in _ENTRIES]
+
+
+def no_remat(only: keras.Layer | None = None) -> Hook:
+    """Keras's rematerialization would call a layer again, outside hooks and scopes."""
+
+    def remat(
+        original: Any, layer: Any, call: Any, /, *args: Any, **kwargs: Any
+    ) -> Any:
+        if only is None or layer is only:
+            return call
+        return original(layer, call, *args, **kwargs)
+
+    return Hook(keras.Layer, "rematerialized_call", remat)
 
 
 def on_no_call() -> list[Hook]:
@@ -85,22 +101,22 @@ class Surroundings(NamedTuple):
 
     @classmethod
     def now(cls) -> "Surroundings":
-        # A layer that finds no context takes itself for the outermost, and clears the
-        # losses that its layers have added.
-        context = get_global("current_call_ctx") or _CallContext(entry_layer=None)
+        context = get_global("current_call_ctx")
         return cls(copy.copy(context), get_global("autocast_scope"))
 
     @property
     def settings(self) -> dict[str, Any]:
         inner = ("entry_layer", "calls_by_layer")
-        return {k: x for k, x in vars(self.context).items() if k not in inner}
+        found = vars(self.context) if self.context else {}
+        return {name: value for name, value in found.items() if name not in inner}
 
     def run(self, function: Callable[[], T]) -> tuple[T, "Surroundings"]:
         """Calls `function` in a copy of these, and returns that copy too."""
         names = ("current_call_ctx", "autocast_scope")
         before = list(map(get_global, names))
-        own = self._replace(context=_CallContext(entry_layer=None))
-        vars(own.context).update(self.settings)
+        own = self._replace(context=self.context and _CallContext(entry_layer=None))
+        if own.context:
+            vars(own.context).update(self.settings)
         try:
             for name, value in zip(names, own, strict=True):
                 set_global(name, value)
@@ -123,14 +139,3 @@ def build_inside(
         dtypes = (keras.backend.standardize_dtype(x.dtype) for x in tensors)
         specs = map(keras.KerasTensor, (tuple(x.shape) for x in tensors), dtypes)
         _output_spec(lambda *leaves: (function(leaves), [])[1], *specs)
-
-
-def attributes(layer: keras.Layer) -> Iterator[Any]:
-    """The layer's attributes, and the items of those that are containers."""
-    for value in list(vars(layer).values()):
-        if isinstance(value, dict):
-            yield from value.values()
-        elif isinstance(value, list | tuple):
-            yield from value
-        else:
-            yield value

@@ -7,7 +7,7 @@ from typing import Any
 import keras
 from keras.optimizers import LossScaleOptimizer
 
-from gradient_accumulator._keras import calls, frames
+from gradient_accumulator._keras import attributes, frames
 from gradient_accumulator._keras.guards import changed, private, set_private
 from gradient_accumulator._keras.patching import Hook, call_with
 from gradient_accumulator._kernel import Variable
@@ -47,7 +47,7 @@ def no_build(optimizer: Any) -> Hook:
 
 def held_by(model: keras.Model) -> list[Any]:
     """The optimizers among the model's attributes, with those inside them."""
-    outers = (x for x in calls.attributes(model) if isinstance(x, keras.Optimizer))
+    outers = (x for x in attributes.held(model) if isinstance(x, keras.Optimizer))
     return [inner for outer in outers for inner in stack(outer)]
 
 

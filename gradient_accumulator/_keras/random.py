@@ -3,6 +3,7 @@
 import functools
 import inspect
 import math
+import random
 from collections.abc import Callable
 from typing import Any
 
@@ -19,6 +20,10 @@ from gradient_accumulator._kernel import Tensor, Variable
 _module = imported("backend:random")
 _make_global = imported("random.seed_generator:global_seed_generator")
 _SIMPLE = ("dropout", "normal", "truncated_normal", "uniform", "randint")
+_PYTHON_DRAWS = (
+    *("random", "uniform", "randint", "randrange", "choice", "choices", "sample"),
+    *("shuffle", "permutation", "gauss", "normal", "rand", "randn", "beta", "binomial"),
+)
 
 
 def seed_states(model: keras.Model) -> list[Variable]:
@@ -82,6 +87,16 @@ def predictable(
 
     names = (*_SIMPLE, "shuffle", "categorical", "beta", "gamma", "binomial")
     return [Hook(_module, name, functools.partial(draw, name)) for name in names]
+
+
+def on_python_draw(handler: Callable[..., Any]) -> list[Hook]:
+    """Has `handler` stand in for the draws of Python's and NumPy's own generators."""
+    return [
+        Hook(module, name, handler)
+        for module in (random, np.random)
+        for name in _PYTHON_DRAWS
+        if hasattr(module, name)
+    ]
 
 
 def no_dropout(functional: Any, notify: Callable[[], None]) -> Hook:

@@ -18,11 +18,17 @@ from keras import ops
 
 from gradient_accumulator._backends import backend
 from gradient_accumulator._backends.protocols import Grads
-from gradient_accumulator._engine.slicing.probe_runs import restore_attributes
 from gradient_accumulator._engine.slicing.rollback import Rollback
 from gradient_accumulator._engine.slicing.slicer import Findings, Slicer, switched_off
 from gradient_accumulator._engine.window import size_of
-from gradient_accumulator._keras import call_with, calls, graph, optimizers, updates
+from gradient_accumulator._keras import (
+    attributes,
+    call_with,
+    calls,
+    graph,
+    optimizers,
+    updates,
+)
 from gradient_accumulator._keras import random as keras_random
 from gradient_accumulator._keras.variables import on_assign
 from gradient_accumulator._kernel import Variable
@@ -159,9 +165,6 @@ def _groups(model: keras.Model) -> list[list[Variable]]:
 def _other_state(model: keras.Model) -> list[tuple[Any, Callable[[], Any]]]:
     """Python's and NumPy's generators, and the counters that a step may keep."""
 
-    def attributes(layer: keras.Layer) -> Any:
-        return functools.partial(restore_attributes, layer, dict(vars(layer)))
-
     def variable(own: Any) -> Any:
         return functools.partial(
             backend.slices.put_back, own, backend.slices.saved(own)
@@ -172,6 +175,7 @@ def _other_state(model: keras.Model) -> list[tuple[Any, Callable[[], Any]]]:
     return [
         (random, lambda: functools.partial(random.setstate, random.getstate())),
         (np, lambda: functools.partial(np.random.set_state, np.random.get_state())),
-        *((layer, functools.partial(attributes, layer)) for layer in layers),
+        (attributes, lambda: attributes.Snapshot(layers).restore),
+        (model, functools.partial(backend.trainer.set_gradients_aside, model)),
         *((v, functools.partial(variable, v)) for v in own),
     ]

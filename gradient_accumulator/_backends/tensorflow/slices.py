@@ -8,10 +8,13 @@ from typing import Any
 
 import keras
 import tensorflow as tf
+from tensorflow.python.eager import record
+from tensorflow.python.framework import random_seed
+from tensorflow.python.ops import custom_gradient
 
 from gradient_accumulator._backends import slices
 from gradient_accumulator._backends.slices import Backward, Body, Tensors, each, present
-from gradient_accumulator._keras import Hook, call_with, calls
+from gradient_accumulator._keras import Hook, attributes, call_with, calls
 from gradient_accumulator._keras.variables import stored
 from gradient_accumulator._kernel import Tensor, Variable, is_float
 
@@ -103,6 +106,30 @@ class TfSlices(slices.TapedSlices):
     def inlining(self) -> list[Hook]:
         return [calls.on_callable(_CompiledFunction, _inline)]
 
+    def refusing_hidden(self, run: Callable[[], Any], reads: dict[int, Any]) -> Any:
+        def with_own_gradient(_: str, original: Any, *args: Any) -> Any:
+            outside = dict(reads)
+            reads.clear()
+            result = original(*args)
+            # In a slice they are tensors, of which such a gradient knows nothing.
+            if any(variable.trainable for variable in reads.values()):
+                raise slices.Unsliceable("reads weights inside a custom gradient")
+            reads.update(outside)
+            return result
+
+        hooks = [
+            # Each of TensorFlow's stateful random operations begins with this.
+            calls.on_function(random_seed, "get_seed", slices.refuse_draw),
+            calls.on_function(
+                custom_gradient, "_eager_mode_decorator", with_own_gradient
+            ),
+        ]
+        return call_with(hooks, run)
+
+    def is_tapped(self, layer: keras.Layer) -> bool:
+        held = (x for x in attributes.tensors(layer) if isinstance(x, tf.Tensor))
+        return any(record.should_record_backprop([x]) for x in held)
+
     def same_draws(self, run: Callable[[], Any]) -> Any:
         # `set_seed` can't be undone, so each draw is made by its stateless twin.
         numbers = itertools.count()
@@ -116,7 +143,7 @@ class TfSlices(slices.TapedSlices):
         return call_with([calls.on_function(tf.random, x, twin) for x in names], run)
 
     def own_variables(self, layer: keras.Layer) -> list[Any]:
-        return [x for x in calls.attributes(layer) if isinstance(x, tf.Variable)]
+        return [x for x in attributes.held(layer) if isinstance(x, tf.Variable)]
 
     def has_other_sources(self, run: Callable[[], Tensors], known: Tensors) -> bool:
         # Keras's variables have been replaced by tensors, which the tape won't list.

@@ -9,7 +9,7 @@ import torch
 
 from gradient_accumulator._backends import slices
 from gradient_accumulator._backends.slices import Backward, Body, Tensors, present
-from gradient_accumulator._keras import Hook, calls, random
+from gradient_accumulator._keras import Hook, attributes, random
 from gradient_accumulator._keras.variables import stored
 from gradient_accumulator._kernel import Tensor, Variable
 
@@ -36,6 +36,18 @@ class _Node(torch.autograd.Function):
 
 
 class TorchSlices(slices.TapedSlices):
+    def map(
+        self, body: Body, rows: Tensors, shared: Tensors, size: int
+    ) -> tuple[Tensors, Tensors]:
+        device = present(rows)[0][1].device.type
+        if not torch.is_autocast_enabled(device):
+            return super().map(body, rows, shared, size)
+        # The backward loop runs after the user's `autocast` has ended. A cached cast
+        # of a weight would be one that the forward loop made, with no gradient.
+        dtype = torch.get_autocast_dtype(device)
+        autocast = torch.autocast(device, dtype, cache_enabled=False)
+        return super().map(autocast(body), rows, shared, size)
+
     def _loop(
         self, body: Body, rows: Tensors, shared: Tensors, size: int
     ) -> tuple[Tensors, Tensors]:
@@ -106,6 +118,21 @@ class TorchSlices(slices.TapedSlices):
         # Keras's own dropout comes here too, unless it was given a seed.
         return [random.no_dropout(torch.nn.functional, notify)]
 
+    def refusing_hidden(self, run: Callable[[], Any], reads: dict[int, Any]) -> Any:
+        def states() -> Tensors:
+            return [torch.get_rng_state(), *map(torch.cuda.get_rng_state, _gpus())]
+
+        before, result = states(), run()
+        if not all(map(torch.equal, before, states())):
+            slices.refuse_draw()
+        return result
+
+    def is_tapped(self, layer: keras.Layer) -> bool:
+        has_hook = bool(layer._forward_hooks or layer._forward_pre_hooks)
+        if isinstance(layer, keras.layers.TorchModuleWrapper):
+            has_hook |= any(inner._forward_hooks for inner in layer.modules())
+        return has_hook or any(x.grad_fn for x in attributes.tensors(layer))
+
     def replayable(self) -> Callable[[Tensor], Any]:
         base = int(torch.randint(2**62, ()))
         return lambda numbers: _seeded(base + int(numbers[0]))
@@ -114,7 +141,7 @@ class TorchSlices(slices.TapedSlices):
         return _seeded(0)
 
     def own_variables(self, layer: keras.Layer) -> list[Any]:
-        tensors = [x for x in calls.attributes(layer) if torch.is_tensor(x)]
+        tensors = [x for x in attributes.held(layer) if torch.is_tensor(x)]
         is_wrapper = isinstance(layer, keras.layers.TorchModuleWrapper)
         return [*tensors, *layer.buffers(recurse=is_wrapper)]
 
@@ -137,9 +164,13 @@ class TorchSlices(slices.TapedSlices):
         return False
 
 
+def _gpus() -> list[int]:
+    return [torch.cuda.current_device()] if torch.cuda.is_initialized() else []
+
+
 @contextlib.contextmanager
 def _seeded(seed: int) -> Iterator[None]:
-    gpus = [torch.cuda.current_device()] if torch.cuda.is_initialized() else []
+    gpus = _gpus()
     with torch.random.fork_rng(gpus):
         torch.default_generator.manual_seed(seed)
         for index in gpus:

@@ -67,6 +67,17 @@ class TorchTrainer(Trainer):
 
         return register_optimizer_step_pre_hook(before_step)
 
+    def set_gradients_aside(self, model: keras.Model) -> Callable[[], None]:
+        saved = [(v.value, v.value.grad) for v in model.trainable_variables]
+
+        def restore() -> None:
+            for parameter, gradient in saved:
+                parameter.grad = gradient
+
+        for parameter, _ in saved:
+            parameter.grad = None
+        return restore
+
     def own_step(self, model: keras.Model, batch: Any, collect: Collect) -> Any:
         logs = super().own_step(model, batch, collect)
         # The collected gradients live on; the next step must not add to them.

@@ -9,6 +9,7 @@ import numpy as np
 from keras import ops, tree
 
 from gradient_accumulator._backends import backend
+from gradient_accumulator._keras import graph
 from gradient_accumulator._keras.calls import Surroundings
 from gradient_accumulator._keras.losses import Output
 from gradient_accumulator._kernel import Tensor
@@ -75,6 +76,10 @@ class Piece(NamedTuple):
     # Whether each tensor has a row for each sample. All slices share the others.
     is_row: list[bool]
     surroundings: Surroundings
+
+    def inside(self) -> list[keras.Layer]:
+        """Its layers, and all the layers in those."""
+        return [x for layer in self.layers for x in graph.all_layers(layer)]
 
     def run(self, tensors: Sequence[Tensor]) -> tuple[Any, Surroundings]:
         arguments = self.arguments.filled(tensors)

@@ -15,6 +15,7 @@ import keras
 import numpy as np
 
 from gradient_accumulator._backends import backend
+from gradient_accumulator._backends.slices import DRAWS_ELSEWHERE, Unsliceable
 from gradient_accumulator._engine.slicing.pieces import Piece
 from gradient_accumulator._engine.slicing.probe_runs import ProbeRuns, Run
 from gradient_accumulator._keras import call_with, calls, random
@@ -59,6 +60,9 @@ def probe(piece: Piece, size: int) -> Traits | Obstacle:
     """Changes no state, and runs no more than `size` samples at once, or two."""
     if not all(map(backend.slices.is_dense, piece.tensors)):
         return Obstacle("takes a sparse or ragged tensor")
+    variables = (v for layer in piece.layers for v in layer.variables)
+    if any(v.overwrite_with_gradient for v in variables):
+        return Obstacle("sets its float8 scales by its samples")
     try:
         hooks = [*calls.on_no_call(), *backend.slices.inlining()]
         call_with(hooks, calls.build_inside, piece.layers, piece.run, piece.tensors)
@@ -71,6 +75,8 @@ def probe(piece: Piece, size: int) -> Traits | Obstacle:
         with backend.compiling.outside_trace():
             generator = random.global_generator(create=True)
         return _in_new_thread(piece, count, generator)[0]
+    except Unsliceable as reason:
+        return Obstacle(str(reason))
     except Exception as error:
         if is_out_of_memory(error) or isinstance(error, KerasChanged):
             raise
@@ -125,7 +131,7 @@ def _compare(runs: ProbeRuns) -> Traits | Obstacle:
     tolerance = 5e-2 if is_narrow else 1e-3
     if not _agree(whole, parts, tolerance):
         repeats = _agree(whole, [runs.run()], tolerance)
-        return _MIXES if repeats else Obstacle("draws from outside `keras.random`")
+        return _MIXES if repeats else Obstacle(DRAWS_ELSEWHERE)
     pairs = zip(whole.values, parts[0].values, strict=True)
     is_row = [x.shape != part.shape for x, part in pairs]
     if any(

@@ -1,6 +1,7 @@
 """Runs a piece of the model on made-up samples, and leaves no trace of that."""
 
 import contextlib
+import functools
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
@@ -9,11 +10,12 @@ import numpy as np
 from keras import ops
 
 from gradient_accumulator._backends import backend
+from gradient_accumulator._backends.slices import refuse_draw
 from gradient_accumulator._engine.slicing.pieces import Piece, Template
 from gradient_accumulator._keras import (
+    attributes,
     batch_norm,
     call_with,
-    calls,
     graph,
     losses,
     random,
@@ -41,7 +43,7 @@ class ProbeRuns:
 
     def __init__(self, piece: Piece, count: int, length: int) -> None:
         self._piece, self.count = piece, count
-        self.layers = [x for layer in piece.layers for x in graph.all_layers(layer)]
+        self.layers = piece.inside()
         self._rng = np.random.default_rng(0)
         self._inputs = []
         for tensor, is_row in zip(piece.tensors, piece.is_row, strict=True):
@@ -58,14 +60,18 @@ class ProbeRuns:
         dtype = keras.backend.standardize_dtype(dtype)
         values = np.asarray(self._rng.uniform(0.1, 0.9, tuple(shape)))
         if dtype == "string":
-            return ops.convert_to_tensor(values.astype(str))
+            lengths = np.arange(1, values.size + 1).reshape(values.shape)
+            return ops.convert_to_tensor(np.char.multiply("a ", lengths))
         if keras.backend.is_float_dtype(dtype):
             return ops.cast(np.asarray(values * scale, "float32"), dtype)
-        values = np.array(values > 0.4)
-        # A sample that is all padding could divide by zero.
-        if values.ndim > 1:
-            values[..., :1] = True
-        return ops.cast(values, dtype)
+        if values.ndim < 2:
+            return ops.cast(np.array(values > 0.4), dtype)
+        # As text does, the samples differ in length, and none is all padding.
+        last = np.linspace(0, values.shape[-1] - 1, len(values))
+        is_real = np.arange(values.shape[-1]) <= last.reshape(
+            -1, *[1] * (values.ndim - 1)
+        )
+        return ops.cast(np.broadcast_to(is_real, values.shape).copy(), dtype)
 
     def _include(self, variables: Sequence[Variable]) -> None:
         for v in variables:
@@ -116,6 +122,7 @@ class ProbeRuns:
             *random.predictable(on_draw, slope),
             *backend.slices.no_dropout(lambda: draws.update({0: []})),
             *backend.slices.inlining(),
+            *random.on_python_draw(refuse_draw),
             batch_norm.on_training_call(on_norm),
             losses.instead_of_add_loss(added.append),
             graph.on_lookup(on_lookup),
@@ -124,19 +131,20 @@ class ProbeRuns:
         inputs = [poisoned(x[rows]) if is_row else ops.copy(x) for x, is_row in pairs]
         weights = zip(self.variables.values(), self._values.values(), strict=True)
         with WatchedSandbox(weights) as sandbox:
-            outputs, _ = call_with(hooks, self._piece.run, inputs)
+            run = functools.partial(call_with, hooks, self._piece.run, inputs)
+            outputs, _ = backend.slices.refusing_hidden(run, sandbox.reads)
         self._include(
             [*sandbox.reads.values(), *(v for x in norms for v in x.variables)]
         )
         writes = {id(variable): value for variable, value in sandbox.writes}
-        held = (x for layer in self.layers for x in calls.attributes(layer))
-        kept = list(filter(ops.is_tensor, held))
+        held = (x for layer in self.layers for x in attributes.held(layer))
+        kept = list(filter(attributes.is_tensor, held))
         return Run(*Template.of(outputs), writes, draws, norms, bool(added), kept)
 
     @contextlib.contextmanager
     def undone(self) -> Iterator[list[Variable]]:
         """Puts back what no sandbox holds, and then lists the variables among that."""
-        before = [dict(vars(layer)) for layer in self.layers]
+        before = attributes.Snapshot(self.layers)
         own = [v for x in self.layers for v in backend.slices.own_variables(x)]
         values = list(map(backend.slices.saved, own))
         changed: list[Variable] = []
@@ -144,8 +152,7 @@ class ProbeRuns:
             with backend.slices.aside():
                 yield changed
         finally:
-            for layer, attributes in zip(self.layers, before, strict=True):
-                restore_attributes(layer, attributes)
+            before.restore()
             for v, old in zip(own, values, strict=True):
                 if old is not None and not np.array_equal(_array(v), _array(old)):
                     backend.slices.put_back(v, old)
@@ -155,15 +162,6 @@ class ProbeRuns:
 def is_small_state(variable: Variable) -> bool:
     """Whether it may be a seed or a moving statistic, which any call can change."""
     return not variable.trainable and len(variable.shape) < 2
-
-
-def restore_attributes(layer: keras.Layer, before: dict[str, Any]) -> None:
-    """Undoes the counters, flags and tensors that a layer's own code has set."""
-    for name, value in list(vars(layer).items()):
-        is_plain = isinstance(value, int | float) and name != "built"
-        if is_plain or (ops.is_tensor(value) and not isinstance(value, keras.Variable)):
-            del vars(layer)[name]
-            vars(layer).update({name: before[name]} if name in before else {})
 
 
 def _by_own_size(inputs: Tensor) -> Tensor:

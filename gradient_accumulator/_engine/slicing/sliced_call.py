@@ -31,7 +31,14 @@ from gradient_accumulator._engine.slicing.pieces import (
 )
 from gradient_accumulator._engine.slicing.probe import Traits
 from gradient_accumulator._engine.slicing.probe_runs import is_small_state
-from gradient_accumulator._keras import batch_norm, call_with, calls, graph, losses
+from gradient_accumulator._keras import (
+    attributes,
+    batch_norm,
+    call_with,
+    calls,
+    graph,
+    losses,
+)
 from gradient_accumulator._keras.variables import WatchedSandbox, assign, current
 from gradient_accumulator._kernel import Moments, Tensor
 
@@ -70,6 +77,8 @@ class SlicedCall:
         self._draws: Any = backend.slices.replayable() if traits.is_random else None
         # The backward loop may run later and in another thread, but under these hooks.
         self._context = contextvars.copy_context()
+        # By then, the step may have switched a flag of a layer, such as `trainable`.
+        self._attributes = attributes.Snapshot(piece.inside())
         self._is_forward = True
         self._first: tuple[Template, list[Any], calls.Surroundings] | None = None
 
@@ -118,12 +127,15 @@ class SlicedCall:
         ]
         rows.append(ops.arange(count_of(rows), dtype="int32"))
         body = functools.partial(self._slice, list(known), wanted, is_last)
-        return backend.slices.map(
-            lambda *given: self._context.copy().run(body, *given),
-            rows,
-            shared,
-            self._size,
-        )
+
+        def as_at_first(*given: Tensors) -> tuple[Tensors, Tensors]:
+            run = functools.partial(self._context.copy().run, body, *given)
+            if not self._is_forward:
+                return self._attributes.during(run)
+            self._attributes.reset()
+            return run()
+
+        return backend.slices.map(as_at_first, rows, shared, self._size)
 
     def _slice(
         self,
@@ -148,6 +160,8 @@ class SlicedCall:
             batch_norm.on_training_call(norms),
             losses.instead_of_add_loss(added.append),
         ]
+        if self._traits.norms or self._traits.written:
+            hooks.append(calls.no_remat())
         pairs = [(v, values[id(v)]) for v in self._traits.variables]
         draws = self._draws(rows[-1]) if self._draws else contextlib.nullcontext()
         outputs = None

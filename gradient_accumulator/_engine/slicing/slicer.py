@@ -24,7 +24,7 @@ from gradient_accumulator._engine.slicing.pieces import (
 )
 from gradient_accumulator._engine.slicing.probe import Obstacle, Traits, probe
 from gradient_accumulator._engine.slicing.sliced_call import Outdated, SlicedCall
-from gradient_accumulator._keras import batch_norm, call_with, calls, graph
+from gradient_accumulator._keras import attributes, batch_norm, call_with, calls, graph
 from gradient_accumulator._keras.graph import Node
 from gradient_accumulator.normalization import AccumulatingBatchNormalization
 
@@ -139,7 +139,6 @@ class Slicer:
         return Piece(name, layers, function, template, tensors, is_row, surroundings)
 
     def _key(self, piece: Piece) -> Hashable:
-        inside = (x for layer in piece.layers for x in graph.all_layers(layer))
         return (
             piece.name,
             piece.arguments.key(),
@@ -147,10 +146,12 @@ class Slicer:
             tuple((len(x.shape), str(x.dtype)) for x in piece.tensors),
             Template.of(piece.surroundings.settings)[0].key(),
             # This keeps the layers alive too, so that no others can take their ids.
-            tuple((layer, layer.trainable) for layer in inside),
+            tuple((x, x.trainable, attributes.switches(x)) for x in piece.inside()),
         )
 
     def _judged(self, piece: Piece) -> Traits | Obstacle:
+        if any(map(backend.slices.is_tapped, piece.inside())):
+            return Obstacle("has a hook, or holds a tensor that has a gradient")
         if (found := self._findings.get(self._key(piece))) is None:
             found = probe(piece, self._size or 2)
             # The probe may have built more layers, which changes the key.

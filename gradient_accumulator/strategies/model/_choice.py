@@ -28,6 +28,8 @@ BUDGET = 128 * 2**20
 _MAY_MIX = (
     *(layers.MixUp, layers.CutMix, layers.Lambda, layers.SpectralNormalization),
     *(layers.TorchModuleWrapper, layers.JaxLayer, layers.TFSMLayer),
+    # By default, it pads each text to the longest of its batch.
+    layers.TextVectorization,
 )
 
 
@@ -144,7 +146,7 @@ class Choice:
                 f"of that size, and `micro_batch_size`. The error was: {error}"
             ) from error
         self._slices = False
-        self._warn(causes.fixed_batch_size(self._step.model))
+        self._warn(causes.fixed_batch_size(self._step.model, error))
         return ways.summed()
 
     def _beyond_budget(self, ways: Ways[T], batches: list[Any], size: int | None) -> T:
