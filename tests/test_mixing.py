@@ -192,15 +192,6 @@ def test_a_layer_that_keeps_a_tensor(in_an_object):
     check(lambda: Keeping(in_an_object), loss=None)
 
 
-def test_float8_scales_follow_the_whole_window():
-    def build():
-        model = net(5, 2, layers.Dense(4), Penalty(ops.max))
-        model.layers[1].quantize("float8")
-        return model
-
-    check(build)
-
-
 @only_on("tensorflow", because="Keras vectorizes text inside a model only there")
 def test_text_that_is_padded_to_the_longest_of_its_batch():
     def build():
@@ -224,11 +215,12 @@ def test_sparse_batches_are_joined():
 
 @only_on("torch", because="elsewhere, Keras can't train this in a compiled step")
 def test_layers_that_keras_rematerializes():
-    def build():
-        with keras.RematScope("full"):
-            return net(5, 2, layers.BatchNormalization(momentum=1.0), Penalty(ops.max))
+    def build(mode):
+        with keras.RematScope(mode):
+            return net(5, 2, layers.BatchNormalization(), Penalty(ops.max))
 
-    compare(build=build, data=regression(19), normalization="exact_batch")
+    builds = {"build": lambda: build("full"), "reference": lambda: build(None)}
+    compare(**builds, data=regression(19), normalization="exact_batch")
 
 
 @only_on("tensorflow", "torch", because="jax has no hidden random state")

@@ -7,9 +7,10 @@ import numpy as np
 import pytest
 from keras import layers, ops
 
-from tests.oracle import BACKEND, flat, fresh, only_on
+from tests.oracle import BACKEND, compare, flat, fresh, only_on
+from tests.test_losses import Penalty
 from tests.test_sliced_layer import X, assert_same, sliced
-from tests.trainers import Narrow, framework, gradients, net, spread
+from tests.trainers import framework, gradients, net, spread
 
 TAPED = only_on("tensorflow", "torch", because="jax has no such hidden state")
 
@@ -112,7 +113,7 @@ def test_a_forward_hook_sees_the_whole_batch():
         network.layers[1].register_forward_hook(lambda *given: seen.append(given[2]))
         return spread(network(x)) + spread(seen[-1])
 
-    assert_same(lambda: net(5, 2, Narrow(4)), loss_of)
+    assert_same(lambda: net(5, 2, layers.Dense(4)), loss_of)
 
 
 @only_on("torch", because="it is about torch's `autocast`")
@@ -135,3 +136,30 @@ def test_weights_that_are_read_under_rematerialization():
             return net(5, 2)
 
     assert_same(build, lambda f, x: spread(f(x)))
+
+
+@only_on("torch", because="a tape of TensorFlow's records wherever it is opened")
+def test_a_layer_that_takes_a_derivative_itself():
+    class Force(layers.Layer):
+        def __init__(self):
+            super().__init__()
+            self.energy = net(4, 1)
+
+        def call(self, x):
+            x = x if x.requires_grad else x.clone().requires_grad_()
+            energy = self.energy(x).sum()
+            return framework.autograd.grad(energy, x, create_graph=True)[0]
+
+        def compute_output_shape(self, shape):
+            return shape
+
+    assert_same(lambda: net(5, 2, Force()), lambda f, x: spread(f(x)))
+
+
+def test_float8_scales_follow_the_whole_window():
+    def build():
+        model = net(5, 2, layers.Dense(4), Penalty(ops.max))
+        model.layers[1].quantize("float8")
+        return model
+
+    compare(build=build)

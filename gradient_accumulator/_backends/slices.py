@@ -118,6 +118,15 @@ class TapedSlices(Slices):
     def map(
         self, body: Body, rows: Tensors, shared: Tensors, size: int
     ) -> tuple[Tensors, Tensors]:
+        return self._map(self._as_called(body), rows, shared, size)
+
+    def _as_called(self, body: Body) -> Body:
+        """The body, set to run in each loop as it would here and now."""
+        return body
+
+    def _map(
+        self, body: Body, rows: Tensors, shared: Tensors, size: int
+    ) -> tuple[Tensors, Tensors]:
         inputs = [*rows, *shared]
         joined, summed = self._loop(body, rows, shared, size)
 
@@ -125,7 +134,7 @@ class TapedSlices(Slices):
             counts = len(rows), len(shared)
             pull = functools.partial(self._pull_back, body, counts, wanted)
             by_row, by_sum = gradients[: len(joined)], gradients[len(joined) :]
-            found = self.map(pull, [*rows, *by_row], [*shared, *by_sum], size)
+            found = self._map(pull, [*rows, *by_row], [*shared, *by_sum], size)
             return each(
                 lambda g, x: ops.cast(g, x.dtype), [*found[0], *found[1]], inputs
             )

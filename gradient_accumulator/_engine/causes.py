@@ -77,8 +77,8 @@ def fixed_batch_size(model: keras.Model, error: Exception) -> str:
     return (
         f"`{type(model).__name__}` takes only one size of batch, it seems, so its own "
         "code can't be checked to add up over micro-batches. Write it for the large "
-        "batch, and pass batches of that size with `micro_batch_size`. On the whole "
-        f"window, it raised: {textwrap.shorten(str(error), 300)}"
+        "batch, and pass batches of that size with `micro_batch_size`. At another "
+        f"size, it raised: {textwrap.shorten(str(error), 300)}"
     )
 
 

@@ -71,7 +71,7 @@ class Trial:
                 error
             ):
                 raise
-            is_summed, found = [], [causes.fixed_batch_size(step.model)]
+            is_summed, found = [], [causes.fixed_batch_size(step.model, error)]
         for cause in found:
             self._warn(cause)
         return is_summed

@@ -8,7 +8,7 @@ import keras
 import torch
 
 from gradient_accumulator._backends import slices
-from gradient_accumulator._backends.slices import Backward, Body, Tensors, present
+from gradient_accumulator._backends.slices import Backward, Body, Tensors, each, present
 from gradient_accumulator._keras import Hook, attributes, random
 from gradient_accumulator._keras.variables import stored
 from gradient_accumulator._kernel import Tensor, Variable
@@ -36,17 +36,24 @@ class _Node(torch.autograd.Function):
 
 
 class TorchSlices(slices.TapedSlices):
-    def map(
-        self, body: Body, rows: Tensors, shared: Tensors, size: int
-    ) -> tuple[Tensors, Tensors]:
-        device = present(rows)[0][1].device.type
-        if not torch.is_autocast_enabled(device):
-            return super().map(body, rows, shared, size)
-        # The backward loop runs after the user's `autocast` has ended. A cached cast
-        # of a weight would be one that the forward loop made, with no gradient.
-        dtype = torch.get_autocast_dtype(device)
-        autocast = torch.autocast(device, dtype, cache_enabled=False)
-        return super().map(autocast(body), rows, shared, size)
+    def _as_called(self, body: Body) -> Body:
+        device = "cuda" if _gpus() else "cpu"
+        if torch.is_autocast_enabled(device):
+            # A cached cast of a weight would belong to the graph of an earlier slice.
+            dtype = torch.get_autocast_dtype(device)
+            body = torch.autocast(device, dtype, cache_enabled=False)(body)
+        if not torch.is_grad_enabled():
+            return body
+
+        # A layer may use autograd itself, so even the forward loop records each slice.
+        def recorded(rows: Tensors, shared: Tensors) -> tuple[Tensors, Tensors]:
+            if torch.is_grad_enabled():
+                return body(rows, shared)
+            with torch.enable_grad():
+                joined, summed = body(each(_as_leaf, rows), each(_as_leaf, shared))
+            return each(torch.detach, joined), each(torch.detach, summed)
+
+        return recorded
 
     def _loop(
         self, body: Body, rows: Tensors, shared: Tensors, size: int
@@ -86,7 +93,7 @@ class TorchSlices(slices.TapedSlices):
                 return x
             return x.detach().requires_grad_(is_wanted)
 
-        inputs = slices.each(source, inputs, wanted)
+        inputs = each(source, inputs, wanted)
         positions = [i for i, x in present(inputs) if wanted[i] and x.requires_grad]
         with torch.enable_grad():
             pairs = [
@@ -162,6 +169,11 @@ class TorchSlices(slices.TapedSlices):
                 seen.add(node)
                 nodes += [before for before, _ in node.next_functions]
         return False
+
+
+def _as_leaf(x: Tensor) -> Tensor:
+    is_parameter = isinstance(x, torch.nn.Parameter)
+    return x if is_parameter else x.detach().requires_grad_(x.requires_grad)
 
 
 def _gpus() -> list[int]:
