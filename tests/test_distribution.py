@@ -79,6 +79,7 @@ def test_adam_decay_ema_clipping_embeddings_and_masks(strategy, two_devices):
     )
 
 
+@pytest.mark.slow
 def test_coupled_loss_exact_batch_and_slices_together(two_devices):
     def build():
         return segmenter(

@@ -134,8 +134,9 @@ def two_outputs():
     return keras.Model(inputs, [layers.Dense(2)(inputs) for _ in range(2)])
 
 
-def own_test_step():
-    model = accumulating("model", lambda: Extending(mlp().layers), steps=2)
+def own_test_step(mirrored):
+    with mirrored.scope():
+        model = accumulating("model", lambda: Extending(mlp().layers), steps=2)
     model.evaluate(*DATA, verbose=0)
 
 
@@ -237,10 +238,11 @@ NAMES = [
 
 
 @pytest.mark.parametrize(("name", "owner", "program"), NAMES)
-def test_a_renamed_name(name, owner, program, monkeypatch):
+def test_a_renamed_name(name, owner, program, monkeypatch, request):
+    given = [request.getfixturevalue("mirrored")] if program is own_test_step else []
     hide(monkeypatch, owner, name)
     with refused(f"`{name}` is gone"):
-        program()
+        program(*given)
 
 
 def test_every_name_that_the_library_looks_up_is_renamed_above():

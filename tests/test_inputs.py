@@ -111,7 +111,8 @@ def test_batches_of_different_lengths_are_exact_and_not_retraced():
         supports_masking = True
 
         def call(self, x):
-            traces.append(x.shape)
+            if hasattr(x, "graph"):  # The probe's eager tensors have none.
+                traces.append(x.shape)
             return x
 
     x, y = tokens(48, length=16)

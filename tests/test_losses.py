@@ -226,7 +226,10 @@ def test_counting_costs_no_forward_pass(terms):
     x, y = tokens(22)
     loss = [SPARSE] * terms if terms > 1 else SPARSE
     model = accumulating("model", build, loss=loss, steps=3)
-    fit(model, (x, [y] * terms if terms > 1 else y), 4)
+    data = x, [y] * terms if terms > 1 else y
+    fit(model, data, 4)  # Only the first window probes the layer.
+    runs.clear()
+    fit(model, data, 4)
     assert len(runs) == 6
 
 

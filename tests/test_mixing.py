@@ -107,6 +107,7 @@ MIXING = {
 
 
 @pytest.mark.parametrize("kind", MIXING)
+@pytest.mark.slow
 def test_they_are_found_and_exact(kind):
     data = regression(19)
     check(MIXING[kind], fitting=lambda: {"validation_data": data})
@@ -188,11 +189,13 @@ class Keeping(keras.Model):
 
 
 @pytest.mark.parametrize("in_an_object", [False, True])
+@pytest.mark.slow
 def test_a_layer_that_keeps_a_tensor(in_an_object):
     check(lambda: Keeping(in_an_object), loss=None)
 
 
 @only_on("tensorflow", because="Keras vectorizes text inside a model only there")
+@pytest.mark.slow
 def test_text_that_is_padded_to_the_longest_of_its_batch():
     def build():
         words = layers.TextVectorization(vocabulary=["a", "b"])
@@ -204,6 +207,7 @@ def test_text_that_is_padded_to_the_longest_of_its_batch():
 
 
 @only_on("tensorflow", because="the others make sparse batches dense, or join them")
+@pytest.mark.slow
 def test_sparse_batches_are_joined():
     def build():
         inputs = keras.Input((5,), sparse=True)

@@ -141,6 +141,7 @@ def test_a_compiled_step_with_noise_for_a_global_batch_size():
 
 
 @only_on("tensorflow", because="elsewhere, Keras can't train such a model either")
+@pytest.mark.slow
 def test_networks_that_the_step_builds():
     def build():
         return Trainer(step, net=keras.Sequential([Narrow(4, "tanh"), Narrow(2)]))
@@ -213,6 +214,7 @@ class Tested(Trainer):
 
 
 @pytest.mark.parametrize("options", [{}, {"micro_batch_size": 4}])
+@pytest.mark.slow
 def test_an_own_test_step_sees_the_large_batches(options):
     fitting = {"validation_data": DATA}
     compare_steps(lambda: Tested(contrast, net=net(5, 2)), fitting=fitting, **options)
@@ -228,6 +230,7 @@ def test_train_on_batch_changes_nothing_until_the_window_is_full():
     assert_same_state(model, goal, start)
 
 
+@pytest.mark.slow
 def test_the_clipper_sees_each_update():
     def reference():
         return gan(optimizer=lambda: sgd(global_clipnorm=0.05))
@@ -236,6 +239,7 @@ def test_the_clipper_sees_each_update():
     compare_steps(gan, ONE_WINDOW, reference, clipper=clipper)
 
 
+@pytest.mark.slow
 def test_a_skipped_window_undoes_all_its_updates():
     def step(self, data):
         # The first update is sound, and only the second meets the NaN.
@@ -257,6 +261,7 @@ def test_a_skipped_window_undoes_all_its_updates():
 
 
 @pytest.mark.parametrize("options", [{"skip_nonfinite": True}, {"clipper": "auto"}])
+@pytest.mark.slow
 def test_an_overflow_halves_the_scale_and_no_clipper_hides_it(options):
     def step(self, data):
         return self.descend("net", lambda: 1e6 * spread(self.net(data[0][0])))
@@ -272,6 +277,7 @@ def test_an_overflow_halves_the_scale_and_no_clipper_hides_it(options):
 
 
 @pytest.mark.parametrize("name", ["mixed_bfloat16", "mixed_float16"])
+@pytest.mark.slow
 def test_mixed_precision(name, policy):
     policy(name)
 
@@ -298,10 +304,12 @@ def two_norms():
 @pytest.mark.parametrize(
     "build", [lambda: encoder(*two_norms()), lambda: gan(*two_norms(), penalty=1.0)]
 )
+@pytest.mark.slow
 def test_exact_batch(build):
     compare_steps(build, ONE_WINDOW, normalization="exact_batch")
 
 
+@pytest.mark.slow
 def test_frozen_batch_norm():
     def reference():
         return encoder(ga.get_normalization("frozen")(layers.BatchNormalization()))
@@ -312,6 +320,7 @@ def test_frozen_batch_norm():
     compare_steps(build, ONE_WINDOW, reference, normalization="frozen")
 
 
+@pytest.mark.slow
 def test_other_batch_norm_is_told_and_its_statistics_move_once():
     def build():
         return encoder(layers.BatchNormalization(momentum=0.8, name="norm"))
@@ -324,6 +333,7 @@ def test_other_batch_norm_is_told_and_its_statistics_move_once():
     np.testing.assert_allclose(found, expected, 1e-5, 1e-7)
 
 
+@pytest.mark.slow
 def test_running_out_of_memory_after_the_first_update():
     def build(room):
         def step(self, data):

@@ -12,6 +12,8 @@ from tests.test_losses import Penalty
 from tests.test_sliced_layer import X, assert_same, sliced
 from tests.trainers import framework, gradients, net, spread
 
+pytestmark = pytest.mark.slow
+
 TAPED = only_on("tensorflow", "torch", because="jax has no such hidden state")
 
 
@@ -156,6 +158,7 @@ def test_a_layer_that_takes_a_derivative_itself():
     assert_same(lambda: net(5, 2, Force()), lambda f, x: spread(f(x)))
 
 
+@only_on("jax", "torch", because="Keras can't train float8 eagerly on TensorFlow")
 def test_float8_scales_follow_the_whole_window():
     def build():
         model = net(5, 2, layers.Dense(4), Penalty(ops.max))

@@ -35,7 +35,7 @@ from tests.trainers import (
     wrapped,
 )
 
-pytestmark = pytest.mark.eager
+pytestmark = [pytest.mark.eager, pytest.mark.slow]
 
 
 class Summing(OwnStep):

@@ -149,6 +149,7 @@ def test_the_error_is_that_of_an_sgd_update():
 
 @pytest.mark.filterwarnings("ignore::gradient_accumulator.InexactWarning")
 @STRATEGIES
+@pytest.mark.slow
 def test_it_leaves_a_run_undisturbed_even_inside_a_window(strategy):
     def build():
         return ga.get_accumulator("layer", noisy(), steps=3)

@@ -8,6 +8,7 @@ from typing import Any
 
 import keras
 import tensorflow as tf
+from tensorflow.python.autograph.core import ag_ctx
 from tensorflow.python.eager import record
 from tensorflow.python.framework import random_seed
 from tensorflow.python.ops import custom_gradient
@@ -162,8 +163,8 @@ def _inline(compiled: Any, function: Any, *args: Any, **kwargs: Any) -> Any:
         python = types.MethodType(python.__func__, owner.target)
     if not tf.executing_eagerly():
         # As `tf.function` would, this turns Python's `if` and `for` into graph code.
-        autograph = tf.__internal__.autograph
-        python = autograph.tf_convert(python, autograph.control_status_ctx())
+        enabled = ag_ctx.ControlStatusCtx(ag_ctx.Status.ENABLED)
+        python = tf.__internal__.autograph.tf_convert(python, enabled)
     return python(*args, **kwargs)
 
 
