@@ -27,6 +27,7 @@ def scaled():
 
 @STRATEGIES
 @pytest.mark.parametrize("optimizer", [averaging, scaled])
+@pytest.mark.slow
 def test_rate_swap_board_checkpoint_and_stopping(strategy, optimizer, tmp_path):
     data, histories = regression(24), []
     goal, model = (

@@ -116,6 +116,7 @@ def test_uneven_and_empty_shares(batch_size, mirrored):
 @pytest.mark.parametrize(
     ("build", "data"), [(OwnLoss, tokens(10)), (OwnStep, regression(10))]
 )
+@pytest.mark.slow
 def test_a_models_own_loss_and_step(build, data, mirrored):
     compare(build=build, data=data, loss=None, batch_size=3, scope=mirrored.scope)
 
@@ -136,6 +137,7 @@ def test_the_layer_strategy_pools_over_replicas(two_devices):
 
 @STRATEGIES
 @pytest.mark.parametrize("skip_nonfinite", [False, True])
+@pytest.mark.slow
 def test_an_overflow_on_the_second_replica_skips_everywhere(
     strategy, skip_nonfinite, two_devices
 ):

@@ -46,6 +46,7 @@ def residual():
 
 
 @pytest.mark.parametrize("batch_size", [1, 3])
+@pytest.mark.slow
 def test_residual_nested_and_shared_layers(batch_size, capsys):
     data = normal(11, 4, 4, 2), normal(11, 2, seed=1)
     options = {"steps": 6 // batch_size, **EXACT_BATCH}
@@ -58,6 +59,7 @@ def test_residual_nested_and_shared_layers(batch_size, capsys):
 @pytest.mark.parametrize(
     "mode", [{"run_eagerly": True}, {"jit_compile": BACKEND != "torch"}]
 )
+@pytest.mark.slow
 def test_layers_inside_custom_layers(mode):
     def build():
         return mlp(Block(), layers.Dense(4, "tanh"), norm())

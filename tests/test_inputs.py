@@ -88,6 +88,7 @@ def test_input_types(make, epochs):
 
 @pytest.mark.parametrize("make", [endless, lambda size: dataset(size).repeat()])
 @pytest.mark.parametrize("steps_per_execution", [1, 2])
+@pytest.mark.slow
 def test_steps_per_epoch_that_is_no_multiple_of_steps(make, steps_per_execution):
     goal = large()
     model = accumulating(

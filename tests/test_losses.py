@@ -125,6 +125,7 @@ def two_heads():
 
 @pytest.mark.parametrize("mode", [{}, {"run_eagerly": True}])
 @pytest.mark.usefixtures("no_budget")
+@pytest.mark.slow
 def test_outputs_with_different_denominators_weights_and_regularizers(mode):
     x, y = tokens(22)
     data = x, {"tags": y, "score": normal(22, 2)}
@@ -144,6 +145,7 @@ def test_outputs_with_different_denominators_weights_and_regularizers(mode):
     ids=["mean", "sum", "keras loss"],
 )
 @pytest.mark.usefixtures("no_budget")
+@pytest.mark.slow
 def test_add_loss_as_a_mean_or_a_sum(reduce, batch_size):
     data = regression(14)
     compare(

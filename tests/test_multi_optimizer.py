@@ -65,6 +65,7 @@ def halving():
 
 @pytest.mark.parametrize("strategy", [None, "model", "optimizer"])
 @pytest.mark.parametrize("scaling", ["none", "explicit", "mixed_float16"])
+@pytest.mark.slow
 def test_groups_by_layer_with_rate_callbacks(strategy, scaling, policy):
     goal = by_hand()
     goal.optimizer.build(goal.trainable_variables)

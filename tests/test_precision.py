@@ -49,6 +49,7 @@ def small_errors():
     ],
     ids=["plain compile", "explicit scaler", "bfloat16", "static scale"],
 )
+@pytest.mark.slow
 def test_with_adaptive_clipping_and_across_saving(
     strategy, name, optimizer, scale, limit, policy, tmp_path
 ):

@@ -35,6 +35,7 @@ STOCK = [
 
 
 @pytest.mark.parametrize("cls", STOCK)
+@pytest.mark.slow
 def test_every_stock_optimizer_with_weight_decay(cls):
     rate = {"Adadelta": 20.0, "Adafactor": 0.1}.get(cls.__name__, 0.05)
     compare(BOTH, data=regression(24), optimizer=lambda: cls(rate, weight_decay=0.01))
