@@ -148,9 +148,14 @@ def test_a_write_to_a_variable_outside_the_model_is_refused():
         outside.assign(outside + 1)
         return x
 
-    model = accumulating("model", lambda: mlp(keras.layers.Lambda(count, (4,))))
+    def build():
+        return mlp(keras.layers.Lambda(count, (4,)))
+
+    model = accumulating("model", build, coupled_loss=False)
     with pytest.raises(ValueError, match="'outside', which is no part of the model"):
         fit(model, regression(4), 4)
+    # A step that is sliced is Keras's own, which drops the write.
+    compare(build=build)
 
 
 @JAX
