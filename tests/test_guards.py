@@ -14,6 +14,7 @@ import pytest
 from keras import layers, losses
 from keras.optimizers import LossScaleOptimizer
 from keras.src.backend.common import global_state, variables
+from keras.src.layers import layer as layer_module
 from keras.src.legacy.saving import saving_options
 from keras.src.losses import loss as loss_module
 from keras.src.saving.serialization_lib import SerializableDict
@@ -478,3 +479,11 @@ def test_names_that_have_a_public_way_may_go(name, owner, case, monkeypatch):
 def test_the_tested_range_is_the_one_that_is_required():
     required = f'"keras>={guards.OLDEST}"'
     assert required in (ROOT / "pyproject.toml").read_text()
+
+
+def test_a_call_context_under_another_name(monkeypatch):
+    model = accumulating("model", lambda: mlp(Penalty(keras.ops.max)), steps=2)
+    context = layer_module.CallContext(None)
+    monkeypatch.setattr(keras.Layer, "_get_call_context", lambda self: context)
+    with refused("`current_call_ctx` is gone"):
+        fit(model, DATA, 4)

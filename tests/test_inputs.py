@@ -138,7 +138,8 @@ def test_batches_of_different_lengths_are_exact_and_not_retraced():
 
 @only_on("tensorflow", because="only TensorFlow has ragged tensors")
 @pytest.mark.parametrize("kind", ["sparse", "ragged"])
-def test_sparse_and_ragged_inputs_are_cut(kind):
+@pytest.mark.parametrize("coupled_loss", [False, "auto"], ids=["summed", "sliced"])
+def test_sparse_and_ragged_inputs_are_cut(kind, coupled_loss):
     import tensorflow as tf
 
     class Densify(layers.Layer):
@@ -165,7 +166,8 @@ def test_sparse_and_ragged_inputs_are_cut(kind):
         else tf.RaggedTensor.from_tensor(x, padding=0)
     )
     data = tf.data.Dataset.from_tensor_slices((x, DATA[1])).batch(12)
-    goal, model = large(Model), accumulating("model", Model, micro_batch_size=5)
+    goal = large(Model)
+    model = accumulating("model", Model, micro_batch_size=5, coupled_loss=coupled_loss)
     start = flat(goal)
     assert_same_logs(fit(model, data), fit(goal, data))
     assert_exact(model, goal, start)

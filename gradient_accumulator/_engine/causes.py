@@ -14,10 +14,6 @@ SLICING_REMEDY = (
     "Use the model strategy with `coupled_loss=True`, on one device and with batches "
     "of one shape."
 )
-UNEQUAL_ROWS = (
-    "A sliced layer got tensors whose first axes differ in size, and the trace knows "
-    "neither size. Give the one that isn't the batch a fixed size."
-)
 
 
 def names(layers: Iterable[Any]) -> str:

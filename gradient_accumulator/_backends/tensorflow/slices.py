@@ -194,6 +194,7 @@ def _graph_loop(
     All the others have one static size, as XLA demands.
     """
     count = slices.count_of(rows)
+    rows = each(lambda x: _with_rows(x, count), rows)
     known = tf.get_static_value(count)
     rest = (tf.maximum(count - 1, 0) if known is None else known - 1) // size * size
     last, totals = body(each(lambda x: x[rest:], rows), shared)
@@ -230,6 +231,19 @@ def _graph_loop(
         parallel_iterations=1,
     )
     return _refilled(first, carried)
+
+
+def _with_rows(tensor: Tensor, count: Any) -> Tensor:
+    """The tensor, once its first axis is known to be the batch's."""
+    if tensor.shape[0] is not None and isinstance(count, int):
+        return tensor
+    message = (
+        "A sliced layer got tensors whose first axes differ in size, and the trace "
+        "can't know that. Give the one that isn't the batch a fixed size."
+    )
+    check = tf.debugging.assert_equal(tf.shape(tensor)[0], count, message)
+    with tf.control_dependencies([check]):
+        return tf.identity(tensor)
 
 
 def _refilled(like: tuple[Tensors, Tensors], values: Any) -> tuple[Tensors, Tensors]:

@@ -175,11 +175,7 @@ class Slicer:
     def _rows(self, piece: Piece) -> int:
         """How many rows make a slice."""
         assert self._size is not None
-        first, *rest = select(piece.tensors, piece.is_row, True)
-        for other in rest:
-            if first.shape[0] is None or other.shape[0] is None:
-                holds = keras.ops.shape(first)[0] == keras.ops.shape(other)[0]
-                backend.compiling.require(holds, causes.UNEQUAL_ROWS)
+        first = select(piece.tensors, piece.is_row, True)[0]
         if not (self._samples and first.shape[0]):
             return self._size
         most = _MOST_VIEWS * math.ceil(self._samples / self._size)
