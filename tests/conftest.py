@@ -6,6 +6,8 @@ os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
 # With oneDNN, TensorFlow waits ten seconds before it gives up on an allocation.
 os.environ.setdefault("TF_ENABLE_ONEDNN_OPTS", "0")
 os.environ.setdefault("XLA_FLAGS", "--xla_force_host_platform_device_count=2")
+# Each worker has one core, which an idle thread of torch's would spin on.
+os.environ.setdefault("OMP_NUM_THREADS", "1")
 # The models are tiny, so compiling is what takes the time.
 os.environ.setdefault("JAX_DISABLE_MOST_OPTIMIZATIONS", "1")
 # On a GPU, TensorFloat-32 would round the reference by more than the limit for exact.
