@@ -1,10 +1,13 @@
 """Odd layers and steps: each is sliced or run whole, and is exact either way."""
 
+import threading
+
 import keras
 import numpy as np
 import pytest
 from keras import layers, ops
 
+import gradient_accumulator as ga
 from gradient_accumulator._engine.window import can_join
 from tests.oracle import BACKEND, compare, fit, flat, fresh, normal, only_on
 from tests.test_sliced_layer import X, assert_same, sliced
@@ -305,3 +308,47 @@ def test_a_stateless_call_on_a_keras_that_gives_it_no_context(monkeypatch):
         return contrast(self, data)
 
     compare_steps(lambda: Trainer(step, net=net(5, 2)), mode=EAGER)
+
+
+@only_on("torch", because="only there is a model built from a micro-batch")
+def test_a_model_that_keras_cannot_build_gets_keras_own_error():
+    class NoCall(keras.Model):
+        def __init__(self):
+            super().__init__()
+            self.dense = layers.Dense(2)
+
+    model = ga.get_accumulator("model", NoCall(), micro_batch_size=2)
+    model.compile("sgd", "mse")
+    with pytest.raises(RuntimeError, match="Unable to automatically build"):
+        fit(model, (X, X), 4)
+
+
+@only_on("torch", because="only there is a model built from a micro-batch")
+def test_a_model_for_one_batch_size_is_evaluated_with_no_optimizer():
+    def build():
+        recurrent = layers.SimpleRNN(2, stateful=True)
+        return keras.Sequential([keras.Input((3, 2), 12), recurrent])
+
+    models = fresh(build), ga.get_accumulator("model", fresh(build), micro_batch_size=4)
+    found = []
+    for model in models:
+        model.compile(None, "mse")
+        found.append(model.evaluate(normal(24, 3, 2), normal(24, 2), 12, verbose=0))
+    assert found[1] == pytest.approx(found[0], 1e-5)
+
+
+@only_on("torch", because="it is about torch's own optimizers")
+def test_an_update_in_another_thread_is_not_undone_with_the_step():
+    weight = framework.zeros(1, requires_grad=True)
+    weight.grad = framework.ones(1)
+    other = framework.optim.SGD([weight], 1.0)
+
+    def step(self, data):
+        thread = threading.Thread(target=other.step)
+        thread.start()
+        thread.join()
+        return contrast(self, data) * np.nan
+
+    model = wrapped(lambda: Trainer(step, net=net(5, 2)), skip_nonfinite=True)
+    assert fit(model, DATA, 4)["skipped_windows"] == [2]
+    assert weight.item() == -2
