@@ -54,14 +54,15 @@ class Template(NamedTuple):
         return tree.pack_sequence_as(self.structure, list(map(put_in, self.leaves)))
 
     def key(self) -> Hashable:
-        """Equal for templates that differ in nothing but the values of floats."""
+        """Equal for templates that differ only in floats that aren't zero."""
         return repr(self.structure), tuple(map(_leaf_key, self.leaves))
 
 
 def _leaf_key(leaf: Any) -> Hashable:
     if isinstance(leaf, (*_PLAIN, Output)):
         return leaf
-    return float if isinstance(leaf, float | np.floating) else id(leaf)
+    # A rate of zero often switches a branch off, which the probe then wouldn't see.
+    return (float, not leaf) if isinstance(leaf, float | np.floating) else id(leaf)
 
 
 class Piece(NamedTuple):
