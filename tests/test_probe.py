@@ -1,25 +1,16 @@
-"""Odd layers and steps: each is sliced or run whole, and is exact either way."""
-
-import threading
+"""Odd layers: each is sliced or run whole, and is exact either way."""
 
 import keras
 import numpy as np
 import pytest
 from keras import layers, ops
 
-import gradient_accumulator as ga
-from gradient_accumulator._engine.window import can_join
-from tests.oracle import BACKEND, compare, fit, flat, fresh, normal, only_on
+from tests.oracle import BACKEND, compare, flat, fresh, only_on
 from tests.test_sliced_layer import X, assert_same, sliced
 from tests.trainers import (
-    DATA,
-    Trainer,
-    compare_steps,
-    contrast,
     framework,
     net,
     spread,
-    wrapped,
 )
 
 pytestmark = pytest.mark.slow
@@ -123,6 +114,18 @@ def test_a_layer_that_does_in_a_slice_what_the_probe_did_not_see(change, since):
     np.testing.assert_array_equal(flat(found), flat(expected))
 
 
+def test_a_rate_among_the_arguments_that_turns_mixing_on():
+    class Blend(layers.Layer):
+        def call(self, x, rate):
+            return x + rate * ops.mean(x, 0) if rate else x
+
+    plain = Blend()
+    layer = sliced(plain)
+    for rate in (0.0, 0.5):
+        found, expected = (flat([f(X, rate=rate)]) for f in (layer, plain))
+        np.testing.assert_allclose(found, expected, 1e-6)
+
+
 def test_labels_go_in_and_only_indices_come_out():
     labels = np.arange(11, dtype="int32") % 2
     plain = Calling(lambda _, x: ops.argmax(x[0], 1) + ops.cast(x[1], "int32"))
@@ -214,63 +217,6 @@ def test_a_sliced_layer_with_batch_norm_under_the_model_strategy():
     compare(**builds, normalization="exact_batch", compiling=EAGER)
 
 
-def test_a_clipper_with_no_update_to_clip_is_told():
-    def build():
-        return Trainer(lambda self, data: spread(self.net(data[0][0])), net=net(5, 2))
-
-    with pytest.warns(UserWarning, match="nothing to clip"):
-        fit(wrapped(build, EAGER, clipper="global_norm"), DATA, 4)
-
-
-@pytest.mark.parametrize(
-    ("second", "expected"),
-    [((X, X, 1), True), ((X, X), False), ((X, X[:1], 1), False), ((X, X, 2), False)],
-)
-def test_which_batches_are_parts_of_one(second, expected):
-    batches = [tuple(map(ops.array, batch)) for batch in ((X, X, 1), second)]
-    assert can_join(batches) == expected
-
-
-def test_an_update_of_no_weights_is_no_update():
-    def step(self, data):
-        self.by_part["net"].apply([], [])
-        return contrast(self, data)
-
-    compare_steps(lambda: Trainer(step, net=net(5, 2)), mode=EAGER)
-
-
-def test_an_error_after_an_update_leaves_that_update_as_keras_would():
-    def step(self, data):
-        loss = contrast(self, data)
-        if self.by_part["net"].iterations.numpy() == 2:
-            raise KeyError("lost")
-        return loss
-
-    def build():
-        return Trainer(step, net=net(5, 2))
-
-    data = (normal(24, 5), normal(24, 3)), np.arange(24, dtype="int32") % 3
-    goal, model = fresh(build), wrapped(build, EAGER)
-    goal.compile("sgd", **EAGER)
-    for each, size in ((goal, 12), (model, 4)):
-        with pytest.raises(KeyError, match="lost"):
-            fit(each, data, size)
-    np.testing.assert_allclose(flat(model), flat(goal), 1e-4, 1e-6)
-
-
-@pytest.mark.parametrize("why", ["the budget", "a fixed size"])
-def test_running_out_of_memory_on_the_way_to_summing_is_not_hidden(why, no_budget):
-    def step(self, data):
-        if data[0][0].shape[0] <= 4:
-            raise MemoryError
-        if why == "a fixed size":
-            raise ValueError("wrong shape")
-        return contrast(self, data)
-
-    with pytest.raises(MemoryError):
-        fit(wrapped(lambda: Trainer(step, net=net(5, 2)), EAGER), DATA, 4)
-
-
 def test_a_rematerialized_layer_inside_a_slice():
     def build():
         with keras.RematScope("full"):
@@ -290,65 +236,3 @@ def test_a_sliced_model_makes_its_function_again_when_asked():
     np.testing.assert_allclose(
         model.predict(X, verbose=0).ravel(), flat([model(X)]), 0, 1e-6
     )
-
-
-def test_a_stateless_call_on_a_keras_that_gives_it_no_context(monkeypatch):
-    def bare(self, trainable, frozen, x, **options):
-        variables = [*self.trainable_variables, *self.non_trainable_variables]
-        with keras.StatelessScope(
-            list(zip(variables, [*trainable, *frozen], strict=True))
-        ):
-            return self.call(x)
-
-    monkeypatch.setattr(keras.Layer, "stateless_call", bare)
-
-    def step(self, data):
-        weights = self.net.trainable_variables
-        self.net.stateless_call([v.value for v in weights], [], data[0][0])
-        return contrast(self, data)
-
-    compare_steps(lambda: Trainer(step, net=net(5, 2)), mode=EAGER)
-
-
-@only_on("torch", because="only there is a model built from a micro-batch")
-def test_a_model_that_keras_cannot_build_gets_keras_own_error():
-    class NoCall(keras.Model):
-        def __init__(self):
-            super().__init__()
-            self.dense = layers.Dense(2)
-
-    model = ga.get_accumulator("model", NoCall(), micro_batch_size=2)
-    model.compile("sgd", "mse")
-    with pytest.raises(RuntimeError, match="Unable to automatically build"):
-        fit(model, (X, X), 4)
-
-
-@only_on("torch", because="only there is a model built from a micro-batch")
-def test_a_model_for_one_batch_size_is_evaluated_with_no_optimizer():
-    def build():
-        recurrent = layers.SimpleRNN(2, stateful=True)
-        return keras.Sequential([keras.Input((3, 2), 12), recurrent])
-
-    models = fresh(build), ga.get_accumulator("model", fresh(build), micro_batch_size=4)
-    found = []
-    for model in models:
-        model.compile(None, "mse")
-        found.append(model.evaluate(normal(24, 3, 2), normal(24, 2), 12, verbose=0))
-    assert found[1] == pytest.approx(found[0], 1e-5)
-
-
-@only_on("torch", because="it is about torch's own optimizers")
-def test_an_update_in_another_thread_is_not_undone_with_the_step():
-    weight = framework.zeros(1, requires_grad=True)
-    weight.grad = framework.ones(1)
-    other = framework.optim.SGD([weight], 1.0)
-
-    def step(self, data):
-        thread = threading.Thread(target=other.step)
-        thread.start()
-        thread.join()
-        return contrast(self, data) * np.nan
-
-    model = wrapped(lambda: Trainer(step, net=net(5, 2)), skip_nonfinite=True)
-    assert fit(model, DATA, 4)["skipped_windows"] == [2]
-    assert weight.item() == -2

@@ -10,7 +10,7 @@ from keras import layers, ops
 from tests.oracle import BACKEND, compare, flat, fresh, only_on
 from tests.test_losses import Penalty
 from tests.test_sliced_layer import X, assert_same, sliced
-from tests.trainers import framework, gradients, net, spread
+from tests.trainers import Narrow, framework, gradients, net, spread
 
 pytestmark = pytest.mark.slow
 
@@ -141,7 +141,7 @@ def test_weights_that_are_read_under_rematerialization():
 
 
 @only_on("torch", because="a tape of TensorFlow's records wherever it is opened")
-def test_a_layer_that_takes_a_derivative_itself():
+def test_a_layer_that_trains_through_its_own_derivative():
     class Force(layers.Layer):
         def __init__(self):
             super().__init__()
@@ -156,6 +156,21 @@ def test_a_layer_that_takes_a_derivative_itself():
             return shape
 
     assert_same(lambda: net(5, 2, Force()), lambda f, x: spread(f(x)))
+
+
+@only_on("torch", because="a tape of TensorFlow's records wherever it is opened")
+def test_a_layer_that_steps_along_a_derivative_is_sliced():
+    class Ascent(layers.Layer):
+        def call(self, x):
+            start = x.detach().requires_grad_()
+            (slope,) = framework.autograd.grad(start.sin().sum(), start)
+            Narrow.most = max(Narrow.most, len(x))
+            return x + slope
+
+        def compute_output_shape(self, shape):
+            return shape
+
+    assert_same(lambda: net(5, 2, Ascent()), lambda f, x: spread(f(x)))
 
 
 @only_on("jax", "torch", because="Keras can't train float8 eagerly on TensorFlow")

@@ -267,6 +267,13 @@ def test_an_average_of_the_weights_under_the_optimizer_strategy(rate):
     assert all('get_accumulator("model"' in cause for cause in report.causes)
 
 
+def test_a_gan_of_which_only_one_optimizer_accumulates():
+    optimizers = [sgd(), ga.get_accumulator("optimizer", sgd(), steps=3)]
+    report = ga.verify(plain(lambda: gan(optimizer=optimizers.pop)), *DATA)
+    assert (report.exact, report.error) == (False, 1.0)
+    assert 'get_accumulator("model"' in report.causes[0]
+
+
 class Batches(keras.utils.PyDataset):
     def __len__(self):
         return 5

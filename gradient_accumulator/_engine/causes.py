@@ -7,6 +7,7 @@ from typing import Any
 
 import keras
 
+from gradient_accumulator._backends import backend
 from gradient_accumulator._keras.losses import function_of, option_of
 
 COUPLED_REMEDY = "Use the model strategy with `coupled_loss=True`."
@@ -146,9 +147,14 @@ def is_from_keras(value: Any) -> bool:
     return str(getattr(value, "__module__", "")).startswith("keras.")
 
 
+def is_out_of_memory(error: BaseException) -> bool:
+    return isinstance(error, MemoryError) or backend.buffers.is_out_of_memory(error)
+
+
 def is_about_shapes(error: BaseException) -> bool:
     """Whether code may have failed for the size of its batch. No class tells that."""
+    if is_out_of_memory(error) or isinstance(error, Warning):
+        return False
     # Keras adds the shapes of a layer's arguments to any error from inside it.
     message = str(error).partition("Arguments received by")[0]
-    is_named = re.search("shape|size|dimension|broadcast", message, re.IGNORECASE)
-    return bool(is_named) and not isinstance(error, MemoryError | Warning)
+    return bool(re.search("shape|size|dimension|broadcast", message, re.IGNORECASE))

@@ -67,9 +67,7 @@ class Trial:
         try:
             is_summed, found = compare_parts(objective, parts, tolerance)
         except Exception as error:
-            if backend.buffers.is_out_of_memory(error) or not causes.is_about_shapes(
-                error
-            ):
+            if not causes.is_about_shapes(error):
                 raise
             is_summed, found = [], [causes.fixed_batch_size(step.model, error)]
         for cause in found:

@@ -45,12 +45,15 @@ class TorchSlices(slices.TapedSlices):
         if not torch.is_grad_enabled():
             return body
 
+        def leaf(x: Tensor) -> Tensor:
+            return _as_leaf(x, x.requires_grad)
+
         # A layer may use autograd itself, so even the forward loop records each slice.
         def recorded(rows: Tensors, shared: Tensors) -> tuple[Tensors, Tensors]:
             if torch.is_grad_enabled():
                 return body(rows, shared)
             with torch.enable_grad():
-                joined, summed = body(each(_as_leaf, rows), each(_as_leaf, shared))
+                joined, summed = body(each(leaf, rows), each(leaf, shared))
             return each(torch.detach, joined), each(torch.detach, summed)
 
         return recorded
@@ -88,10 +91,7 @@ class TorchSlices(slices.TapedSlices):
         is_nested = torch.is_grad_enabled()
 
         def source(x: Tensor, is_wanted: bool) -> Tensor:
-            # A wrapped torch module reads its own parameters, so those stay themselves.
-            if isinstance(x, torch.nn.Parameter) or (is_nested and x.requires_grad):
-                return x
-            return x.detach().requires_grad_(is_wanted)
+            return x if is_nested and x.requires_grad else _as_leaf(x, is_wanted)
 
         inputs = each(source, inputs, wanted)
         positions = [i for i, x in present(inputs) if wanted[i] and x.requires_grad]
@@ -171,9 +171,10 @@ class TorchSlices(slices.TapedSlices):
         return False
 
 
-def _as_leaf(x: Tensor) -> Tensor:
+def _as_leaf(x: Tensor, requires_grad: bool) -> Tensor:
+    # A wrapped torch module reads its own parameters, so those stay themselves.
     is_parameter = isinstance(x, torch.nn.Parameter)
-    return x if is_parameter else x.detach().requires_grad_(x.requires_grad)
+    return x if is_parameter else x.detach().requires_grad_(requires_grad)
 
 
 def _gpus() -> list[int]:

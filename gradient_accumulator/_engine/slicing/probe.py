@@ -16,6 +16,7 @@ import numpy as np
 
 from gradient_accumulator._backends import backend
 from gradient_accumulator._backends.slices import DRAWS_ELSEWHERE, Unsliceable
+from gradient_accumulator._engine.causes import is_out_of_memory
 from gradient_accumulator._engine.slicing.pieces import Piece
 from gradient_accumulator._engine.slicing.probe_runs import ProbeRuns, Run
 from gradient_accumulator._keras import call_with, calls, random
@@ -81,10 +82,6 @@ def probe(piece: Piece, size: int) -> Traits | Obstacle:
         if is_out_of_memory(error) or isinstance(error, KerasChanged):
             raise
         return Obstacle("fails on a few samples")
-
-
-def is_out_of_memory(error: BaseException) -> bool:
-    return isinstance(error, MemoryError) or backend.buffers.is_out_of_memory(error)
 
 
 def _in_new_thread(

@@ -134,7 +134,6 @@ class Slicer:
             return None
         count = self._samples if self._samples and self._samples in large else large[0]
         is_row = [x is None or x == count for x in sizes]
-
         surroundings = calls.Surroundings.now()
         return Piece(name, layers, function, template, tensors, is_row, surroundings)
 

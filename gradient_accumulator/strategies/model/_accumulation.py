@@ -9,7 +9,7 @@ from optree import tree_map, tree_structure
 
 from gradient_accumulator._backends import backend
 from gradient_accumulator._checks import Warner
-from gradient_accumulator._engine.slicing.probe import is_out_of_memory
+from gradient_accumulator._engine.causes import is_out_of_memory
 from gradient_accumulator._engine.window import Window
 from gradient_accumulator._keras import compiled, loop
 from gradient_accumulator._keras.saving import Arrays, SavedState

@@ -14,7 +14,7 @@ from keras import layers
 
 from gradient_accumulator._engine import causes
 from gradient_accumulator._engine.objectives import Objective
-from gradient_accumulator._engine.slicing.probe import Obstacle, is_out_of_memory
+from gradient_accumulator._engine.slicing.probe import Obstacle
 from gradient_accumulator._engine.slicing.slicer import Findings, OverBudget, Slicer
 from gradient_accumulator._engine.window import can_join, join, size_of
 from gradient_accumulator._keras import graph
@@ -79,7 +79,8 @@ class Choice:
         except OverBudget:
             pass
         except Exception as error:
-            if not self._may_be_its_size(error) or not size or ways.has_changed():
+            may_be_its_size = not self._has_sliced and causes.is_about_shapes(error)
+            if not (may_be_its_size and size) or ways.has_changed():
                 raise
             return self._sum_fixed_size(ways, error, sum(sizes))
         else:
@@ -128,16 +129,12 @@ class Choice:
             self._warn(causes.mixing_layer(model))
         return ways.summed()
 
-    def _may_be_its_size(self, error: Exception) -> bool:
-        is_unproven = not (self._has_sliced or is_out_of_memory(error))
-        return is_unproven and causes.is_about_shapes(error)
-
     def _sum_fixed_size(self, ways: Ways[T], error: Exception, samples: int) -> T:
         """The code may have been written for the size of the user's own batches."""
         try:
             ways.prepare_sum()
         except Exception as other:
-            if is_out_of_memory(other):
+            if causes.is_out_of_memory(other):
                 raise
             raise ValueError(
                 f"The model strategy runs `{type(self._step.model).__name__}` on each "
@@ -157,7 +154,7 @@ class Choice:
                 self._step.has_own_step and objective and objective.layer_state()
             )
         except Exception as error:
-            if is_out_of_memory(error):
+            if causes.is_out_of_memory(error):
                 raise
             can_sum = False
         if can_sum:
