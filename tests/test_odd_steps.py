@@ -8,7 +8,7 @@ import pytest
 from keras import layers, ops
 
 import gradient_accumulator as ga
-from gradient_accumulator._engine.window import can_join
+from gradient_accumulator._engine.window import are_streams, can_join
 from tests.oracle import fit, flat, fresh, normal, only_on
 from tests.test_sliced_layer import X
 from tests.trainers import (
@@ -41,6 +41,26 @@ def test_a_clipper_with_no_update_to_clip_is_told():
 def test_which_batches_are_parts_of_one(second, expected):
     batches = [tuple(map(ops.array, batch)) for batch in ((X, X, 1), second)]
     assert can_join(batches) == expected
+
+
+def graphs(edges, seed):
+    return normal(4, 5, seed=seed), normal(edges, 2, seed=seed)
+
+
+@pytest.mark.parametrize(
+    ("window", "expected"),
+    [
+        ([graphs(6, 0), graphs(6, 1), graphs(2, 2)], True),
+        ([(*graphs(6, seed), 1) for seed in (0, 1)], True),
+        ([graphs(6, 0), graphs(5, 1)], False),
+        ([graphs(6, 0), graphs(6, 1), graphs(7, 2), graphs(6, 3)], False),
+        ([(graphs(6, seed), X) for seed in (0, 1)], False),
+        ([(graphs(6, seed)[0], X) for seed in (0, 1)], False),
+    ],
+    ids=["short last", "scalar", "two sizes", "varying", "mixed entry", "table"],
+)
+def test_which_entries_have_batch_sizes_of_their_own(window, expected):
+    assert are_streams(keras.tree.map_structure(ops.array, window)) == expected
 
 
 def test_an_update_of_no_weights_is_no_update():

@@ -220,6 +220,36 @@ def test_an_own_test_step_sees_the_large_batches(options):
     compare_steps(lambda: Tested(contrast, net=net(5, 2)), fitting=fitting, **options)
 
 
+@pytest.mark.slow
+def test_labelled_and_unlabelled_batches_of_different_sizes():
+    def step(self, data):
+        (x, y), unlabelled = data
+
+        def loss():
+            outputs = self.net(ops.concatenate([x, unlabelled]))
+            return ops.mean(ops.square(outputs[: ops.shape(x)[0]] - y)) + spread(
+                outputs
+            )
+
+        return self.descend("net", loss)
+
+    def zipped(size):
+        labelled = batches((normal(19, 5), normal(19, 2)), size)
+        yield from zip(labelled, batches(normal(57, 5, seed=1), 3 * size), strict=True)
+
+    def build():
+        return Trainer(step, net=net(5, 2))
+
+    goal, model = plain(build), wrapped(build)
+    start = flat(goal)
+    assert ga.verify(model, zipped(4)).exact
+    fit(goal, zipped(12), steps_per_epoch=2)
+    Narrow.most = 0
+    fit(model, zipped(4), steps_per_epoch=5)
+    assert Narrow.most <= 4
+    assert_same_state(model, goal, start)
+
+
 def test_train_on_batch_changes_nothing_until_the_window_is_full():
     goal, model = plain(averaged), wrapped(averaged)
     start = flat(goal)

@@ -82,8 +82,9 @@ def fixed_batch_size(model: keras.Model, error: Exception) -> str:
 def unjoinable(model: keras.Model) -> str:
     return (
         f"`{type(model).__name__}` needs each window as one batch, but its batches "
-        "differ in shape and can't be joined. Pad them to one shape, or pass large "
-        "batches and `micro_batch_size` in place of `steps`."
+        "differ in shape, or hold an array without a row for each sample, and can't be "
+        "joined. Pad them to one shape, or pass large batches and `micro_batch_size` "
+        "in place of `steps`."
     )
 
 

@@ -113,8 +113,11 @@ def join(parts: Sequence[Any]) -> Any:
     )
 
 
-def can_join(batches: Sequence[Any]) -> bool:
-    """Whether the batches are parts of one, with its samples on each first axis."""
+def can_join(batches: Sequence[Any], are_streams: bool = False) -> bool:
+    """Whether the batches are parts of one, with samples on each first axis.
+
+    Only `are_streams` lets the arrays of a batch differ in length.
+    """
     first, *rest = batches
     for batch in batches if rest else ():
         leaves, structure = optree.tree_flatten(batch)
@@ -122,11 +125,38 @@ def can_join(batches: Sequence[Any]) -> bool:
             return False
         if _sample_shapes(batch) != _sample_shapes(first):
             return False
-        for leaf, like in zip(leaves, optree.tree_leaves(first), strict=True):
-            has_rows = len(leaf.shape)
-            if leaf.shape[0] != size_of(batch) if has_rows else leaf != like:
-                return False
+        pairs = zip(leaves, optree.tree_leaves(first), strict=True)
+        if any(not len(leaf.shape) and leaf != like for leaf, like in pairs):
+            return False
+        if len(_lengths(batch)) > 1 and not are_streams:
+            return False
     return True
+
+
+def are_streams(batches: Sequence[Any]) -> bool:
+    """Whether the batches show that each of their entries has its own batch size.
+
+    That is how labelled samples are zipped with three times as many unlabelled ones.
+    """
+    if len(batches) < 2 or len(_lengths(batches[0])) < 2 or not can_join(batches, True):
+        return False
+    entries = (optree.tree_flatten_one_level(batch)[0] for batch in batches)
+    return all(map(_is_stream, zip(*entries, strict=True)))
+
+
+def _is_stream(entries: Sequence[Any]) -> bool:
+    # The edges of a batch's graphs vary in number, and once they were joined, their
+    # indices would point into the wrong batch. Only a last batch may be short.
+    full = entries[: max(2, len(entries) - 1)]
+    if len(_lengths(list(full))) > 1:
+        return False
+    # A table that comes with every batch must not be repeated.
+    one, other = (map(ops.convert_to_numpy, optree.tree_leaves(x)) for x in full[:2])
+    return not (_lengths(full[0]) and all(map(np.array_equal, one, other)))
+
+
+def _lengths(nested: Any) -> set[int]:
+    return {leaf.shape[0] for leaf in optree.tree_leaves(nested) if len(leaf.shape)}
 
 
 def emptied(batch: Any) -> Any:

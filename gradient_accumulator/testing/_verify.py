@@ -13,7 +13,7 @@ from gradient_accumulator._backends import backend
 from gradient_accumulator._checks import InexactWarning, check_integer, refuse_keras_2
 from gradient_accumulator._engine import causes
 from gradient_accumulator._engine.objectives import Objective
-from gradient_accumulator._engine.window import can_join, cut, join
+from gradient_accumulator._engine.window import are_streams, can_join, cut, join
 from gradient_accumulator._keras import call_with, compiled, graph, optimizers, random
 from gradient_accumulator.normalization import AccumulatingBatchNormalization, _layers
 from gradient_accumulator.strategies._sliced_layer import SlicedLayer, slicing_of
@@ -176,7 +176,7 @@ def _window(data: Any, class_weight: Any, batch_size: Any, steps: int) -> list[A
                 f"Received: batch_size={batch_size!r}."
             )
         batches = _first(compiled.data_adapter(*data, class_weight=class_weight), steps)
-        if not batches or not can_join(batches):
+        if not batches or not can_join(batches, are_streams(batches)):
             shapes = [[tuple(a.shape) for a in optree.tree_leaves(x)] for x in batches]
             raise ValueError(
                 "`x` must give batches that can be joined to one large batch. "

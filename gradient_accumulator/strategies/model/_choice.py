@@ -16,7 +16,7 @@ from gradient_accumulator._engine import causes
 from gradient_accumulator._engine.objectives import Objective
 from gradient_accumulator._engine.slicing.probe import Obstacle
 from gradient_accumulator._engine.slicing.slicer import Findings, OverBudget, Slicer
-from gradient_accumulator._engine.window import can_join, join, size_of
+from gradient_accumulator._engine.window import are_streams, can_join, join, size_of
 from gradient_accumulator._keras import graph
 from gradient_accumulator.strategies.model._step import ModelStep, NotSummable
 
@@ -61,6 +61,8 @@ class Choice:
         self._slices: bool | None = None
         self._obstacle: Obstacle | None = None
         self._has_sliced = False
+        # A short last window can't show this, so it is remembered.
+        self._are_streams = False
 
     def run(self, ways: Ways[T], batches: list[Any], size: int | None) -> T:
         """`size` is the most samples that may go through a network at once."""
@@ -68,7 +70,8 @@ class Choice:
             self._slices = self._prefers_slicing(batches[0], size)
         if not self._slices:
             return self._sum(ways, self._why_not_slice())
-        if not can_join(batches):
+        self._are_streams = self._are_streams or are_streams(batches)
+        if not can_join(batches, self._are_streams):
             cause = causes.unjoinable(self._step.model)
             return self._sum(ways, cause, warns=self._has_own_step)
         sizes = list(map(size_of, batches))
