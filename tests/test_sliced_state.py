@@ -1,6 +1,7 @@
 """A slice runs twice, so all that a layer reads or leaves must be the same twice."""
 
 import random
+import types
 
 import keras
 import numpy as np
@@ -9,7 +10,7 @@ from keras import layers, ops
 
 from tests.oracle import BACKEND, compare, flat, fresh, only_on
 from tests.test_losses import Penalty
-from tests.test_sliced_layer import X, assert_same, sliced
+from tests.test_sliced_layer import MODES, X, assert_same, sliced
 from tests.trainers import Narrow, framework, gradients, net, spread
 
 pytestmark = pytest.mark.slow
@@ -34,6 +35,33 @@ def test_the_backward_pass_sees_the_attributes_that_the_call_saw():
         return spread(first * network(x))
 
     assert_same(lambda: net(5, 2, Doubling()), loss_of)
+
+
+@pytest.mark.parametrize("mode", MODES.get(BACKEND, ["eager"])[:2])
+@pytest.mark.parametrize("where", ["attribute", "dict", "object"])
+@pytest.mark.parametrize("first", [None, np.full(4, 2.0, "float32")])
+def test_the_backward_pass_sees_the_settings_that_the_call_saw(first, where, mode):
+    class Scaled(layers.Layer):
+        def __init__(self):
+            super().__init__()
+            self.scale, self.table = None, {"scale": None}
+            self.settings = types.SimpleNamespace(scale=None)
+
+        def holder(self):
+            options = {"dict": self.table, "object": vars(self.settings)}
+            return options.get(where, vars(self))
+
+        def call(self, x):
+            scale = self.holder()["scale"]
+            return x if scale is None else ops.multiply(x, scale)
+
+    def loss_of(network, x):
+        network.layers[1].holder()["scale"] = first
+        outputs = network(x)
+        network.layers[1].holder()["scale"] = 3.0
+        return spread(outputs * network(x))
+
+    assert_same(lambda: net(5, 2, Scaled()), loss_of, mode=mode)
 
 
 def test_a_counter_advances_once():
@@ -116,6 +144,16 @@ def test_a_forward_hook_sees_the_whole_batch():
         return spread(network(x)) + spread(seen[-1])
 
     assert_same(lambda: net(5, 2, layers.Dense(4)), loss_of)
+
+
+@only_on("torch", because="it is about torch's hooks")
+def test_a_hook_on_a_weight_gets_its_whole_gradient_once():
+    def build():
+        network = net(5, 2)
+        network.weights[0].value.register_hook(lambda g: g / g.norm() + g)
+        return network
+
+    assert_same(build, lambda f, x: spread(f(x)))
 
 
 @only_on("torch", because="it is about torch's `autocast`")

@@ -1,5 +1,6 @@
 """The state that a layer's own code keeps in Python attributes, outside variables."""
 
+import inspect
 from collections.abc import Callable, Hashable, Iterable, Iterator
 from typing import Any, TypeVar
 
@@ -60,18 +61,43 @@ class Snapshot:
         for layer, saved in self._saved:
             vars(layer).update(saved)
 
-    def during(self, function: Callable[[], T]) -> T:
-        """Calls `function` with the layers as they were, and then undoes that."""
-        now = [
-            {name: vars(layer)[name] for name in saved if name in vars(layer)}
-            for layer, saved in self._saved
-        ]
+
+class Replay:
+    """Calls a function with some layers' attributes as they are now, at a later time.
+
+    That includes the entries of the dicts and the settings objects among them.
+    """
+
+    def __init__(self, layers: Iterable[keras.Layer]) -> None:
+        holders = (x for layer in layers for x in _holders(layer))
+        self._saved = [(holder, dict(holder)) for holder in holders]
+
+    def __call__(self, function: Callable[[], T]) -> T:
+        now = [(holder, dict(holder)) for holder, _ in self._saved]
         try:
-            self.reset()
+            _put_back(self._saved)
             return function()
         finally:
-            for (layer, _), values in zip(self._saved, now, strict=True):
-                vars(layer).update(values)
+            _put_back(now)
+
+
+def _holders(layer: keras.Layer) -> Iterator[dict[Any, Any]]:
+    yield vars(layer)
+    for name, value in vars(layer).items():
+        if name.startswith("_") or callable(value) or inspect.ismodule(value):
+            continue
+        if isinstance(value, dict):
+            yield value
+        elif not hasattr(type(value), "shape") and hasattr(value, "__dict__"):
+            yield vars(value)
+
+
+def _put_back(saved: list[tuple[dict[Any, Any], dict[Any, Any]]]) -> None:
+    for holder, values in saved:
+        for name, value in values.items():
+            # An entry that has gone since may have been one of this library's hooks.
+            if holder.get(name, value) is not value:
+                holder[name] = value
 
 
 def _plain(layer: keras.Layer) -> dict[str, Any]:

@@ -105,9 +105,10 @@ class TorchSlices(slices.TapedSlices):
             return [None] * len(inputs)
         targets, upstream = zip(*pairs, strict=True)
         sources = [inputs[i] for i in positions]
-        found = torch.autograd.grad(
-            targets, sources, upstream, create_graph=is_nested, allow_unused=True
-        )
+        with _without_hooks(sources):
+            found = torch.autograd.grad(
+                targets, sources, upstream, create_graph=is_nested, allow_unused=True
+            )
         return slices.placed(found, positions, len(inputs))
 
     def snapshot(self, value: Tensor, may_change: bool) -> Tensor:
@@ -175,6 +176,19 @@ def _as_leaf(x: Tensor, requires_grad: bool) -> Tensor:
     # A wrapped torch module reads its own parameters, so those stay themselves.
     is_parameter = isinstance(x, torch.nn.Parameter)
     return x if is_parameter else x.detach().requires_grad_(requires_grad)
+
+
+@contextlib.contextmanager
+def _without_hooks(tensors: list[Tensor]) -> Iterator[None]:
+    """A weight's hooks must get the sum of the slices' gradients, and nothing else."""
+    saved = [(hooks, dict(hooks)) for x in tensors if (hooks := x._backward_hooks)]
+    try:
+        for hooks, _ in saved:
+            hooks.clear()
+        yield
+    finally:
+        for hooks, entries in saved:
+            hooks.update(entries)
 
 
 def _gpus() -> list[int]:

@@ -78,7 +78,10 @@ class SlicedCall:
         # The backward loop may run later and in another thread, but under these hooks.
         self._context = contextvars.copy_context()
         # By then, the step may have switched a flag of a layer, such as `trainable`.
-        self._attributes = attributes.Snapshot(piece.inside())
+        layers = piece.inside()
+        self._replay = attributes.Replay(layers)
+        # Each slice starts from the same counters, so that they advance only once.
+        self._counters = attributes.Snapshot(layers)
         self._is_forward = True
         self._first: tuple[Template, list[Any], calls.Surroundings] | None = None
 
@@ -131,8 +134,8 @@ class SlicedCall:
         def as_at_first(*given: Tensors) -> tuple[Tensors, Tensors]:
             run = functools.partial(self._context.copy().run, body, *given)
             if not self._is_forward:
-                return self._attributes.during(run)
-            self._attributes.reset()
+                return self._replay(run)
+            self._counters.reset()
             return run()
 
         return backend.slices.map(as_at_first, rows, shared, self._size)
