@@ -9,8 +9,9 @@ from keras import layers, ops
 
 import gradient_accumulator as ga
 from gradient_accumulator._engine.window import are_streams, can_join
-from tests.oracle import fit, flat, fresh, normal, only_on
+from tests.oracle import BACKEND, batches, fit, flat, fresh, normal, only_on
 from tests.test_sliced_layer import X
+from tests.test_sliced_state import with_features, with_saliency
 from tests.trainers import (
     DATA,
     Trainer,
@@ -18,6 +19,7 @@ from tests.trainers import (
     contrast,
     framework,
     net,
+    plain,
     spread,
     wrapped,
 )
@@ -61,6 +63,82 @@ def graphs(edges, seed):
 )
 def test_which_entries_have_batch_sizes_of_their_own(window, expected):
     assert are_streams(keras.tree.map_structure(ops.array, window)) == expected
+
+
+@only_on("tensorflow", "torch", because="jax has no state outside Keras's")
+@pytest.mark.parametrize("way", ["skipped", "held"])
+def test_the_frameworks_own_state_is_undone_with_the_step(way):
+    def step(self, data):
+        loss = contrast(self, data)
+        if BACKEND == "tensorflow":
+            self.total.assign_add(loss)
+        else:
+            self.total.add_(loss)
+            self.count += 1
+        return loss
+
+    def build():
+        own = framework.Variable if BACKEND == "tensorflow" else framework.tensor
+        model = Trainer(step, net=net(5, 2), total=own(0.0), count=0)
+        if BACKEND == "torch":
+            model.constants = framework.ones(1).expand(3), framework.eye(2).to_sparse()
+        return model
+
+    window = batches(DATA, 12)[0]
+    goal, model = plain(build), wrapped(build, skip_nonfinite=True)
+    fit(goal, window, 12)
+    if way == "held":
+        for batch in batches(window, 4):
+            model.train_on_batch(*batch)
+    else:
+        fit(model, ((window[0][0] * np.nan, window[0][1]), window[1]), 4)
+        fit(model, window, 4)
+    assert float(model.total) == pytest.approx(float(goal.total), 1e-5)
+    assert model.count == goal.count
+
+
+@only_on("tensorflow", because="elsewhere, Keras builds a model before its first step")
+def test_what_a_layer_notes_as_a_step_builds_it_is_not_undone():
+    class Scaled(layers.Layer):
+        def build(self, shape):
+            self.width = shape[-1]
+
+        def call(self, x):
+            return x / self.width
+
+    def step(self, data):
+        return contrast(self, [[self.scaled(data[0][0])]])
+
+    model = wrapped(lambda: Trainer(step, net=net(5, 2), scaled=Scaled()))
+    assert ga.verify(model, *DATA).exact
+    assert model.scaled.width == 5
+
+
+@only_on("tensorflow", "torch", because="jax traces each call only once")
+@pytest.mark.parametrize("kind", ["a closure", "an inner result"])
+def test_verify_finds_what_slicing_misses(kind):
+    factors = []
+
+    class Hiding(layers.Layer):
+        def __init__(self):
+            super().__init__()
+            self.net = with_features()
+
+        def call(self, x):
+            return self.net(x * factors[-1])
+
+    def loss(network, x):
+        factors.append(1.0)
+        if kind == "an inner result":
+            return with_saliency(network, x)
+        _, scores = network(x)
+        factors.append(2.0)
+        return spread(scores)
+
+    def step(self, data):
+        return self.descend("net", lambda: loss(self.net, data[0][0]))
+
+    assert not ga.verify(wrapped(lambda: Trainer(step, net=Hiding())), *DATA).exact
 
 
 def test_an_update_of_no_weights_is_no_update():

@@ -156,6 +156,44 @@ def test_a_hook_on_a_weight_gets_its_whole_gradient_once():
     assert_same(build, lambda f, x: spread(f(x)))
 
 
+def with_features():
+    inputs = keras.Input((5,))
+    features = Narrow(3, "tanh")(Narrow(4, "tanh")(inputs))
+    return keras.Model(inputs, [features, Narrow(2)(Narrow(4, "tanh")(features))])
+
+
+def with_saliency(network, x):
+    """Trains on the gradient at one output, from which the other is made."""
+    if BACKEND == "torch":
+        features, scores = network(x)
+        total = spread(scores) + spread(features)
+        (saliency,) = framework.autograd.grad(total, features, create_graph=True)
+    else:
+        with framework.GradientTape() as tape:
+            features, scores = network(x)
+            total = spread(scores) + spread(features)
+        saliency = tape.gradient(total, features)
+    return total + 10 * ops.sum(ops.square(saliency))
+
+
+@TAPED
+@pytest.mark.parametrize("mode", MODES.get(BACKEND, ["eager"])[:2])
+def test_the_gradient_at_an_output_that_the_graph_also_uses(mode):
+    assert_same(with_features, with_saliency, mode=mode)
+
+
+@only_on("tensorflow", because="it is about TensorFlow's vectorized gradients")
+@pytest.mark.parametrize("mode", ["graph", "eager"])
+def test_a_loss_on_a_jacobian(mode):
+    def loss_of(network, x):
+        with framework.GradientTape() as tape:
+            tape.watch(x)
+            outputs = network(x)
+        return spread(outputs) + ops.sum(ops.square(tape.batch_jacobian(outputs, x)))
+
+    assert_same(lambda: net(5, 2), loss_of, mode=mode)
+
+
 @only_on("torch", because="it is about torch's `autocast`")
 def test_both_passes_run_under_autocast():
     dtypes = set()

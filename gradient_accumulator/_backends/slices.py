@@ -166,7 +166,7 @@ class TapedSlices(Slices):
     def _loop(
         self, body: Body, rows: Tensors, shared: Tensors, size: int
     ) -> tuple[Tensors, Tensors]:
-        """Does the work of `map`, and records nothing."""
+        """Does the work of `map`, and keeps nothing for a gradient."""
 
     @abstractmethod
     def _with_gradient(

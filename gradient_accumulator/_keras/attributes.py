@@ -44,18 +44,17 @@ class Snapshot:
 
     def __init__(self, layers: Iterable[keras.Layer]) -> None:
         self._saved = [(layer, _plain(layer)) for layer in layers]
-        self._unset = [
-            [name for name, value in vars(layer).items() if value is None]
-            for layer, _ in self._saved
-        ]
+        self._all = [dict(vars(layer)) for layer, _ in self._saved]
 
     def restore(self) -> None:
-        """Also removes those that have been set since."""
-        for (layer, saved), unset in zip(self._saved, self._unset, strict=True):
+        """Also removes those that have been set since, except by building a layer."""
+        for (layer, saved), before in zip(self._saved, self._all, strict=True):
+            if layer.built and not before["built"]:
+                continue
             for name in _plain(layer).keys() - saved.keys():
                 del vars(layer)[name]
-                vars(layer).update({name: None} if name in unset else {})
-        self.reset()
+                vars(layer).update({name: before[name]} if name in before else {})
+            vars(layer).update(saved)
 
     def reset(self) -> None:
         for layer, saved in self._saved:

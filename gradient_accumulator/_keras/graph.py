@@ -173,6 +173,14 @@ def _nodes(graph: Any) -> list[Any]:
     return [node for node in nodes if node.operation and not node.is_input]
 
 
+def has_inner_output(layer: keras.Layer) -> bool:
+    """Whether it is a graph that makes one of its outputs from another."""
+    if not isinstance(layer, Functional) or len(layer.outputs) < 2:
+        return False
+    used = {id(x) for node in _nodes(layer) for x in node.input_tensors}
+    return not used.isdisjoint(map(id, layer.outputs))
+
+
 def operations(layer: keras.Layer) -> list[Any]:
     """All the layers inside, and the bare operations in the graphs among them."""
     layers = all_layers(layer)

@@ -180,7 +180,8 @@ def _window(data: Any, class_weight: Any, batch_size: Any, steps: int) -> list[A
             shapes = [[tuple(a.shape) for a in optree.tree_leaves(x)] for x in batches]
             raise ValueError(
                 "`x` must give batches that can be joined to one large batch. "
-                f"Received: batches with the shapes {shapes}. Pad them to one shape."
+                f"Received: batches with the shapes {shapes}. Pad them to one shape, "
+                "with a row for each sample in every array."
             )
         return batches
     sizes = {x.shape[0] for x in keras.tree.flatten(data) if getattr(x, "shape", None)}

@@ -22,7 +22,6 @@ from gradient_accumulator._engine.slicing.rollback import Rollback
 from gradient_accumulator._engine.slicing.slicer import Findings, Slicer, switched_off
 from gradient_accumulator._engine.window import size_of
 from gradient_accumulator._keras import (
-    attributes,
     call_with,
     calls,
     graph,
@@ -139,6 +138,7 @@ class StepMeter:
                 slicer.run(backend.trainer.run_step, model, True, batches[index])
 
         rollback.note(*model.trainable_variables)
+        rollback.note_layers(model)
         for owner, save in _other_state(model):
             rollback.note_other(owner, save)
         try:
@@ -163,19 +163,9 @@ def _groups(model: keras.Model) -> list[list[Variable]]:
 
 
 def _other_state(model: keras.Model) -> list[tuple[Any, Callable[[], Any]]]:
-    """Python's and NumPy's generators, and the counters that a step may keep."""
-
-    def variable(own: Any) -> Any:
-        return functools.partial(
-            backend.slices.put_back, own, backend.slices.saved(own)
-        )
-
-    layers = graph.all_layers(model)
-    own = [v for layer in layers for v in backend.slices.own_variables(layer)]
+    """Python's and NumPy's generators, and the gradients that the weights hold."""
     return [
         (random, lambda: functools.partial(random.setstate, random.getstate())),
         (np, lambda: functools.partial(np.random.set_state, np.random.get_state())),
-        (attributes, lambda: attributes.Snapshot(layers).restore),
         (model, functools.partial(backend.trainer.set_gradients_aside, model)),
-        *((v, functools.partial(variable, v)) for v in own),
     ]

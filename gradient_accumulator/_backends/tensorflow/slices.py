@@ -26,10 +26,12 @@ class TfSlices(slices.TapedSlices):
     def _loop(
         self, body: Body, rows: Tensors, shared: Tensors, size: int
     ) -> tuple[Tensors, Tensors]:
+        if not tf.executing_eagerly():
+            # To record a graph keeps no tensor. And `tape.jacobian` drops a custom
+            # gradient as it vectorizes, so the loop's own must be there to take over.
+            return _graph_loop(body, rows, shared, size)
         rows, shared = (each(tf.stop_gradient, xs) for xs in (rows, shared))
-        if tf.executing_eagerly():
-            return slices.host_loop(body, rows, shared, size, _add)
-        return _graph_loop(body, rows, shared, size)
+        return slices.host_loop(body, rows, shared, size, _add)
 
     def _with_gradient(
         self, results: Tensors, inputs: Tensors, backward: Backward

@@ -151,7 +151,9 @@ class TorchSlices(slices.TapedSlices):
     def own_variables(self, layer: keras.Layer) -> list[Any]:
         tensors = [x for x in attributes.held(layer) if torch.is_tensor(x)]
         is_wrapper = isinstance(layer, keras.layers.TorchModuleWrapper)
-        return [*tensors, *layer.buffers(recurse=is_wrapper)]
+        tensors += layer.buffers(recurse=is_wrapper)
+        # A sparse or an expanded tensor is a constant, and couldn't be written back.
+        return [x for x in tensors if self.is_dense(x) and 0 not in x.stride()]
 
     def put_back(self, variable: Any, value: Tensor) -> None:
         if isinstance(variable, keras.Variable):

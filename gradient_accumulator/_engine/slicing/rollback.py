@@ -1,9 +1,13 @@
 """Undoes a step that has run for real, by noting each variable before it changes."""
 
+import functools
 from collections.abc import Callable, Iterable
 from typing import Any
 
+import keras
+
 from gradient_accumulator._backends import backend
+from gradient_accumulator._keras import attributes, graph
 from gradient_accumulator._kernel import Tensor, Variable
 
 
@@ -32,6 +36,15 @@ class Rollback:
         """For state that is no variable. `save()` returns what will put it back."""
         if id(owner) not in self._undo:
             self._undo[id(owner)] = save()
+
+    def note_layers(self, model: keras.Model) -> None:
+        """Notes what a step may change in the model without Keras's `assign`."""
+        layers = graph.all_layers(model)
+        self.note_other(attributes, lambda: attributes.Snapshot(layers).restore)
+        for own in (v for x in layers for v in backend.slices.own_variables(x)):
+            if (value := backend.slices.saved(own)) is not None:
+                undo = functools.partial(backend.slices.put_back, own, value)
+                self._undo[id(own)] = undo
 
     def before(self, among: Iterable[Variable]) -> list[tuple[Variable, Tensor]]:
         """Those of the variables that may have changed, each with its old value."""

@@ -90,6 +90,8 @@ class Slicer:
         piece = self._piece(id(layer), [layer], function, arguments)
         if piece is None or _gains_nothing(layer):
             return function(arguments)
+        if graph.has_inner_output(layer):
+            return call_with(graph.on_graph(layer, self._graph), function, arguments)
         found, outputs = self._sliced(piece)
         if isinstance(found, Traits):
             return outputs
@@ -195,7 +197,8 @@ class Slicer:
                 piece, _ = stretch(length)
                 return piece is None or isinstance(self._judged(piece), Obstacle)
 
-            length = bisect.bisect(range(1, len(nodes) + 1), False, key=is_too_long)
+            lengths = range(1, _longest(nodes, wanted) + 1)
+            length = bisect.bisect(lengths, False, key=is_too_long)
             # A single node asks for itself, when its layer is called.
             piece, keys = stretch(length) if length > 1 else (None, [])
             found, outputs = self._sliced(piece) if piece else (None, [])
@@ -227,6 +230,20 @@ class Slicer:
         layers = [x.operation for x in inside if isinstance(x.operation, keras.Layer)]
         inputs = [values[key] for key in takes]
         return self._piece(tuple(made), layers, function, inputs), gives
+
+
+def _longest(nodes: list[Node], wanted: list[int]) -> int:
+    """How many nodes come before the first that uses an output which they have made.
+
+    A step may ask for the gradient at that output, as Grad-CAM does. It would miss the
+    path to the later outputs, if that lay inside the same slices.
+    """
+    made: set[int] = set()
+    for index, node in enumerate(nodes):
+        if not made.isdisjoint(node.inputs):
+            return index
+        made.update(key for key in node.outputs if key in wanted)
+    return len(nodes)
 
 
 def _gains_nothing(layer: keras.Layer) -> bool:

@@ -64,6 +64,8 @@ class SlicedRunner:
         if self._is_guarded:
             self._rollback.start()
             self._rollback.note(*self._model.trainable_variables)
+        if self._is_guarded or is_new:
+            self._rollback.note_layers(self._model)
         if self._may_skip:
             self._is_finite.assign(True)
         try:
