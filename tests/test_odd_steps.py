@@ -53,13 +53,25 @@ def graphs(edges, seed):
     ("window", "expected"),
     [
         ([graphs(6, 0), graphs(6, 1), graphs(2, 2)], True),
-        ([(*graphs(6, seed), 1) for seed in (0, 1)], True),
+        ([(*graphs(6, seed), 1.0) for seed in (0, 1)], True),
         ([graphs(6, 0), graphs(5, 1)], False),
         ([graphs(6, 0), graphs(6, 1), graphs(7, 2), graphs(6, 3)], False),
         ([(graphs(6, seed), X) for seed in (0, 1)], False),
         ([(graphs(6, seed)[0], X) for seed in (0, 1)], False),
+        (
+            [((nodes, np.arange(4)), y) for nodes, y in (graphs(2, 0), graphs(2, 1))],
+            False,
+        ),
     ],
-    ids=["short last", "scalar", "two sizes", "varying", "mixed entry", "table"],
+    ids=[
+        "short last",
+        "scalar",
+        "two sizes",
+        "varying",
+        "mixed entry",
+        "table",
+        "indices",
+    ],
 )
 def test_which_entries_have_batch_sizes_of_their_own(window, expected):
     assert are_streams(keras.tree.map_structure(ops.array, window)) == expected

@@ -223,7 +223,8 @@ def test_an_own_test_step_sees_the_large_batches(options):
 @pytest.mark.slow
 def test_labelled_and_unlabelled_batches_of_different_sizes():
     def step(self, data):
-        (x, y), unlabelled = data
+        (x, labels), (unlabelled,) = data
+        y = ops.cast(labels, "float32")
 
         def loss():
             outputs = self.net(ops.concatenate([x, unlabelled]))
@@ -234,8 +235,10 @@ def test_labelled_and_unlabelled_batches_of_different_sizes():
         return self.descend("net", loss)
 
     def zipped(size):
-        labelled = batches((normal(19, 5), normal(19, 2)), size)
-        yield from zip(labelled, batches(normal(57, 5, seed=1), 3 * size), strict=True)
+        labelled = batches((normal(19, 5), DATA[1][:, None]), size)
+        yield from zip(
+            labelled, batches((normal(57, 5, seed=1),), 3 * size), strict=True
+        )
 
     def build():
         return Trainer(step, net=net(5, 2))

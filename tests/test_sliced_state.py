@@ -38,27 +38,33 @@ def test_the_backward_pass_sees_the_attributes_that_the_call_saw():
 
 
 @pytest.mark.parametrize("mode", MODES.get(BACKEND, ["eager"])[:2])
-@pytest.mark.parametrize("where", ["attribute", "dict", "object"])
+@pytest.mark.parametrize("where", ["attribute", "dict", "list", "object"])
 @pytest.mark.parametrize("first", [None, np.full(4, 2.0, "float32")])
 def test_the_backward_pass_sees_the_settings_that_the_call_saw(first, where, mode):
+    key = 0 if where == "list" else "scale"
+
     class Scaled(layers.Layer):
         def __init__(self):
             super().__init__()
-            self.scale, self.table = None, {"scale": None}
+            self.scale, self.table, self.row = None, {"scale": None}, [None]
             self.settings = types.SimpleNamespace(scale=None)
 
         def holder(self):
-            options = {"dict": self.table, "object": vars(self.settings)}
+            options = {
+                "dict": self.table,
+                "list": self.row,
+                "object": vars(self.settings),
+            }
             return options.get(where, vars(self))
 
         def call(self, x):
-            scale = self.holder()["scale"]
+            scale = self.holder()[key]
             return x if scale is None else ops.multiply(x, scale)
 
     def loss_of(network, x):
-        network.layers[1].holder()["scale"] = first
+        network.layers[1].holder()[key] = first
         outputs = network(x)
-        network.layers[1].holder()["scale"] = 3.0
+        network.layers[1].holder()[key] = 3.0
         return spread(outputs * network(x))
 
     assert_same(lambda: net(5, 2, Scaled()), loss_of, mode=mode)

@@ -8,10 +8,12 @@ from keras import layers, ops
 import gradient_accumulator as ga
 from tests.oracle import (
     accumulating,
+    assert_exact,
     batches,
     compare,
     fit,
     flat,
+    large,
     mlp,
     normal,
     only_on,
@@ -141,6 +143,55 @@ def test_batches_of_different_shapes():
     with pytest.warns(ga.InexactWarning, match="differ in shape.*Pad them"):
         fit(model, data(), steps_per_epoch=3)
     assert model.optimizer.iterations.numpy() == 1
+
+
+class Pairs(keras.Model):
+    def __init__(self):
+        super().__init__()
+        self.net = net(5, 2)
+
+    def call(self, x):
+        nodes = self.net(x[0])
+        return (nodes * ops.take(nodes, x[1], 0))[::2]
+
+
+class PairsWithStep(Pairs):
+    def train_step(self, *arguments):
+        return super().train_step(*arguments)
+
+
+def merged(size):
+    """Each graph is a pair of nodes, which are numbered within their batch."""
+    for nodes, y in batches((normal(6, 2, 5), normal(6, 2, seed=1)), size):
+        yield (nodes.reshape(-1, 5), np.arange(2 * size, dtype="int32") ^ 1), y
+
+
+def test_an_own_loss_on_merged_graphs_is_said_to_be_unchecked():
+    def loss(y, y_pred):
+        return ops.mean(ops.square(y - y_pred), -1)
+
+    goal, model = (
+        large(Pairs, loss=loss),
+        accumulating("model", Pairs, loss=loss, steps=3),
+    )
+    start = flat(goal)
+    fit(goal, merged(6), steps_per_epoch=1)
+    with pytest.warns(ga.InexactWarning) as caught:
+        fit(model, merged(2), steps_per_epoch=3)
+    assert any("taken for means" in str(warning.message) for warning in caught)
+    assert_exact(model, goal, start)
+
+
+def test_merged_graphs_are_never_joined():
+    goal, model = large(PairsWithStep), accumulating("model", PairsWithStep, steps=3)
+    start = flat(goal)
+    fit(goal, merged(6), steps_per_epoch=1)
+    with pytest.warns(ga.InexactWarning, match="pass large.*micro_batch_size"):
+        fit(model, merged(2), steps_per_epoch=3)
+    assert_exact(model, goal, start)
+    model = accumulating("model", PairsWithStep, micro_batch_size=2)
+    fit(model, merged(6), steps_per_epoch=1)
+    assert_exact(model, goal, start)
 
 
 def test_noise_for_the_size_of_a_batch_and_not_of_the_window():

@@ -12,8 +12,8 @@ from gradient_accumulator._keras.losses import function_of, option_of
 
 COUPLED_REMEDY = "Use the model strategy with `coupled_loss=True`."
 SLICING_REMEDY = (
-    "Use the model strategy with `coupled_loss=True`, on one device and with batches "
-    "of one shape."
+    "Use the model strategy with `coupled_loss=True`, on one device. If batches can't "
+    "be joined, pass large ones and `micro_batch_size` in place of `steps`."
 )
 
 
@@ -85,6 +85,14 @@ def unjoinable(model: keras.Model) -> str:
         "differ in shape, or hold an array without a row for each sample, and can't be "
         "joined. Pad them to one shape, or pass large batches and `micro_batch_size` "
         "in place of `steps`."
+    )
+
+
+def uncuttable(model: keras.Model) -> str:
+    return (
+        f"The arrays of a batch differ in length, so `{type(model).__name__}`'s own "
+        "losses can't be checked to add up over micro-batches, and are taken for "
+        "means. Give each array one row for each sample, padded if need be."
     )
 
 

@@ -60,6 +60,10 @@ class Trial:
         )
         if not has_own_code:
             return []
+        if not window.can_be_cut():
+            why = causes.unjoinable if step.has_own_step else causes.uncuttable
+            self._warn(why(step.model))
+            return []
         if (parts := window.two_small_parts()) is None:
             return None
         # These are loose, so that rounding never warns. `verify` looks closer.

@@ -10,7 +10,7 @@ from keras import ops
 
 from gradient_accumulator._backends import backend
 from gradient_accumulator._backends.protocols import Replicas
-from gradient_accumulator._kernel import Tensor
+from gradient_accumulator._kernel import Tensor, is_float
 
 
 class Window:
@@ -60,6 +60,10 @@ class Window:
         first, *rest = map(_sample_shapes, self.micro_batches)
         is_fixed = all(None not in shape for shape in first)
         return is_fixed and all(shapes == first for shapes in rest)
+
+    def can_be_cut(self) -> bool:
+        """Whether each array has a row for each sample. Merged graphs' have not."""
+        return len(_lengths(self.micro_batches[0])) == 1
 
     def two_small_parts(self) -> list[Any] | None:
         """Two batches that can be joined, together one micro-batch or two samples."""
@@ -140,7 +144,11 @@ def are_streams(batches: Sequence[Any]) -> bool:
     """
     if len(batches) < 2 or len(_lengths(batches[0])) < 2 or not can_join(batches, True):
         return False
-    entries = (optree.tree_flatten_one_level(batch)[0] for batch in batches)
+    entries = [optree.tree_flatten_one_level(batch)[0] for batch in batches]
+    # In a plain `(x, y)`, integers may be indices into the batch, as a graph's are.
+    is_zipped = not any(map(optree.tree_is_leaf, entries[0]))
+    if not (is_zipped or all(map(is_float, optree.tree_leaves(batches[0])))):
+        return False
     return all(map(_is_stream, zip(*entries, strict=True)))
 
 

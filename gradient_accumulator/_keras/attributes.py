@@ -64,15 +64,15 @@ class Snapshot:
 class Replay:
     """Calls a function with some layers' attributes as they are now, at a later time.
 
-    That includes the entries of the dicts and the settings objects among them.
+    That includes the entries of the dicts, lists and settings objects among them.
     """
 
     def __init__(self, layers: Iterable[keras.Layer]) -> None:
         holders = (x for layer in layers for x in _holders(layer))
-        self._saved = [(holder, dict(holder)) for holder in holders]
+        self._saved = [(holder, _copy(holder)) for holder in holders]
 
     def __call__(self, function: Callable[[], T]) -> T:
-        now = [(holder, dict(holder)) for holder, _ in self._saved]
+        now = [(holder, _copy(holder)) for holder, _ in self._saved]
         try:
             _put_back(self._saved)
             return function()
@@ -80,19 +80,28 @@ class Replay:
             _put_back(now)
 
 
-def _holders(layer: keras.Layer) -> Iterator[dict[Any, Any]]:
+def _holders(layer: keras.Layer) -> Iterator[Any]:
     yield vars(layer)
     for name, value in vars(layer).items():
         if name.startswith("_") or callable(value) or inspect.ismodule(value):
             continue
-        if isinstance(value, dict):
+        if isinstance(value, dict | list):
             yield value
         elif not hasattr(type(value), "shape") and hasattr(value, "__dict__"):
             yield vars(value)
 
 
-def _put_back(saved: list[tuple[dict[Any, Any], dict[Any, Any]]]) -> None:
+def _copy(holder: Any) -> Any:
+    return list(holder) if isinstance(holder, list) else dict(holder)
+
+
+def _put_back(saved: list[tuple[Any, Any]]) -> None:
+    """Writes only what differs, as Keras and TensorFlow track writes to containers."""
     for holder, values in saved:
+        if isinstance(holder, list):
+            if [*map(id, holder)] != [*map(id, values)]:
+                holder[:] = values
+            continue
         for name, value in values.items():
             # An entry that has gone since may have been one of this library's hooks.
             if holder.get(name, value) is not value:

@@ -23,7 +23,8 @@ _LOSS_SCALE = 256.0
 _NOT_FINITE = "The gradient isn't finite, so nothing can be compared. Check the data."
 _NOTHING_FOUND = (
     "No layer or loss was found at fault. If a loss compares samples, pass "
-    "`coupled_loss=True`; if the model is badly conditioned, try it in float64."
+    '`coupled_loss=True`; if the step is sliced, see "What slicing can miss" in the '
+    "manual; if the model is badly conditioned, try it in float64."
 )
 
 

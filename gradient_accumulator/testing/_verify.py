@@ -74,9 +74,7 @@ def verify(
     strategy = _strategy_of(model)
     # A loader of torch draws a seed as it starts.
     with backend.slices.aside():
-        batches = _window(
-            (x, y, sample_weight), class_weight, batch_size, strategy.steps
-        )
+        batches = _window((x, y, sample_weight), class_weight, batch_size, strategy)
     with backend.compiling.without_tf32(), warnings.catch_warnings():
         # The report gives the causes instead.
         warnings.simplefilter("ignore", InexactWarning)
@@ -167,8 +165,12 @@ def _strategy_of(model: Any) -> _Strategy:
     )
 
 
-def _window(data: Any, class_weight: Any, batch_size: Any, steps: int) -> list[Any]:
+def _window(
+    data: Any, class_weight: Any, batch_size: Any, strategy: _Strategy
+) -> list[Any]:
     """The batches of one window, as `fit` would hand them to its step."""
+    steps = strategy.steps
+    has_own_step = compiled.overrides(strategy.model, "train_step")
     if not compiled.holds_arrays(*data):
         if batch_size is not None:
             raise ValueError(
@@ -176,7 +178,7 @@ def _window(data: Any, class_weight: Any, batch_size: Any, steps: int) -> list[A
                 f"Received: batch_size={batch_size!r}."
             )
         batches = _first(compiled.data_adapter(*data, class_weight=class_weight), steps)
-        if not batches or not can_join(batches, are_streams(batches)):
+        if not batches or not can_join(batches, has_own_step and are_streams(batches)):
             shapes = [[tuple(a.shape) for a in optree.tree_leaves(x)] for x in batches]
             raise ValueError(
                 "`x` must give batches that can be joined to one large batch. "

@@ -70,7 +70,8 @@ class Choice:
             self._slices = self._prefers_slicing(batches[0], size)
         if not self._slices:
             return self._sum(ways, self._why_not_slice())
-        self._are_streams = self._are_streams or are_streams(batches)
+        if self._has_own_step and not self._are_streams:
+            self._are_streams = are_streams(batches)
         if not can_join(batches, self._are_streams):
             cause = causes.unjoinable(self._step.model)
             return self._sum(ways, cause, warns=self._has_own_step)
