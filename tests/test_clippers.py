@@ -100,6 +100,7 @@ def test_adaptive_units_follow_the_layer(make, shape, axes):
 
 @STRATEGIES
 @pytest.mark.parametrize("by", ["layer", "path"])
+@pytest.mark.slow
 def test_adaptive_with_exclusions_trains_and_reloads_as_the_large_batch(
     strategy, by, tmp_path
 ):

@@ -66,6 +66,7 @@ def thorough():
 
 
 @STRATEGIES
+@pytest.mark.slow
 def test_adam_decay_ema_clipping_embeddings_and_masks(strategy, two_devices):
     compare(
         strategy,
@@ -177,6 +178,7 @@ def test_gradients_cross_replicas_once_per_window(strategy, mirrored, monkeypatc
 
 
 @pytest.mark.parametrize("replicas_first", [True, False])
+@pytest.mark.slow
 def test_a_file_saved_inside_a_window_resumes_on_other_replicas(
     replicas_first, mirrored, tmp_path
 ):
@@ -203,6 +205,7 @@ def test_a_file_saved_inside_a_window_resumes_on_other_replicas(
     assert_exact(resumed, goal, start)
 
 
+@pytest.mark.slow
 def test_automatic_size_verify_and_train_on_batch(mirrored):
     goal = large()
     with mirrored.scope():

@@ -470,6 +470,7 @@ def test_a_scaler_that_no_longer_shows_itself_to_its_inner_optimizer(monkeypatch
         ),
     ],
 )
+@pytest.mark.slow
 def test_names_that_have_a_public_way_may_go(name, owner, case, monkeypatch):
     hide(monkeypatch, owner, name)
     compare(compiling=EAGER, **case)

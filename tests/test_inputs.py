@@ -101,6 +101,7 @@ def test_steps_per_epoch_that_is_no_multiple_of_steps(make, steps_per_execution)
     assert_exact(model, goal, start)
 
 
+@pytest.mark.slow
 def test_shuffled_arrays_make_the_same_windows():
     compare(fitting=lambda: {"shuffle": True, "validation_split": 0.25})
 

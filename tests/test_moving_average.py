@@ -71,6 +71,7 @@ def wrapped(order, inner=sgd):
 
 
 @pytest.mark.parametrize("order", ["model", "inside", "outside"])
+@pytest.mark.slow
 def test_it_averages_once_per_update_in_any_order(order):
     goal, model, data = wrapped("alone"), wrapped(order), regression(20)
     start, histories = flat(goal), []
@@ -107,6 +108,7 @@ def test_an_overflow_leaves_the_average_alone(order):
 
 
 @pytest.mark.parametrize("order", ["model", "outside", "scaler outside"])
+@pytest.mark.slow
 def test_mixed_precision(order, policy):
     goal = wrapped("alone")
     policy("mixed_float16")

@@ -99,6 +99,7 @@ FORMATS = [
 @pytest.mark.filterwarnings("ignore::gradient_accumulator.InexactWarning")
 @pytest.mark.parametrize(("strategy", "cut"), [("model", 6), ("optimizer", 7)])
 @pytest.mark.parametrize("through", FORMATS)
+@pytest.mark.slow
 def test_resuming_equals_the_uninterrupted_run(strategy, cut, through, tmp_path):
     model = train(stateful(strategy), 0, cut)
     resumed = through(model, stateful(strategy), tmp_path)

@@ -82,6 +82,7 @@ def penalized(network, x):
 
 
 @pytest.mark.parametrize("mode", MODES.get(BACKEND, ["eager"]))
+@pytest.mark.slow
 def test_several_calls_and_second_derivatives(mode):
     assert_same(lambda: net(5, 2), penalized, mode=mode)
 
@@ -194,6 +195,7 @@ def test_unseeded_noise_is_replayed():
 
 
 @pytest.mark.parametrize("mode", MODES.get(BACKEND, ["eager"])[1::-1])
+@pytest.mark.slow
 def test_exact_batch_with_a_second_derivative(mode):
     def loss_of(network, x):
         if BACKEND == "jax":  # A nested `grad` may not write the moving statistics.
