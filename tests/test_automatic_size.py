@@ -53,6 +53,7 @@ class Greedy(layers.Layer):
 @pytest.mark.parametrize(
     ("loss", "normalization"), [("mse", None), ("dice", "exact_batch")]
 )
+@pytest.mark.slow
 def test_it_halves_and_counts_each_sample_once(loss, normalization, capsys):
     def build(room):
         norm = [layers.BatchNormalization()] if normalization else []

@@ -52,6 +52,7 @@ def wide_tagger():
     ],
     ids=["plain", "shared", "regularized", "first"],
 )
+@pytest.mark.slow
 def test_a_large_kernel_is_exact(build):
     compare(build=build, data=regression(44), optimizer=gentle)
 

@@ -140,6 +140,7 @@ def test_batches_of_different_lengths_are_exact_and_not_retraced():
 @only_on("tensorflow", because="only TensorFlow has ragged tensors")
 @pytest.mark.parametrize("kind", ["sparse", "ragged"])
 @pytest.mark.parametrize("coupled_loss", [False, "auto"], ids=["summed", "sliced"])
+@pytest.mark.slow
 def test_sparse_and_ragged_inputs_are_cut(kind, coupled_loss):
     import tensorflow as tf
 

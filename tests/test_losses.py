@@ -78,6 +78,7 @@ def test_class_weights():
 
 @pytest.mark.parametrize("reduction", ["mean", "sum", "mean_with_sample_weight"])
 @pytest.mark.parametrize("source", ["prediction", "ignore_class", "both"])
+@pytest.mark.slow
 def test_masks_with_an_all_masked_micro_batch(source, reduction):
     x, y = tokens(22)
     ignored = None if source == "prediction" else -1

@@ -123,6 +123,7 @@ def weight_only(dtype):
 @pytest.mark.parametrize(
     ("dtype", "target"), [("bfloat16", 1.0), ("float16", 2.0**-20)]
 )
+@pytest.mark.slow
 def test_half_precision_variables_are_summed_in_float32(strategy, dtype, target):
     """In bfloat16 a sum of ones stops at 256; in float16, 2**-19 / 1024 is zero."""
     model = accumulating(

@@ -159,6 +159,7 @@ class Tied(keras.Model):
         )
 
 
+@pytest.mark.slow
 def test_repeated_ids_an_rnn_and_tied_weights():
     compare(BOTH, Tied, tokens(), adam, "sparse_categorical_crossentropy")
 
