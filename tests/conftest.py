@@ -47,7 +47,9 @@ settings.load_profile("seeded")
 
 def pytest_addoption(parser):
     parser.addoption(
-        "--compile-all", action="store_true", help="on TensorFlow, compile every case"
+        "--no-shortcuts",
+        action="store_true",
+        help="on TensorFlow, compile every case and use Keras's pipeline for arrays",
     )
 
 
@@ -81,13 +83,9 @@ def _shortcuts(request, monkeypatch):
     from tests.oracle import DEFAULT_MODE
 
     marks = {mark.name for mark in request.node.iter_markers()}
-    if BACKEND != "tensorflow":
+    if BACKEND != "tensorflow" or request.config.option.no_shortcuts:
         return
-    if (
-        "eager" in marks
-        and "core" not in marks
-        and not request.config.option.compile_all
-    ):
+    if "eager" in marks and "core" not in marks:
         monkeypatch.setitem(DEFAULT_MODE, "run_eagerly", True)
     if request.path.name != "test_inputs.py":
         monkeypatch.setattr(ArrayDataAdapter, "get_tf_dataset", plain_batches)
