@@ -1,6 +1,5 @@
 import gc
 import os
-from functools import partialmethod
 
 os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
 # With oneDNN, TensorFlow waits ten seconds before it gives up on an allocation.
@@ -33,6 +32,11 @@ if BACKEND == "tensorflow":
         tf.config.list_physical_devices("CPU")[0],
         [tf.config.LogicalDeviceConfiguration()] * 2,
     )
+    # Closing an iterator waits for its autotuner to wake, which can take a minute.
+    # Every iterator passes its dataset through this method.
+    untuned = tf.data.Options()
+    untuned.autotune.enabled = False
+    tf.data.Dataset._apply_debug_options = lambda data: data.with_options(untuned)
 
 settings.register_profile(
     "seeded",
@@ -89,10 +93,6 @@ def _shortcuts(request, monkeypatch):
         monkeypatch.setitem(DEFAULT_MODE, "run_eagerly", True)
     if request.path.name != "test_inputs.py":
         monkeypatch.setattr(ArrayDataAdapter, "get_tf_dataset", plain_batches)
-    # Closing an iterator that prefetches to the devices can take seconds.
-    on_host = tf.distribute.InputOptions(experimental_fetch_to_device=False)
-    cls, name = tf.distribute.MirroredStrategy, "experimental_distribute_dataset"
-    monkeypatch.setattr(cls, name, partialmethod(getattr(cls, name), options=on_host))
 
 
 def plain_batches(adapter, stock=ArrayDataAdapter.get_tf_dataset):
