@@ -56,6 +56,13 @@ class Gradients(Protocol):
         add(enumerate(gradients), extra[0])
         return extra
 
+    def depends(
+        self, function: Callable[[list[Tensor]], Tensor], inputs: list[Tensor]
+    ) -> bool:
+        """Whether a gradient of `function(inputs)` would reach the inputs at all."""
+        _, _, gradients = self.compute(lambda xs: (function(xs), None), [], inputs)
+        return any(gradient is not None for gradient in gradients)
+
     def apply(self, optimizer: Any, grads: Grads, variables: list[Variable]) -> None:
         """Makes one update of a built optimizer."""
         optimizer.apply(grads, variables)
@@ -125,6 +132,10 @@ class Replicas:
     def gather(self, values: Tensor) -> Tensor:
         """Joins every worker's `values` along the first axis, in worker order."""
         return values
+
+    def most(self, value: int) -> int:
+        """The largest of the workers' values, so that they can all decide alike."""
+        return int(np.max(self.gather(np.array([value], "int64"))))
 
     @staticmethod
     def all_sum(values: list[Tensor]) -> list[Tensor]:

@@ -72,6 +72,15 @@ class Slices(ABC):
         """Switches off any dropout that draws from the framework, and tells of it."""
         return []
 
+    def no_draws(self) -> list[Hook]:
+        """Replaces the framework's commonest draws by values that all samples share."""
+        return []
+
+    def on_custom_gradient(self, notify: Callable[[], None]) -> list[Hook]:
+        """Tells when eager code may have defined a gradient of its own."""
+        notify()
+        return []
+
     def refusing_hidden(self, run: Callable[[], T], reads: dict[int, Variable]) -> T:
         """Raises `Unsliceable` if `run` does what its results needn't show.
 

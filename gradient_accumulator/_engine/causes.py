@@ -39,12 +39,80 @@ def coupled_loss(loss: keras.Loss) -> str:
     )
 
 
-def coupled_method(model: keras.Model, is_train_step: bool) -> str:
-    method = "train_step" if is_train_step else "compute_loss"
+def no_mean(loss: str) -> str:
     return (
-        f"The loss in `{type(model).__name__}.{method}` is no mean over samples: it "
-        "sums or couples them, so micro-batches don't add up to it. "
-        + (SLICING_REMEDY if is_train_step else COUPLED_REMEDY)
+        f"In this model, {loss} is no mean over samples: it sums or couples them, so "
+        f"micro-batches don't add up to it. {COUPLED_REMEDY}"
+    )
+
+
+def summed_loss(loss: str, coupled_loss: Any) -> str:
+    why = (
+        "`coupled_loss=False` has it summed"
+        if coupled_loss is False
+        else "a window's outputs are too many to keep"
+    )
+    return (
+        f"Micro-batches don't add up to {loss}, and {why}. If it is a mean over "
+        "unmasked tokens, let Keras divide, which keeps nothing: return each token's "
+        'loss from a Keras loss with `reduction="mean_with_sample_weight"`, and pass '
+        "the mask as sample weights; or use `SparseCategoricalCrossentropy("
+        "ignore_class=...)`. Otherwise pass `coupled_loss=True`, which keeps them."
+    )
+
+
+def reads_padding() -> str:
+    return (
+        "The batches of a window differ in length, and the loss counts their padding, "
+        "of which the large batch has more. Pad them alike. Or give the padding a "
+        "sample weight of zero, and return each position's loss from a Keras loss with "
+        '`reduction="mean_with_sample_weight"`.'
+    )
+
+
+def batch_metric(name: str) -> str:
+    return (
+        f"The metric {name!r} is no mean over samples, and is averaged over "
+        "micro-batches. That changes no weight. Have it return a value for each "
+        "sample, or pass `coupled_loss=True`, which keeps the window's outputs."
+    )
+
+
+def unchecked(model: keras.Model, error: Exception) -> str:
+    return (
+        f"The loss or metrics of `{type(model).__name__}` can't be checked to add up "
+        "over micro-batches. Use Keras's own, or pass large batches with "
+        "`micro_batch_size` and `coupled_loss=True`. On a few joined samples, the "
+        f"error was: {textwrap.shorten(str(error), 300)}"
+    )
+
+
+def hidden_output(model: keras.Model) -> str:
+    return (
+        f"The loss of `{type(model).__name__}` needs the whole window, but reads a "
+        "tensor that the forward pass has put aside, so that only one micro-batch's is "
+        "there. Return that tensor from the model, and pass `coupled_loss=True`."
+    )
+
+
+def coupled_step(model: keras.Model) -> str:
+    return (
+        f"The loss in `{type(model).__name__}.train_step` is no mean over samples: it "
+        f"sums or couples them, so micro-batches don't add up to it. {SLICING_REMEDY}"
+    )
+
+
+def other_gradient(model: keras.Model) -> str:
+    return (
+        f"A layer of {model.name!r} has an `add_loss` or a custom gradient that "
+        f"doesn't add up over micro-batches. {SLICING_REMEDY}"
+    )
+
+
+def summed_obstacle(model: keras.Model, reason: str) -> str:
+    return (
+        f"A layer of {model.name!r} {reason}, so micro-batches don't add up to the "
+        f"large batch. {SLICING_REMEDY}"
     )
 
 
@@ -104,6 +172,14 @@ def own_step_on_batches(model: keras.Model) -> str:
     )
 
 
+def unchecked_by_optimizer(what: str) -> str:
+    return (
+        f"The optimizer strategy can't check that {what} adds up over micro-batches. "
+        'The model strategy can: use `get_accumulator("model", model, steps=...)` with '
+        "a plain optimizer."
+    )
+
+
 def unreplayable() -> str:
     return (
         "The model draws random numbers from outside `keras.random`, so sweeps over a "
@@ -150,6 +226,13 @@ def is_known_to_couple(loss: keras.Loss, rank: int | None = None) -> bool:
 def is_stock(loss: keras.Loss) -> bool:
     function = function_of(loss)
     return is_from_keras(loss) and (function is None or is_from_keras(function))
+
+
+def is_stock_function(function: Any) -> bool:
+    """Whether a metric's function is known to give a value for each sample."""
+    coupling = keras.losses.dice, keras.losses.tversky, keras.losses.circle
+    is_scalar = isinstance(function, keras.Loss) or function in coupling
+    return is_from_keras(function) and not is_scalar
 
 
 def is_from_keras(value: Any) -> bool:

@@ -60,10 +60,11 @@ class ForwardPass:
         self.moments: list[Moments] = []
 
     def hooks(self, add_loss: bool = True, norms: bool = True) -> list[Hook]:
+        on_norm = batch_norm.on_training_call(self._on_norm, self._mode == "frozen")
         return [
             losses.on_term(self._on_term),
             *([losses.on_add_loss(self._on_add_loss)] if add_loss else []),
-            *([batch_norm.on_training_call(self._on_norm)] if norms else []),
+            *([on_norm] if norms else []),
         ]
 
     def denominators(self) -> list[Tensor]:

@@ -1,4 +1,4 @@
-"""What each micro-batch differentiates, in the three forms that a step can take."""
+"""What each micro-batch differentiates, in the four forms that a step can take."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable
@@ -9,15 +9,16 @@ from keras import ops
 
 from gradient_accumulator import _kernel
 from gradient_accumulator._backends import backend
-from gradient_accumulator._backends.protocols import Add
-from gradient_accumulator._engine.dry_run import Calls, DryRun
+from gradient_accumulator._backends.protocols import Add, Grads
+from gradient_accumulator._engine.dry_run import DryRun
 from gradient_accumulator._engine.forward_pass import ForwardPass
 from gradient_accumulator._engine.plan import MicroBatch, Totals
+from gradient_accumulator._engine.prediction import Prediction
+from gradient_accumulator._engine.sketch import sketches
 from gradient_accumulator._engine.step import Step
 from gradient_accumulator._engine.window import size_of
-from gradient_accumulator._keras import call_with, graph, losses, only_if, random
-from gradient_accumulator._keras.losses import Output
-from gradient_accumulator._kernel import Logs, Moments, Tensor, Variable
+from gradient_accumulator._keras import Sandbox, call_with, graph, losses, only_if
+from gradient_accumulator._kernel import Logs, Moments, Tensor
 
 T = TypeVar("T")
 
@@ -26,39 +27,27 @@ T = TypeVar("T")
 _ALMOST_NOTHING = 2.0**-60
 
 
-class Prediction(NamedTuple):
-    """What a forward pass hands to the loss, as plain tensors."""
-
-    outputs: Any
-    # The values of `add_loss`, by their layer's position in the model.
-    added_losses: dict[int, list[Tensor]]
-
-    def y_pred(self) -> Any:
-        return optree.tree_map(
-            Output.restored, self.outputs, is_leaf=lambda x: isinstance(x, Output)
-        )
-
-    def floats(self) -> list[Tensor]:
-        """The tensors that a gradient can flow back into."""
-        return [leaf for leaf in optree.tree_leaves(self) if _kernel.is_float(leaf)]
-
-
 class Outcome(NamedTuple):
     """What a forward pass gives, besides the scalar. It stays in the compiled code."""
 
     weight: Tensor
     moments: list[Moments]
     loss: Tensor | None = None
+    # What the metrics are to be updated with.
     prediction: Prediction | None = None
+    # What a check wants back.
+    kept: Any = None
 
 
 class Objective(ABC):
     """A step, with what its dry run found. `calls` are those of one micro-batch."""
 
-    # Whether the loss is taken on the whole window at once.
+    # Whether the loss runs on the whole window's outputs, and whether only on those.
+    joins_outputs = False
     is_coupled = False
 
-    def __init__(self, step: Step, dry_run: DryRun, calls: Calls) -> None:
+    def __init__(self, step: Step, dry_run: DryRun) -> None:
+        calls = dry_run.calls_before_loss if self.is_coupled else dry_run.calls
         self.step, self.dry_run, self.calls = step, dry_run, calls
         self.variables = dry_run.trainable if step.needs_gradients else []
         dtypes = (variable.dtype for variable in step.model.trainable_variables)
@@ -67,7 +56,8 @@ class Objective(ABC):
         self.has_half_precision = any("16" in x.compute_dtype for x in self.layers)
         is_quantized = any(layer.quantization_mode for layer in self.layers)
         self._is_narrow = self.has_half_precision or is_quantized
-        self._has_trackers = step.has_own_step or len(step.model.metrics) > 1
+        has_metrics = len(step.model.metrics) > 1 or bool(dry_run.written_by_loss)
+        self._has_trackers = step.has_own_step or has_metrics
         is_exact = step.batch_norm_mode == "exact_batch" and step.needs_gradients
         self.is_exact_batch = is_exact and bool(calls.pooled_layers)
         # With a single mean there is nothing to count ahead. Each micro-batch is
@@ -137,41 +127,54 @@ class Objective(ABC):
             if layer in self.layers:
                 added.setdefault(self.layers.index(layer), []).append(ops.sum(value))
         logits = backend.buffers.carry_logits
-        outputs = optree.tree_map(lambda x: Output.of(x, logits), y_pred)
+        outputs = optree.tree_map(lambda x: losses.packed(x, logits), y_pred)
         return Prediction(outputs, added)
 
     def scaled(self, loss: Tensor) -> Tensor:
         return ops.cast(self.step.scale_loss(loss), self.dtype)
 
-    def layer_state(self) -> list[Variable]:
-        """What a forward pass writes, other than seeds, metrics and batch norm."""
-        model = self.step.model
-        norms = [v for layer in self.calls.norm_layers for v in layer.variables]
-        known = {*map(id, random.seed_states(model) + model.metrics_variables + norms)}
-        return [v for v in self.dry_run.written if id(v) not in known]
+    def loss(self, data: Any, prediction: Prediction) -> Tensor:
+        """The step's loss, as if the forward pass had just given this prediction."""
+        step, added = self.step, prediction.added_losses.items()
+        pairs = [(self.layers[i], values) for i, values in added]
+        with losses.added_losses(step.model, pairs, step.freezes_losses):
+            return step.loss(data, prediction.y_pred())
 
+    def output_gradients(
+        self, data: Any, prediction: Prediction, totals: Totals, factor: float = 1
+    ) -> tuple[Grads, Tensor]:
+        """What a part of the window would push back, and the weight it would have.
 
-@final
-class LossObjective(Objective):
-    """The micro-batch's own loss."""
+        These are the gradients of its own loss, times `factor`. Nothing is written.
+        """
+        rescaling, counts = None, totals.denominators
+        if not self.weighs_by_denominator:
+            earlier = len(self.dry_run.calls_before_loss.terms)
+            counts = counts if counts is None else counts[earlier:]
+            rescaling = totals._replace(denominators=counts)
 
-    def forward(self, batch: Any) -> tuple[Any, Tensor]:
-        y_pred = self.step.predict(batch)
-        return y_pred, self.step.loss(batch, y_pred)
+        def scalar(floats: list[Tensor]) -> tuple[Tensor, Tensor]:
+            seen = ForwardPass(self.samples((data, prediction)), None, rescaling)
+            hooks = seen.hooks(add_loss=False, norms=False)
+            loss = call_with(hooks, self.loss, data, prediction.with_floats(floats))
+            value = self._weighted_value(loss, seen)
+            return value if factor == 1 else value * factor, self._weight(seen)
 
-    def scalar(self, batch: MicroBatch, totals: Totals) -> tuple[Tensor, Outcome]:
-        rescaling = None if self.weighs_by_denominator else totals
-        (y_pred, loss), seen = self.watch(self.forward, batch.data, rescaling)
-        value = loss
+        with Sandbox():
+            found = backend.gradients.compute(scalar, [], prediction.floats())
+        return found[2], found[0]
+
+    def _weighted_value(self, loss: Tensor, seen: ForwardPass) -> Tensor:
+        """The scalar whose gradient is to be added with the micro-batch's weight."""
         if len(loss.shape):
             # Keras differentiates the sum of an unreduced loss, and logs its mean.
-            value, loss = ops.cast(ops.sum(loss), self.dtype), ops.mean(loss)
-            value = value * seen.inverse_share() if rescaling else value
-        value = seen.through_moments(self.scaled(value))
-        weight = self._weight(seen) if self.weighs_by_denominator else seen.samples
-        return value, Outcome(weight, seen.moments, loss, self.prediction(y_pred))
+            loss = ops.cast(ops.sum(loss), self.dtype)
+            loss = loss if self.weighs_by_denominator else loss * seen.inverse_share()
+        return self.scaled(loss)
 
     def _weight(self, seen: ForwardPass) -> Tensor:
+        if not self.weighs_by_denominator:
+            return seen.samples
         (count,) = seen.denominators()
         if not seen.terms[0].is_weighted:
             return count
@@ -180,10 +183,54 @@ class LossObjective(Objective):
 
 
 @final
+class LossObjective(Objective):
+    """The micro-batch's own loss."""
+
+    def __init__(
+        self, step: Step, dry_run: DryRun, keeps_outputs: bool = False
+    ) -> None:
+        super().__init__(step, dry_run)
+        self._keeps_outputs = keeps_outputs
+
+    def forward(self, batch: Any) -> tuple[Any, Tensor]:
+        y_pred = self.step.predict(batch)
+        return y_pred, self.step.loss(batch, y_pred)
+
+    def scalar(self, batch: MicroBatch, totals: Totals) -> tuple[Tensor, Outcome]:
+        rescaling = None if self.weighs_by_denominator else totals
+        (y_pred, loss), seen = self.watch(self.forward, batch.data, rescaling)
+        value = seen.through_moments(self._weighted_value(loss, seen))
+        loss = ops.mean(loss) if len(loss.shape) else loss
+        prediction = self.prediction(y_pred, seen if self._keeps_outputs else None)
+        kept = (prediction, loss) if self._keeps_outputs else None
+        return value, Outcome(self._weight(seen), seen.moments, loss, prediction, kept)
+
+
+@final
+class CheckedObjective(Objective):
+    """The outputs times the gradients of their own loss, which `LossCheck` checks."""
+
+    joins_outputs = True
+
+    def forward(self, batch: Any) -> Any:
+        return self.step.loss(batch, self.step.predict(batch))
+
+    def scalar(self, batch: MicroBatch, totals: Totals) -> tuple[Tensor, Outcome]:
+        y_pred, seen = self.watch(self.step.predict, batch.data, totals)
+        prediction, detached = self.prediction(y_pred, seen), backend.gradients.detached
+        cut = prediction.with_floats(list(map(detached, prediction.floats())))
+        found, weight = self.output_gradients(batch.data, cut, totals)
+        gradients = [g if g is None else detached(g) for g in found]
+        value = _kernel.dot(gradients, prediction.floats(), self.dtype)
+        kept = cut, sketches(gradients), weight
+        return seen.through_moments(value), Outcome(weight, seen.moments, kept=kept)
+
+
+@final
 class CoupledObjective(Objective):
     """The outputs times their gradients, which `OutputGradients` has found."""
 
-    is_coupled = True
+    joins_outputs = is_coupled = True
 
     def forward(self, batch: Any) -> Any:
         return self.step.predict(batch)
@@ -217,14 +264,3 @@ class OwnStepObjective(Objective):
         add(enumerate(gradients if self.variables else []), seen.samples)
         moments = optree.tree_map(backend.gradients.detached, seen.moments)
         return Outcome(seen.samples, moments), logs
-
-
-def objective_of(step: Step, dry_run: DryRun) -> Objective:
-    is_coupled, before_loss = step.coupled_loss is True, dry_run.calls_before_loss
-    if before_loss is None:
-        return OwnStepObjective(step, dry_run, dry_run.calls)
-    in_loss = dry_run.calls.terms[len(before_loss.terms) :]
-    is_known = any(term.is_known_to_couple for term in in_loss)
-    if is_coupled or (step.coupled_loss == "auto" and is_known):
-        return CoupledObjective(step, dry_run, before_loss)
-    return LossObjective(step, dry_run, dry_run.calls)

@@ -1,5 +1,6 @@
 """What the stages find out about a window. Each returns a new plan."""
 
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from gradient_accumulator._kernel import Logs, Moments, Tensor
@@ -34,6 +35,8 @@ class Contribution(NamedTuple):
     # The positions of the sums that it had nothing for. They are the keys of a dict,
     # because a compiled function can return those at no cost, and can't return a set.
     missing: dict[int, None]
+    # As in `Outcome`.
+    kept: Any = None
 
     @classmethod
     def of(cls, logs: Logs, given: set[int], count: int) -> "Contribution":
@@ -45,6 +48,8 @@ class Plan(NamedTuple):
     micro_batches: list[MicroBatch]
     # That of a loss which a stage has taken on the whole window.
     contribution: Contribution | None = None
+    # Takes a micro-batch's index and what it kept, and returns what to hold on to.
+    keep: Callable[[int, Any], Any] = lambda index, kept: kept
 
     def with_totals(self, **found: Any) -> "Plan":
         return self._replace(totals=self.totals._replace(**found))

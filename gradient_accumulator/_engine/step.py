@@ -37,6 +37,18 @@ class Step(Protocol):
     def has_one_loss(self) -> bool:
         """Whether `loss` calls a single Keras loss, and only adds to its value."""
 
+    def has_opaque_loss(self) -> bool:
+        """Whether any code of the user's has a part in the loss, once that has run."""
+
+    def opaque_loss_name(self) -> str:
+        """What to call that code in a message."""
+
+    def has_opaque_metrics(self) -> bool:
+        """Whether any code of the user's has a part in the metrics."""
+
+    def metric_functions(self) -> list[keras.Metric]:
+        """The metrics that average what a function of the user's gives."""
+
     def scale_loss(self, loss: Tensor) -> Tensor: ...
 
     def update_metrics(self, batch: Any, y_pred: Any) -> Logs:

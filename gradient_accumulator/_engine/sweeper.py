@@ -5,8 +5,9 @@ the gradients and advances seeds and layer state. A stage that needs the network
 values uses `replay`, which gives the same seeds and state, and advances nothing.
 """
 
+import contextlib
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import keras
@@ -30,11 +31,18 @@ class WindowResult(NamedTuple):
 
     # The weighted gradients and then the loss, in place on each replica.
     sums: Sums
-    samples: Tensor
+    totals: Totals
     # The positions of the variables that got no gradient.
     missing: set[int]
     # The means over the window of the user's own logs.
     logs: Logs
+    # For a check, what each micro-batch kept.
+    kept: list[Any]
+
+    def with_whole(self, whole: Contribution) -> "WindowResult":
+        """The result, given what a loss on the whole window has added to the sums."""
+        missing = self.missing & whole.missing.keys()
+        return self._replace(missing=missing, logs=_mean_logs([(whole.logs, 1)]))
 
 
 class Sweeper:
@@ -50,6 +58,11 @@ class Sweeper:
         self.moments = PooledMoments(self._norm_layers)
         self._own = [*self.sums.variables, *self.moments.variables]
         self._state = Snapshot(self._step, objective.dry_run.written)
+        self._loss_state = Snapshot(self._step, objective.dry_run.written_by_loss)
+        # The state after the window's first replay, and after a loss that followed it.
+        self._after_replay: Saved = []
+        self._after_loss: Saved = []
+        self._draws: Callable[[Any], Any] | None = None
         self._compiled: dict[Any, Compiled] = {}
         self._is_clear = True
 
@@ -58,7 +71,8 @@ class Sweeper:
         if not self._is_clear:
             self.moments.clear()
             self.sums.clear()
-        self._is_clear = False
+        self._is_clear, self._draws = False, None
+        self._after_replay, self._after_loss = [], []
         # The first replay notes each micro-batch's state, unless there is none.
         state: Any = None if self._state.variables else []
         batches = [MicroBatch(data, state) for data in window.micro_batches]
@@ -95,16 +109,41 @@ class Sweeper:
         writes: Sequence[Variable] = (),
     ) -> tuple[list[Any], Plan]:
         """Maps `add(function(...))`. Only what `add` writes, to `writes`, is kept."""
+        self._draws = self._draws or backend.slices.replayable()
         if plan.micro_batches[0].state is not None:
             repeat = self.compiled(self._repeat, function, add, writes=writes)
-            return repeat(plan.micro_batches, plan.totals), plan
+            return list(self._sweep(repeat, plan)), plan
         # A window's first replay runs for real, to learn the state from which each
         # micro-batch starts. The state is then put back.
         record = self.compiled(self._record, function, add, writes=writes)
-        pairs = record(plan.micro_batches, plan.totals)
-        states, results = map(list, zip(*pairs, strict=True))
+        states, results = map(list, zip(*self._sweep(record, plan), strict=True))
+        self._after_replay = self._state.save()
         self._state.restore(states[: self._step.replicas.local])
         return results, plan.with_each("state", states)
+
+    def after_replay(self, plan: Plan, *arguments: Any, **options: Any) -> Any:
+        """Runs `once` in the state that the networks leave, as a loss would find it.
+
+        A loss may draw from the same seeds as the networks. The last sweep must still
+        draw what the replay did, so it starts from the earlier state.
+        """
+        self._state.restore(self._after_replay)
+        result = self.once(*arguments, **options)
+        if self._step.needs_gradients and self._state.variables:
+            self._after_loss = self._loss_state.save()
+            first = plan.micro_batches[: self._step.replicas.local]
+            self._state.restore([batch.state or [] for batch in first])
+        return result
+
+    def _sweep(self, function: Compiled, plan: Plan) -> Iterator[Any]:
+        """Gives each micro-batch the framework's draws that it had in any replay."""
+        batches, local = plan.micro_batches, self._step.replicas.local
+        totals = backend.buffers.to_tensors(plan.totals)
+        for start in range(0, len(batches), local):
+            with self._draws([start]) if self._draws else contextlib.nullcontext():
+                results = function(batches[start : start + local], totals)
+            while results:
+                yield results.pop(0)
 
     def _record(self, function: Any, add: Any, *arguments: Any) -> Any:
         return self._state.values(), add(function(*arguments))
@@ -118,15 +157,21 @@ class Sweeper:
         self, objective: Objective, window: Window, plan: Plan
     ) -> WindowResult:
         """Adds each micro-batch's weighted gradients, loss and moments to the sums."""
-        sweep = self.compiled(self._accumulate, objective, writes=self._own)
-        found = sweep(plan.micro_batches, plan.totals)
+        found: list[Contribution] = []
+        # Without gradients, a loss on the whole window has left nothing to do.
+        if plan.contribution is None or self._step.needs_gradients:
+            sweep = self.compiled(self._accumulate, objective, writes=self._own)
+            for part in self._sweep(sweep, plan):
+                found.append(part._replace(kept=plan.keep(len(found), part.kept)))
+                del part
+        self._loss_state.restore(self._after_loss)
         backend.buffers.wait(self.sums.variables[-1])
-        parts = list(zip(found, window.sizes, strict=True))
-        if plan.contribution is not None:
-            parts.append((plan.contribution, window.samples))
-        missing = set.intersection(*(set(part.missing) for part, _ in parts))
+        missing = set(range(self._count)).intersection(*(x.missing for x in found))
+        parts = zip(found, window.sizes, strict=False)
         logs = _mean_logs([(part.logs, n) for part, n in parts if part.logs and n])
-        return WindowResult(self.sums, plan.totals.samples, missing, logs)
+        kept = [part.kept for part in found]
+        result = WindowResult(self.sums, plan.totals, missing, logs, kept)
+        return result.with_whole(plan.contribution) if plan.contribution else result
 
     def _accumulate(
         self, objective: Objective, batch: MicroBatch, totals: Totals
@@ -147,7 +192,7 @@ class Sweeper:
         self.moments.add(enumerate(outcome.moments))
         # A metric's result is read once, when the window ends.
         own = {k: x for k, x in logs.items() if k not in objective.dry_run.metric_logs}
-        return Contribution.of(own, given, self._count)
+        return Contribution.of(own, given, self._count)._replace(kept=outcome.kept)
 
     def finish(
         self, result: WindowResult, use: Callable[..., Any], writes: Any = ()
@@ -159,7 +204,8 @@ class Sweeper:
         """
         fixed = result.sums, use, frozenset(result.missing)
         writes = [*self._own, *writes]
-        returned = self.once(self._finish, result.samples, fixed=fixed, writes=writes)
+        samples = result.totals.samples
+        returned = self.once(self._finish, samples, fixed=fixed, writes=writes)
         self._is_clear = True
         return returned
 

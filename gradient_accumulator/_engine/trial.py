@@ -1,7 +1,9 @@
-"""Finds out by trying whether the user's own code adds up over micro-batches.
+"""Finds out by trying whether code that must be summed adds up over micro-batches.
 
-A few samples go through the model together, and then in parts, with randomness
-off and batch norm frozen. Whatever comes out differently mixes the samples.
+This is for what no check of the outputs can cover: a step of the user's, `add_loss`,
+layer state, and a loss that calls a network. A few samples go through the model
+together, and then in parts, with randomness off and batch norm frozen. Whatever comes
+out differently mixes the samples.
 """
 
 import functools
@@ -18,6 +20,7 @@ from gradient_accumulator._engine import causes
 from gradient_accumulator._engine.forward_pass import ForwardPass
 from gradient_accumulator._engine.objectives import Objective
 from gradient_accumulator._engine.plan import Plan, Totals
+from gradient_accumulator._engine.sketch import fingerprint, on_host
 from gradient_accumulator._engine.sweeper import Sweeper
 from gradient_accumulator._engine.window import Window, emptied, join, size_of
 from gradient_accumulator._keras import Sandbox, call_with, graph, losses, random
@@ -25,87 +28,68 @@ from gradient_accumulator._kernel import Tensor, is_float
 
 
 class Trial:
-    """The stage that warns of what won't be exact, when a window is first divided.
+    """The stage that warns of a difference, at the divided windows 1, 2, 4, 8...
 
-    It also learns which calls of `add_loss` are sums, for that window and the rest.
+    Zeros and NaNs show nothing, so after those it looks again at the next window. It
+    also learns which calls of `add_loss` are sums.
     """
 
     def __init__(self, objective: Objective, warn: Callable[[str], None]) -> None:
-        self._objective = objective
-        self._warn = warn
-        self._is_summed: list[bool] | None = None
+        self._objective, self._warn = objective, warn
+        step, found = objective.step, objective.dry_run
+        has_own_code = (
+            step.has_own_step
+            or (found.has_opaque_loss and not objective.is_coupled)
+            or any(term.is_opaque for term in objective.calls.terms)
+            or found.layer_state
+        )
+        self._adds_losses = bool(objective.calls.add_loss_layers)
+        self._warns = step.needs_gradients and bool(has_own_code or self._adds_losses)
+        # These are loose, so that rounding never warns. `verify` looks closer.
+        self._tolerance = 5e-2 if objective.has_half_precision else 1e-3
+        self._comparison = Comparison(objective)
+        self._is_summed: list[bool] = []
+        self._windows, self._is_blank = 0, self._warns or self._adds_losses
 
     def __call__(self, sweeper: Sweeper, window: Window, plan: Plan) -> Plan:
-        if self._is_summed is None and window.is_divided:
-            self._is_summed = self._run(window)
-        if not any(self._is_summed or ()):
+        if window.is_divided and (self._warns or self._is_blank):
+            count = self._windows + 1
+            is_due = (self._warns or count == 1) and count.bit_count() == 1
+            if is_due or self._is_blank:
+                self._run(window, is_due)
+            self._windows = count
+        if not any(self._is_summed):
             return plan
         dtype = self._objective.dtype
         return plan.with_totals(is_summed=np.array(self._is_summed, dtype))
 
-    def _run(self, window: Window) -> list[bool] | None:
-        """Returns None if this window has nothing to try."""
-        objective, step = self._objective, self._objective.step
-        for cause in known_causes(objective):
-            self._warn(cause)
-        replays = objective.is_exact_batch or objective.is_coupled
-        if replays and step.needs_gradients and not _repeats(objective, window):
-            self._warn(causes.unreplayable())
-        has_own_code = (
-            step.has_own_step
-            or (step.has_own_loss and not objective.is_coupled)
-            or objective.calls.add_loss_layers
-            or any(term.is_opaque for term in objective.calls.terms)
-            or objective.layer_state()
-        )
-        if not has_own_code:
-            return []
+    def _run(self, window: Window, is_due: bool) -> None:
+        step = self._objective.step
         if not window.can_be_cut():
             why = causes.unjoinable if step.has_own_step else causes.uncuttable
-            self._warn(why(step.model))
-            return []
+            self._end([why(step.model)])
+            return
         if (parts := window.two_small_parts()) is None:
-            return None
-        # These are loose, so that rounding never warns. `verify` looks closer.
-        tolerance = 5e-2 if objective.has_half_precision else 1e-3
+            self._is_blank = True
+            return
         try:
-            is_summed, found = compare_parts(objective, parts, tolerance)
+            if not is_due and self._comparison.is_blank(parts):
+                return
+            found = self._comparison.run(parts, self._tolerance, self._is_summed)
         except Exception as error:
             if not causes.is_about_shapes(error):
                 raise
-            is_summed, found = [], [causes.fixed_batch_size(step.model, error)]
+            self._end([causes.fixed_batch_size(step.model, error)])
+            return
+        self._is_summed = found.is_summed
+        self._is_blank &= found.is_blank
+        if found.causes:
+            self._end(found.causes)
+
+    def _end(self, found: list[str]) -> None:
         for cause in found:
             self._warn(cause)
-        return is_summed
-
-
-def known_causes(objective: Objective) -> list[str]:
-    """What the dry run alone shows."""
-    calls = objective.calls
-    found = [causes.coupled_loss(t.loss) for t in calls.terms if t.is_known_to_couple]
-    if calls.norm_layers and objective.step.batch_norm_mode != "exact_batch":
-        found.append(causes.batch_norm(calls.norm_layers))
-    # A hand-written average starts out equal to its model, so a trial sees no change.
-    if objective.step.has_own_step and objective.layer_state():
-        found.append(causes.changing_state(objective.layer_state()))
-    return found
-
-
-def _repeats(objective: Objective, window: Window) -> bool:
-    """Whether two passes from the same seeds give the same outputs."""
-
-    def outputs(batch: Any) -> list[Tensor]:
-        with Sandbox():
-            y_pred, _ = objective.watch(objective.step.predict, batch)
-        return [ops.cast(x, "float32") for x in objective.prediction(y_pred).floats()]
-
-    run = backend.compiling.compile(objective.step.function(outputs, is_pure=True))
-    batches = window.micro_batches[: objective.step.replicas.local]
-    # A GPU may round two runs differently, so a ten-thousandth apart is the same.
-    return not any(
-        ops.sum(ops.square(first - second)) > 1e-4**2 * ops.sum(ops.square(first))
-        for first, second in zip(run(batches)[0], run(batches)[0], strict=True)
-    )
+        self._warns = self._is_blank = False
 
 
 class _Measures(NamedTuple):
@@ -114,71 +98,129 @@ class _Measures(NamedTuple):
     denominators: list[Any]
     terms: list[Any]
     added_losses: list[Any]
-    total: Any
+    # A fingerprint of each variable's gradient.
+    gradients: Any
     state_changes: list[Any]
     layer_outputs: list[Any]
 
+    def is_blank(self) -> bool:
+        values = [*self.added_losses, *([self.gradients] * bool(self.gradients.size))]
+        return not all(np.isfinite(x).all() and x.any() for x in values)
 
-def compare_parts(
-    objective: Objective, parts: Sequence[Any], tolerance: float, by_layer: bool = False
-) -> tuple[list[bool], list[str]]:
-    """Compares a batch with its parts; with `by_layer`, each layer's outputs too.
 
-    Returns which calls of `add_loss` are sums, and the causes of any difference.
-    """
-    step, calls, dtype = objective.step, objective.calls, objective.dtype
-    # Each pass lists here the layer behind each of its `layer_outputs`.
-    layers: list[keras.Layer] = []
-    call = functools.partial(_measure, objective, layers if by_layer else None)
-    compiled = backend.compiling.compile(step.function(call, is_pure=True))
+class Findings(NamedTuple):
+    # Which calls of `add_loss` are sums.
+    is_summed: list[bool]
+    causes: list[str]
+    # Whether something that was compared was zero or NaN for the whole batch.
+    is_blank: bool
 
-    def measure(batch: Any, totals: Totals) -> _Measures:
-        idle = [emptied(batch)] * (step.replicas.local - 1)
+
+class Comparison:
+    """Compares a batch with its parts; with `by_layer`, each layer's outputs too."""
+
+    def __init__(self, objective: Objective, by_layer: bool = False) -> None:
+        self._objective = objective
+        # Each pass lists here the layer behind each of its `layer_outputs`.
+        self._layers: list[keras.Layer] = []
+        call = functools.partial(
+            _measure, objective, self._layers if by_layer else None
+        )
+        function = objective.step.function(call, is_pure=True)
+        self._compiled = backend.compiling.compile(function)
+
+    def _measure(self, batch: Any, totals: Totals) -> _Measures:
+        idle = [emptied(batch)] * (self._objective.step.replicas.local - 1)
         with backend.compiling.without_tf32():
-            found = compiled([batch, *idle], totals)[0]
-        found = optree.tree_map(ops.convert_to_numpy, found)
-        return _Measures(*optree.tree_map(lambda x: np.array(x, "float64"), found))
+            found = self._compiled([batch, *idle], totals)[0]
+        return _Measures(*optree.tree_map(on_host, found))
 
-    whole, sizes = join(parts), [size_of(part) for part in parts]
-    mean = functools.partial(np.average, axis=0, weights=sizes)
-    # The ones and zeros stand in for what is not known yet, so one trace serves all.
-    totals = Totals(
-        np.array(sum(sizes), dtype),
-        np.ones(len(calls.terms), dtype),
-        np.zeros(len(calls.add_loss_layers), dtype),
-    )
-    counted = measure(whole, totals).denominators
-    totals = totals._replace(denominators=np.array(counted, dtype))
-    large, small = measure(whole, totals), [measure(part, totals) for part in parts]
-    added = zip(large.added_losses, *(x.added_losses for x in small), strict=True)
-    is_summed = [bool(abs(sum(xs) - x) < abs(mean(xs) - x)) for x, *xs in added]
-    if any(is_summed):
-        totals = totals._replace(is_summed=np.array(is_summed, dtype))
-        small = [measure(part, totals) for part in parts]
+    def _first_totals(self, parts: Sequence[Any]) -> Totals:
+        """The ones and zeros stand in for the unknown, so that one trace serves all."""
+        calls, dtype = self._objective.calls, self._objective.dtype
+        return Totals(
+            np.array(sum(map(size_of, parts)), dtype),
+            np.ones(len(calls.terms), dtype),
+            np.zeros(len(calls.add_loss_layers), dtype),
+        )
 
-    def faulty(field: str, owners: Sequence[Any], combine: Any) -> list[Any]:
-        rows = zip(owners, *(getattr(x, field) for x in (large, *small)), strict=False)
-        return [owner for owner, x, *xs in rows if _differ(x, combine(xs), tolerance)]
+    def is_blank(self, parts: Sequence[Any]) -> bool:
+        """Whether `run` would show nothing, at a third of its cost."""
+        return self._measure(join(parts), self._first_totals(parts)).is_blank()
 
-    # A fault also shows in all that comes after it, so only the earliest is named.
-    mixing = faulty("layer_outputs", layers, np.concatenate)
-    found = [causes.mixing_layer(layer) for layer in mixing[:1]]
-    if not found:
-        terms = faulty("terms", calls.terms, mean)
-        found += [causes.coupled_loss(term.loss) for term in terms]
-        adding = faulty("added_losses", calls.add_loss_layers, mean)
-        found += map(causes.coupled_add_loss, adding)
-    if not found and _differ(large.total, mean([x.total for x in small]), tolerance):
-        found.append(causes.coupled_method(step.model, step.has_own_step))
-    changing = faulty("state_changes", objective.layer_state(), sum)
-    if changing and not step.has_own_step:
-        found.append(causes.changing_state(changing))
-    return is_summed, found
+    def run(
+        self, parts: Sequence[Any], tolerance: float, was_summed: Sequence[bool] = ()
+    ) -> Findings:
+        objective = self._objective
+        step, calls, dtype = objective.step, objective.calls, objective.dtype
+        whole, totals = join(parts), self._first_totals(parts)
+        mean = functools.partial(np.average, axis=0, weights=list(map(size_of, parts)))
+        large = self._measure(whole, totals)
+        if calls.terms:
+            totals = totals._replace(denominators=np.array(large.denominators, dtype))
+            large = self._measure(whole, totals)
+        small = [self._measure(part, totals) for part in parts]
+        added = zip(large.added_losses, *(x.added_losses for x in small), strict=True)
+        # A tie, as between zeros, leaves standing what an earlier window has shown.
+        is_summed = [
+            bool(abs(sum(xs) - x) < abs(mean(xs) - x))
+            or (any(was_summed[i : i + 1]) and not abs(sum(xs) - x) > abs(mean(xs) - x))
+            for i, (x, *xs) in enumerate(added)
+        ]
+        if any(is_summed):
+            totals = totals._replace(is_summed=np.array(is_summed, dtype))
+            small = [self._measure(part, totals) for part in parts]
+        # Draws that can't be switched off move any value, by about this much.
+        again = self._measure(whole, totals)
+
+        def differs(pick: Callable[[_Measures], Any], combine: Any) -> bool:
+            value, other = pick(large), combine([pick(x) for x in small])
+            return _differ(value, other, tolerance) and not _differ(
+                value, pick(again), tolerance / 10
+            )
+
+        def faulty(field: str, owners: Sequence[Any], combine: Any) -> list[Any]:
+            count = min(len(getattr(x, field)) for x in (large, *small))
+            return [
+                owner
+                for i, owner in enumerate(owners[:count])
+                if differs(lambda x, i=i: getattr(x, field)[i], combine)  # type: ignore[misc]
+            ]
+
+        # A fault also shows in all that comes after it, so only the earliest is named.
+        mixing = faulty("layer_outputs", self._layers, np.concatenate)
+        found = [causes.mixing_layer(layer) for layer in mixing[:1]]
+        if not found:
+            terms = faulty("terms", calls.terms, mean)
+            found += [causes.coupled_loss(term.loss) for term in terms]
+            adding = faulty("added_losses", calls.add_loss_layers, mean)
+            found += map(causes.coupled_add_loss, adding)
+        if not found and differs(lambda x: x.gradients, mean):
+            found.append(_unplaced(objective))
+        if found and objective.dry_run.has_hidden_output:
+            found = [causes.hidden_output(step.model)]
+        changing = faulty("state_changes", objective.dry_run.layer_state, sum)
+        if changing and not step.has_own_step:
+            found.append(causes.changing_state(changing))
+        return Findings(is_summed, found, large.is_blank())
+
+
+def _unplaced(objective: Objective) -> str:
+    """The cause of a gradient that differs, where no single value does."""
+    step = objective.step
+    if step.has_own_step:
+        return causes.coupled_step(step.model)
+    if objective.dry_run.has_opaque_loss and not objective.is_coupled:
+        return causes.no_mean(step.opaque_loss_name())
+    return causes.other_gradient(step.model)
 
 
 def _differ(value: Any, other: Any, tolerance: float) -> bool:
-    if value.shape != np.shape(other):
+    """Parts that give NaN differ from a whole that doesn't."""
+    if value.shape != np.shape(other) or not np.isfinite(value).all():
         return False
+    if not np.isfinite(other).all():
+        return True
     size = max(np.linalg.norm(value), np.linalg.norm(other))
     # The constant is the rounding of float32 near 1, for values that should be zero.
     return bool(np.linalg.norm(value - other) > tolerance * size + 1e-7)
@@ -188,47 +230,49 @@ def _measure(
     objective: Objective, layers: list[keras.Layer] | None, batch: Any, totals: Totals
 ) -> _Measures:
     seen = ForwardPass(objective.samples(batch), "frozen", totals)
-    hooks = [*seen.hooks(), *random.no_randomness(), *losses.as_on_one_device()]
+    hooks = [*seen.hooks(), *losses.as_on_one_device()]
+    hooks += [*random.no_randomness(), *backend.slices.no_draws()]
     outputs: list[tuple[keras.Layer, Tensor]] = []
     if layers is not None and not objective.step.has_own_step:
         hooks.append(graph.on_output(functools.partial(_summarize, outputs)))
     with Sandbox() as sandbox:
-        total = call_with(hooks, _total, objective, batch, seen)
+        gradients = call_with(hooks, _gradients, objective, batch, seen)
     if layers is not None:
         layers[:] = [layer for layer, _ in outputs]
     written = {id(variable): value for variable, value in sandbox.writes}
-    state = [(written.get(id(v), v), v) for v in objective.layer_state()]
+    state = [(written.get(id(v), v), v) for v in objective.dry_run.layer_state]
+    dense, detached = backend.gradients.dense, backend.gradients.detached
+    prints = [0.0 if g is None else fingerprint(dense(g)) for g in gradients]
     return _Measures(
         seen.denominators(),
-        [backend.gradients.detached(value) for value in seen.term_values],
-        [ops.sum(backend.gradients.detached(x)) for _, x in seen.added_losses],
-        total,
+        [detached(value) for value in seen.term_values],
+        [ops.sum(detached(x)) for _, x in seen.added_losses],
+        ops.stack(list(map(detached, prints))) if prints else ops.zeros((0,)),
         [ops.cast(new, "float32") - ops.cast(old, "float32") for new, old in state],
-        [summary for _, summary in outputs],
+        [detached(summary) for _, summary in outputs],
     )
 
 
-def _total(objective: Objective, batch: Any, seen: ForwardPass) -> Tensor:
-    """The loss. A step of the user's hides it, so there the gradients stand in."""
-    result = objective.forward(batch)
+def _gradients(objective: Objective, batch: Any, seen: ForwardPass) -> list[Any]:
+    """A fresh model's loss is much the same for any sample, but its gradient isn't."""
     if objective.step.has_own_step:
-        return ops.stack([_fingerprint(g) for g in result[1] if g is not None])
-    if objective.is_coupled:
-        return ops.zeros(())
-    _, loss = result
-    if len(loss.shape):
-        return ops.cast(ops.sum(loss), objective.dtype) * seen.inverse_share()
-    return loss
+        return list(objective.forward(batch)[1])
+    # Without the loss, only `add_loss` has a gradient to compare.
+    has_scalar = not objective.is_coupled or objective.calls.add_loss_layers
 
+    def scalar(_: Any) -> tuple[Tensor, None]:
+        result = objective.forward(batch)
+        if objective.is_coupled:
+            values = [ops.sum(value) for _, value in seen.added_losses]
+        else:
+            # Keras differentiates the sum of an unreduced loss.
+            factor = seen.inverse_share() if len(result[1].shape) else 1
+            values = [ops.cast(ops.sum(result[1]), objective.dtype) * factor]
+        total = sum((ops.cast(x, objective.dtype) for x in values), 0.0)
+        return total, None
 
-def _fingerprint(gradient: Tensor) -> Tensor:
-    """One number that is linear in a gradient, and spares keeping all of it.
-
-    A plain sum would be zero under a softmax, so each element has its own factor.
-    """
-    values = ops.reshape(backend.gradients.dense(gradient), [-1])
-    factors = ops.cos(ops.cast(ops.arange(ops.size(values)), "float32"))
-    return ops.sum(ops.cast(values, "float32") * factors)
+    variables = objective.variables if has_scalar else []
+    return backend.gradients.compute(scalar, variables, [])[1]
 
 
 def _summarize(outputs: list[Any], layer: keras.Layer, result: Any) -> None:

@@ -4,6 +4,7 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
+import keras
 import numpy as np
 import optree
 from keras import ops
@@ -65,15 +66,23 @@ class Window:
         """Whether each array has a row for each sample. Merged graphs' have not."""
         return len(_lengths(self.micro_batches[0])) == 1
 
+    def has_uneven_targets(self) -> bool:
+        """Whether the targets differ in length, or the inputs if there are none."""
+        data = map(keras.utils.unpack_x_y_sample_weight, self.micro_batches)
+        shapes = {tuple(_sample_shapes(x if y is None else y)) for x, y, _ in data}
+        return len(shapes) > 1
+
     def two_small_parts(self) -> list[Any] | None:
-        """Two batches that can be joined, together one micro-batch or two samples."""
-        first, *rest = self.micro_batches
-        size = self.sizes[0]
-        if size != 1:
-            return cut(first, [size // 2, size - size // 2]) if size else None
-        singles = (batch for batch in rest if size_of(batch) == 1)
-        alike = (x for x in singles if _sample_shapes(x) == _sample_shapes(first))
-        return next(([first, second] for second in alike), None)
+        """Two batches that can be joined, together one micro-batch or two samples.
+
+        They come from two micro-batches if they can, as neighbours are often alike.
+        """
+        (first, *rest), size = self.micro_batches, self.sizes[0]
+        half, more = max(1, size // 2), size - size // 2
+        for other in reversed(rest) if size else ():
+            if size_of(other) >= more and can_join([first, other]):
+                return [first_rows(first, half), first_rows(other, more)]
+        return cut(first, [half, more]) if size > 1 else None
 
 
 def size_of(batch: Any) -> Tensor:
@@ -89,6 +98,30 @@ def size_of(batch: Any) -> Tensor:
 
 def _sample_shapes(batch: Any) -> list[tuple[int, ...]]:
     return [tuple(leaf.shape[1:]) for leaf in optree.tree_leaves(batch)]
+
+
+def elements_of(batch: Any) -> int:
+    """How many numbers a sample has. A size that isn't known counts as 1."""
+    return sum(math.prod(x or 1 for x in shape) for shape in _sample_shapes(batch))
+
+
+def bytes_of(tensor: Tensor, from_axis: int = 0) -> int:
+    """A size that a trace doesn't know counts as 1, and a string as a pointer."""
+    dtype = keras.backend.standardize_dtype(tensor.dtype)
+    sizes = (x if isinstance(x, int) else 1 for x in tuple(tensor.shape)[from_axis:])
+    return math.prod(sizes) * (8 if dtype == "string" else np.dtype(dtype).itemsize)
+
+
+def first_rows(batch: Any, count: int) -> Any:
+    """At most `count` samples. They are copies, as a view keeps all the rows alive."""
+    size, buffers = size_of(batch), backend.buffers
+
+    def rows(leaf: Tensor) -> Tensor:
+        if size <= count or not len(leaf.shape) or leaf.shape[0] != size:
+            return leaf
+        return buffers.copy(buffers.split(leaf, [count, size - count])[0])
+
+    return optree.tree_map(rows, batch)
 
 
 def cut(batch: Any, sizes: Sequence[int]) -> list[Any]:

@@ -19,13 +19,21 @@ is_symbolic = imported("backend.common.symbolic_scope:in_symbolic_scope")
 is_hooked = functools.partial(patching.is_hooked, BatchNorm, "call")
 
 
-def on_training_call(handler: Callable[[BatchNorm, Tensor, Any], Tensor]) -> Hook:
-    """Has `handler(layer, inputs, mask)` stand in for each call in training mode."""
+def on_training_call(
+    handler: Callable[[BatchNorm, Tensor, Any], Tensor], ignores_moments: bool = False
+) -> Hook:
+    """Has `handler(layer, inputs, mask)` stand in for each call in training mode.
+
+    A subclass with moments of its own is left alone, unless the handler ignores them.
+    It then counts as any other layer that mixes samples.
+    """
+    stock = private(BatchNorm, "_moments")
 
     def call(
         original: Any, layer: Any, inputs: Any, training: Any = None, mask: Any = None
     ) -> Tensor:
-        if training and layer.trainable and not is_symbolic():
+        is_known = ignores_moments or private(type(layer), "_moments") is stock
+        if training and layer.trainable and is_known and not is_symbolic():
             return handler(layer, inputs, mask)
         return original(layer, inputs, training, mask)
 

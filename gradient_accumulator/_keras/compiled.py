@@ -28,16 +28,28 @@ def metrics(model: keras.Model) -> keras.Metric | None:
     return private(model, "_compile_metrics")
 
 
+def flat_metrics(model: keras.Model) -> list[keras.Metric]:
+    """The metrics given to `compile`, once the model has updated them."""
+    return (
+        [] if (holder := metrics(model)) is None else list(private(holder, "metrics"))
+    )
+
+
+def loss(model: keras.Model) -> Any:
+    """The one object that holds all the losses given to `compile`."""
+    return private(model, "_compile_loss")
+
+
 def losses(model: keras.Model) -> list[keras.Loss]:
     """The losses given to `compile`, once the model has computed one."""
-    holder = private(model, "_compile_loss")
+    holder = loss(model)
     entries = None if holder is None else private(holder, "_flat_losses")
     return [private(entry, "loss") for entry in entries or ()]
 
 
 def output_loss_trackers(model: keras.Model) -> list[keras.Metric]:
     """The metrics that log each output's loss."""
-    holder = private(model, "_compile_loss")
+    holder = loss(model)
     return [] if holder is None else list(private(holder, "metrics"))
 
 

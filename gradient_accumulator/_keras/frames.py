@@ -23,6 +23,13 @@ class Call(NamedTuple):
             raise changed(f"its `{self.name}` has no variable `{name}`")
         return variables.get(name)
 
+    def last_argument(self) -> Any:
+        """That of a train step is its batch, whatever the user has named it."""
+        given = inspect.getargvalues(self.frame)
+        if given.varargs and given.locals.get(given.varargs):
+            return given.locals[given.varargs][-1]
+        return given.locals.get(given.args[self.frame.f_code.co_argcount - 1])
+
 
 def running(*names: str) -> Iterator[Call]:
     """The running methods that have one of these names, innermost first."""

@@ -61,13 +61,17 @@ def on_term(handler: Callable[[Term, Tensor], Tensor]) -> Hook:
 
 
 def on_loss(handler: Callable[[keras.Loss, Tensor], None]) -> Hook:
-    """Calls `handler(loss, y_pred)` before every call of a Keras loss."""
+    """Calls `handler(loss, y_pred)` after every call of a Keras loss.
+
+    One that calls another thus comes second, as its term does.
+    """
 
     def call(
         original: Any, loss: Any, y_true: Any, y_pred: Any, *args: Any, **kwargs: Any
     ) -> Tensor:
+        value = original(loss, y_true, y_pred, *args, **kwargs)
         handler(loss, y_pred)
-        return original(loss, y_true, y_pred, *args, **kwargs)
+        return value
 
     return Hook(keras.Loss, "__call__", call)
 
@@ -154,6 +158,46 @@ class Output(NamedTuple):
         return self.value
 
 
+class Activated(NamedTuple):
+    """An output of TensorFlow's own softmax or sigmoid, in a graph.
+
+    A cross-entropy looks for that operation to use its input, so it is made again.
+    """
+
+    # The input, under the name of the activation.
+    logits: dict[str, Tensor]
+    mask: Tensor | None
+
+    def restored(self) -> Tensor:
+        ((name, logits),) = self.logits.items()
+        value = getattr(ops, name)(logits)
+        vars(value).pop("_keras_logits", None)
+        return Output(value, self.mask, None).restored()
+
+
+def packed(value: Tensor, with_logits: bool) -> Output | Activated:
+    output = Output.of(value, with_logits)
+    source = getattr(value, "op", None) if with_logits else None
+    if output.logits is None and source and source.type in ("Softmax", "Sigmoid"):
+        return Activated({source.type.lower(): source.inputs[0]}, output.mask)
+    return output
+
+
+def function_of_metric(metric: keras.Metric) -> Any:
+    """The function that a metric averages, or None."""
+    is_wrapper = isinstance(metric, keras.metrics.MeanMetricWrapper)
+    return private(metric, "_fn") if is_wrapper else None
+
+
+def instead_of_mean(handler: Callable[[keras.Metric, Tensor], None]) -> Hook:
+    """Has `handler(metric, values)` stand in for each update of a `Mean`."""
+
+    def update(_: Any, metric: Any, values: Any, sample_weight: Any = None) -> None:
+        handler(metric, ops.convert_to_tensor(values))
+
+    return Hook(keras.metrics.Mean, "update_state", update)
+
+
 def on_result(handler: Callable[[keras.Metric, Any], None]) -> list[Hook]:
     """Calls `handler(metric, result)` whenever a metric's result is read."""
 
@@ -164,6 +208,19 @@ def on_result(handler: Callable[[keras.Metric, Any], None]) -> list[Hook]:
 
     # The classes are hooked, because a metric may be created on its first update.
     return [Hook(cls, "result", result) for cls in defining(keras.Metric, "result")]
+
+
+def on_update(handler: Callable[[keras.Metric], None]) -> list[Hook]:
+    """Calls `handler(metric)` whenever a metric is updated."""
+
+    def update(
+        original: Any, metric: keras.Metric, /, *args: Any, **kwargs: Any
+    ) -> Any:
+        handler(metric)
+        return original(metric, *args, **kwargs)
+
+    classes = defining(keras.Metric, "update_state")
+    return [Hook(cls, "update_state", update) for cls in classes]
 
 
 def weighting_means(

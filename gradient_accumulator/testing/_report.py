@@ -22,9 +22,8 @@ _HALF_PRECISION = {"float16": 2.0**-7, "bfloat16": 2.0**-4}
 _LOSS_SCALE = 256.0
 _NOT_FINITE = "The gradient isn't finite, so nothing can be compared. Check the data."
 _NOTHING_FOUND = (
-    "No layer or loss was found at fault. If a loss compares samples, pass "
-    '`coupled_loss=True`; if the step is sliced, see "What slicing can miss" in the '
-    "manual; if the model is badly conditioned, try it in float64."
+    'No layer or loss was found at fault. If the step is sliced, see "What slicing can '
+    'miss" in the manual; if the model is badly conditioned, try it in float64.'
 )
 
 

@@ -12,8 +12,8 @@ import optree
 from gradient_accumulator._backends import backend
 from gradient_accumulator._checks import InexactWarning, check_integer, refuse_keras_2
 from gradient_accumulator._engine import causes
-from gradient_accumulator._engine.objectives import Objective
-from gradient_accumulator._engine.window import are_streams, can_join, cut, join
+from gradient_accumulator._engine.dry_run import DryRun, dry_run
+from gradient_accumulator._engine.window import Window, are_streams, can_join, cut, join
 from gradient_accumulator._keras import call_with, compiled, graph, optimizers, random
 from gradient_accumulator.normalization import AccumulatingBatchNormalization, _layers
 from gradient_accumulator.strategies._sliced_layer import SlicedLayer, slicing_of
@@ -90,9 +90,10 @@ class _Comparison:
         if backend.trainer.builds_ahead and compiled.overrides(model, "call"):
             compiled.build_for(model, self._whole)
         self._step = ModelStep(model, strategy.settings, True, True, loss_scale(model))
-        self._choice = Choice(self._step, lambda cause: None, lambda message: None)
+        self._told: list[str] = []
+        self._choice = Choice(self._step, self._told.append, lambda message: None)
         self._steps = StepMeter(self._step, self._choice.findings)
-        self._sums: SumMeter | None = None
+        self._found: DryRun | None = None
 
     def run(self) -> Report:
         strategy, step = self._strategy, self._step
@@ -109,8 +110,7 @@ class _Comparison:
             self._blame_batch_norm([strategy.model])
             self._steps.causes.append(causes.own_step_on_batches(strategy.model))
             return self._steps.compare(self._whole, self._batches, None)
-        self.prepare_sum()
-        return self.summed()
+        return self.summed(self.dry_run(), 0)
 
     def _blame_batch_norm(self, layers: list[keras.Layer]) -> None:
         if norms := [norm for layer in layers for norm in _layers.trained_norms(layer)]:
@@ -122,21 +122,20 @@ class _Comparison:
     def has_changed(self) -> bool:
         return False
 
-    def prepare_sum(self) -> Objective:
-        if self._sums is None:
-            hooks = random.no_randomness()
-            self._sums = call_with(hooks, SumMeter, self._step, self._whole)
-        return self._sums.objective
+    def dry_run(self) -> DryRun:
+        step = self._step
+        if self._found is None:
+            window = Window(self._batches, self._strategy.size, step.replicas)
+            first = window.micro_batches[: step.replicas.local]
+            self._found = call_with(random.no_randomness(), dry_run, step, first)
+        return self._found
 
-    def summed(self) -> Report:
-        assert self._sums is not None
-        given = (
-            self._whole,
-            self._batches,
-            self._strategy.size,
-            self._strategy.reduction,
-        )
-        return call_with(random.no_randomness(), self._sums.compare, *given)
+    def summed(self, found: DryRun | None, budget: float) -> Report:
+        assert found is not None
+        meter = SumMeter(self._step, found, budget, self._told)
+        how = self._strategy.size, self._strategy.reduction
+        given = self._whole, self._batches, *how
+        return call_with(random.no_randomness(), meter.compare, *given)
 
 
 def _strategy_of(model: Any) -> _Strategy:

@@ -6,10 +6,12 @@ import numpy as np
 
 from gradient_accumulator._backends.protocols import Grads
 from gradient_accumulator._engine import causes
-from gradient_accumulator._engine.objectives import Objective
-from gradient_accumulator._engine.run import make_engine
+from gradient_accumulator._engine.dry_run import DryRun
+from gradient_accumulator._engine.engine import Engine
+from gradient_accumulator._engine.known_causes import known_causes
+from gradient_accumulator._engine.objectives import CoupledObjective, Objective
 from gradient_accumulator._engine.sweeper import Snapshot
-from gradient_accumulator._engine.trial import compare_parts, known_causes
+from gradient_accumulator._engine.trial import Comparison
 from gradient_accumulator._engine.window import Window, size_of
 from gradient_accumulator._keras.batch_norm import moving_statistics
 from gradient_accumulator._kernel import Tensor
@@ -18,13 +20,18 @@ from gradient_accumulator.testing._report import Measurement, Report, flat, repo
 
 
 class SumMeter:
-    """Runs windows through the engine to see their gradient, and leaves no trace."""
+    """Runs windows through the engine to see their gradient, and leaves no trace.
 
-    def __init__(self, step: ModelStep, batch: Any) -> None:
-        self._engine = make_engine(step, Window([batch], None, step.replicas))
+    `told` holds causes that were found before, to give if no other is.
+    """
+
+    def __init__(
+        self, step: ModelStep, found: DryRun, budget: float, told: list[str]
+    ) -> None:
+        self._engine, self._told = Engine(step, found, budget, told.append), told
         self.objective = objective = self._engine.objective
         moving = [v for x in objective.calls.norm_layers for v in moving_statistics(x)]
-        self._state = [*moving, *objective.layer_state()]
+        self._state = [*moving, *found.layer_state]
         metrics = step.model.metrics_variables
         self._snapshot = Snapshot(
             step, [*self._state, *objective.dry_run.written, *metrics]
@@ -50,18 +57,22 @@ class SumMeter:
         objective = self.objective
 
         def window() -> Measurement:
+            nonlocal objective
             if reduction is None:
-                return self._measure(batches, size)
+                found = self._measure(batches, size)
+                # A loss that ran on the whole window can't be at fault.
+                if self._engine.has_joined:
+                    objective = CoupledObjective(objective.step, objective.dry_run)
+                return found
             total: Any = sum(self._measure([batch]).gradients[0] for batch in batches)
             return Measurement([total if reduction == "sum" else total / len(batches)])
 
         def blame(tolerance: float) -> list[str]:
             cut = Window(batches, size, objective.step.replicas).micro_batches
             parts = [part for part in cut if size_of(part)]
-            is_summed, mixing = compare_parts(
-                objective, parts, tolerance, by_layer=True
-            )
-            found = [*known_causes(objective), *mixing]
+            comparison = Comparison(objective, by_layer=True)
+            is_summed, mixing, _ = comparison.run(parts, tolerance)
+            found = [*known_causes(objective), *mixing] or self._told
             if reduction is not None:
                 found += _weighting_causes(objective, reduction, parts, is_summed)
             return found
@@ -69,7 +80,11 @@ class SumMeter:
         model = objective.step.model
         found = report(model, whole, lambda x: self._measure([x]), window, blame)
         # No weight has moved here, so an average of the weights can't show a fault.
-        if found.exact and objective.step.has_own_step and objective.layer_state():
+        if (
+            found.exact
+            and objective.step.has_own_step
+            and objective.dry_run.layer_state
+        ):
             return Report(False, found.error, known_causes(objective))
         return found
 

@@ -1,6 +1,6 @@
 """Gradients of stateful code, from `jax.grad`."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
@@ -45,6 +45,19 @@ class JaxGradients(Gradients):
         extra, gradients, _ = self.compute(weighted, variables, [])
         add(enumerate(gradients), 1.0)
         return extra
+
+    def depends(
+        self, function: Callable[[list[Tensor]], Tensor], inputs: list[Tensor]
+    ) -> bool:
+        found = []
+
+        # jax gives zeros for no gradient, but only traces values that have one.
+        def noting(inputs: list[Tensor]) -> tuple[Tensor, None]:
+            found.append(hasattr(function(inputs), "primal"))
+            return jax.numpy.zeros(()), None
+
+        self.compute(noting, [], inputs)
+        return found[0]
 
     def apply(self, optimizer: Any, grads: Grads, variables: list[Variable]) -> None:
         if loss_scaler(optimizer) is not optimizer:

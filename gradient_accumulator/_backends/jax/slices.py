@@ -1,6 +1,7 @@
 """Slices as a scan over a rematerialized body, which jax differentiates by itself."""
 
 import inspect
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -58,6 +59,13 @@ class JaxSlices(slices.Slices):
 
     def is_dense(self, tensor: Tensor) -> bool:
         return isinstance(tensor, jax.Array)
+
+    def on_custom_gradient(self, notify: Callable[[], None]) -> list[Hook]:
+        def note(original: Any, /, *args: Any, **kwargs: Any) -> Any:
+            notify()
+            return original(*args, **kwargs)
+
+        return [calls.on_callable(jax.custom_vjp, note)]
 
     def for_loops(self) -> list[Hook]:
         if jax.default_backend() != "cpu" or keras.distribution.distribution():

@@ -109,6 +109,25 @@ class TfSlices(slices.TapedSlices):
     def inlining(self) -> list[Hook]:
         return [calls.on_callable(_CompiledFunction, _inline)]
 
+    def no_draws(self) -> list[Hook]:
+        def constant(name: str, draw: Any, *args: Any, **kwargs: Any) -> Tensor:
+            given = inspect.signature(draw).bind(*args, **kwargs).arguments
+            stateless = getattr(tf.random, f"stateless_{name}")
+            one = stateless(**{**given, "shape": [], "seed": [0, 0]})
+            return tf.broadcast_to(one, given["shape"])
+
+        names = ("normal", "truncated_normal", "uniform")
+        return [calls.on_function(tf.random, name, constant) for name in names]
+
+    def on_custom_gradient(self, notify: Callable[[], None]) -> list[Hook]:
+        # Besides a custom gradient, only a variable's read is recorded from Python.
+        def note(_: str, original: Any, name: str, *args: Any, **kwargs: Any) -> Any:
+            if name != "ReadVariableOp":
+                notify()
+            return original(name, *args, **kwargs)
+
+        return [calls.on_function(record, "record_operation", note)]
+
     def refusing_hidden(self, run: Callable[[], Any], reads: dict[int, Any]) -> Any:
         def with_own_gradient(_: str, original: Any, *args: Any) -> Any:
             outside = dict(reads)

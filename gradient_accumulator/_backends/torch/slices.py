@@ -9,7 +9,7 @@ import torch
 
 from gradient_accumulator._backends import slices
 from gradient_accumulator._backends.slices import Backward, Body, Tensors, each, present
-from gradient_accumulator._keras import Hook, attributes, random
+from gradient_accumulator._keras import Hook, attributes, calls, random
 from gradient_accumulator._keras.variables import stored
 from gradient_accumulator._kernel import Tensor, Variable
 
@@ -125,6 +125,15 @@ class TorchSlices(slices.TapedSlices):
     def no_dropout(self, notify: Callable[[], None]) -> list[Hook]:
         # Keras's own dropout comes here too, unless it was given a seed.
         return [random.no_dropout(torch.nn.functional, notify)]
+
+    def no_draws(self) -> list[Hook]:
+        def constant(_: str, draw: Any, *args: Any, **kwargs: Any) -> Tensor:
+            with self.aside():
+                return torch.full_like(draw(*args, **kwargs), 0.5)
+
+        names = ("rand", "randn", "rand_like", "randn_like")
+        hooks = [calls.on_function(torch, name, constant) for name in names]
+        return hooks + self.no_dropout(lambda: None)
 
     def refusing_hidden(self, run: Callable[[], Any], reads: dict[int, Any]) -> Any:
         def states() -> Tensors:

@@ -1,6 +1,5 @@
 """A part of the model that may be sliced, and its arguments as flat lists."""
 
-import math
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any, NamedTuple
 
@@ -95,10 +94,3 @@ def interleave(rows: Any, others: Any, is_row: Sequence[bool]) -> list[Any]:
     """Undoes `select`. Entries beyond those that `is_row` lists are left out."""
     rows, others = iter(rows), iter(others)
     return [next(rows if flag else others) for flag in is_row]
-
-
-def bytes_of(tensor: Tensor, from_axis: int = 0) -> int:
-    """A size that a trace doesn't know counts as 1, and a string as a pointer."""
-    dtype = keras.backend.standardize_dtype(tensor.dtype)
-    sizes = (x if isinstance(x, int) else 1 for x in tuple(tensor.shape)[from_axis:])
-    return math.prod(sizes) * (8 if dtype == "string" else np.dtype(dtype).itemsize)

@@ -48,13 +48,15 @@ class Obstacle(NamedTuple):
     """Why a piece must see the whole window. The reason completes "it ..."."""
 
     reason: str
+    # Whether summing is known to be wrong for it, so that no trial is needed.
+    is_inexact: bool = False
 
     @property
     def mixes(self) -> bool:
         return self is _MIXES
 
 
-_MIXES = Obstacle("mixes samples")
+_MIXES = Obstacle("mixes samples", is_inexact=True)
 
 
 def probe(piece: Piece, size: int) -> Traits | Obstacle:
@@ -63,7 +65,7 @@ def probe(piece: Piece, size: int) -> Traits | Obstacle:
         return Obstacle("takes a sparse or ragged tensor")
     variables = (v for layer in piece.layers for v in layer.variables)
     if any(v.overwrite_with_gradient for v in variables):
-        return Obstacle("sets its float8 scales by its samples")
+        return Obstacle("sets its float8 scales by its samples", is_inexact=True)
     try:
         hooks = [*calls.on_no_call(), *backend.slices.inlining()]
         call_with(hooks, calls.build_inside, piece.layers, piece.run, piece.tensors)
@@ -123,9 +125,7 @@ def _compare(runs: ProbeRuns) -> Traits | Obstacle:
     whole, parts = runs.run(), [runs.run(first), runs.run(second)]
     if any(map(_has_nan, whole.values)):
         return Obstacle("gives NaN for made-up samples")
-    # These are loose, so that rounding never counts. The NaNs find what is faint.
-    is_narrow = any("16" in str(layer.compute_dtype) for layer in runs.layers)
-    tolerance = 5e-2 if is_narrow else 1e-3
+    tolerance = runs.tolerance
     if not _agree(whole, parts, tolerance):
         repeats = _agree(whole, [runs.run()], tolerance)
         return _MIXES if repeats else Obstacle(DRAWS_ELSEWHERE)
@@ -140,6 +140,8 @@ def _compare(runs: ProbeRuns) -> Traits | Obstacle:
         spared = (x[row] if r else x for x, r in zip(run.values, is_row, strict=False))
         if any(map(_has_nan, spared)):
             return _MIXES
+    if whole.has_custom_gradient and not _has_linear_gradient(runs, (first, second)):
+        return Obstacle("has a custom gradient that isn't linear", is_inexact=True)
     if whole.adds_loss:
         return Obstacle("calls `add_loss`")
     if not all(_same_writes(whole, run) for run in (*parts, *poisoned.values())):
@@ -160,6 +162,27 @@ def _compare(runs: ProbeRuns) -> Traits | Obstacle:
         bool(whole.draws),
         bool(whole.writes.keys() - whole.draws.keys()),
     )
+
+
+def _has_linear_gradient(runs: ProbeRuns, parts: tuple[slice, slice]) -> bool:
+    """Whether the parts' gradients add up to the whole's, at another scale as well.
+
+    A micro-batch's gradient is larger than its part in the large batch's, which matters
+    to code that clips it. Powers of two round nothing differently.
+    """
+    high, low = (2.0**4, 2.0**-4) if runs.is_narrow else (2.0**12, 2.0**-20)
+    # Code that prepares the data may refuse a gradient, and is given none in training.
+    for with_inputs in (True, False):
+        try:
+            whole = runs.gradients(slice(None), high, with_inputs) / high
+            summed = sum(runs.gradients(rows, low, with_inputs) for rows in parts) / low
+        except Exception as error:
+            if is_out_of_memory(error):
+                raise
+        else:
+            gap = np.linalg.norm(whole - summed)
+            return not gap > runs.tolerance * np.linalg.norm(whole)
+    return True
 
 
 def _agree(whole: Run, parts: list[Run], tolerance: float) -> bool:

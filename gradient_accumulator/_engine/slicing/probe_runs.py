@@ -11,6 +11,7 @@ from keras import ops
 
 from gradient_accumulator._backends import backend
 from gradient_accumulator._backends.slices import refuse_draw
+from gradient_accumulator._engine.sketch import fingerprint, sketch
 from gradient_accumulator._engine.slicing.pieces import Piece, Template
 from gradient_accumulator._keras import (
     attributes,
@@ -21,7 +22,7 @@ from gradient_accumulator._keras import (
     random,
 )
 from gradient_accumulator._keras.variables import WatchedSandbox
-from gradient_accumulator._kernel import Tensor, Variable, is_float
+from gradient_accumulator._kernel import Tensor, Variable, dot, is_float
 
 
 class Run(NamedTuple):
@@ -34,6 +35,7 @@ class Run(NamedTuple):
     draws: dict[int, list[tuple[int, ...]]]
     norms: list[keras.Layer]
     adds_loss: bool
+    has_custom_gradient: bool
     # The tensors that the layers held as attributes afterwards.
     kept: list[Tensor]
 
@@ -44,6 +46,9 @@ class ProbeRuns:
     def __init__(self, piece: Piece, count: int, length: int) -> None:
         self._piece, self.count = piece, count
         self.layers = piece.inside()
+        self.is_narrow = any("16" in str(layer.compute_dtype) for layer in self.layers)
+        # These are loose, so that rounding never counts. The NaNs find what is faint.
+        self.tolerance = 5e-2 if self.is_narrow else 1e-3
         self._rng = np.random.default_rng(0)
         self._inputs = []
         for tensor, is_row in zip(piece.tensors, piece.is_row, strict=True):
@@ -94,10 +99,39 @@ class ProbeRuns:
         known = list(self._values.values())
         return backend.slices.has_other_sources(lambda: self._call(rows).values, known)
 
-    def _call(self, rows: slice, spared: int | None = None, slope: int = 0) -> Run:
+    def gradients(self, rows: slice, scale: float, with_inputs: bool) -> Any:
+        """Pushes back a fixed gradient for these rows, times `scale`.
+
+        Returns a fingerprint of what each input and each trained variable gets.
+        """
+        inputs = enumerate(self._inputs if with_inputs else ())
+        given = {("input", i): x for i, x in inputs if is_float(x)}
+        trained = (v for v in self.variables.values() if v.trainable and is_float(v))
+        given |= {("variable", id(v)): self._values[id(v)] for v in trained}
+        factors = np.linspace(1, 2, self.count, dtype="float32")[rows] * scale
+
+        def scalar(sources: list[Tensor]) -> tuple[Tensor, None]:
+            run = self._call(rows, given=dict(zip(given, sources, strict=True)))
+            results = (x for x in run.values if is_float(x) and len(x.shape))
+            by_row = [sketch(x) for x in results if x.shape[0] == len(factors)]
+            upstream = [ops.convert_to_tensor(factors)] * len(by_row)
+            return dot(upstream, by_row, "float32"), None
+
+        _, _, found = backend.gradients.compute(scalar, [], list(given.values()))
+        dense = backend.gradients.dense
+        return np.array(
+            [0 if g is None else _array(fingerprint(dense(g))) for g in found]
+        )
+
+    def _call(
+        self, rows: slice, spared: int | None = None, slope: int = 0, given: Any = ()
+    ) -> Run:
+        """`given` holds tensors to use in place of some inputs and variables."""
+        given = dict(given)
         draws: dict[int, list[tuple[int, ...]]] = {}
         norms: list[keras.Layer] = []
         added: list[Tensor] = []
+        custom: list[None] = []
 
         def poisoned(tensor: Tensor) -> Tensor:
             if spared is None or not is_float(tensor):
@@ -121,15 +155,18 @@ class ProbeRuns:
         hooks = [
             *random.predictable(on_draw, slope),
             *backend.slices.no_dropout(lambda: draws.update({0: []})),
+            *backend.slices.on_custom_gradient(lambda: custom.append(None)),
             *backend.slices.inlining(),
             *random.on_python_draw(refuse_draw),
             batch_norm.on_training_call(on_norm),
             losses.instead_of_add_loss(added.append),
             graph.on_lookup(on_lookup),
         ]
-        pairs = zip(self._inputs, self._piece.is_row, strict=True)
+        whole = [given.get(("input", i), x) for i, x in enumerate(self._inputs)]
+        pairs = zip(whole, self._piece.is_row, strict=True)
         inputs = [poisoned(x[rows]) if is_row else ops.copy(x) for x, is_row in pairs]
-        weights = zip(self.variables.values(), self._values.values(), strict=True)
+        values = [given.get(("variable", key), x) for key, x in self._values.items()]
+        weights = zip(self.variables.values(), values, strict=True)
         with WatchedSandbox(weights) as sandbox:
             run = functools.partial(call_with, hooks, self._piece.run, inputs)
             outputs, _ = backend.slices.refusing_hidden(run, sandbox.reads)
@@ -139,7 +176,8 @@ class ProbeRuns:
         writes = {id(variable): value for variable, value in sandbox.writes}
         held = (x for layer in self.layers for x in attributes.held(layer))
         kept = list(filter(attributes.is_tensor, held))
-        return Run(*Template.of(outputs), writes, draws, norms, bool(added), kept)
+        flags = bool(added), bool(custom)
+        return Run(*Template.of(outputs), writes, draws, norms, *flags, kept)
 
     @contextlib.contextmanager
     def undone(self) -> Iterator[list[Variable]]:

@@ -25,12 +25,12 @@ from gradient_accumulator._engine.forward_pass import StopPass
 from gradient_accumulator._engine.slicing.pieces import (
     Piece,
     Template,
-    bytes_of,
     interleave,
     select,
 )
 from gradient_accumulator._engine.slicing.probe import Traits
 from gradient_accumulator._engine.slicing.probe_runs import is_small_state
+from gradient_accumulator._engine.window import bytes_of
 from gradient_accumulator._keras import (
     attributes,
     batch_norm,

@@ -19,11 +19,11 @@ from gradient_accumulator._engine import causes
 from gradient_accumulator._engine.slicing.pieces import (
     Piece,
     Template,
-    bytes_of,
     select,
 )
 from gradient_accumulator._engine.slicing.probe import Obstacle, Traits, probe
 from gradient_accumulator._engine.slicing.sliced_call import Outdated, SlicedCall
+from gradient_accumulator._engine.window import bytes_of
 from gradient_accumulator._keras import attributes, batch_norm, call_with, calls, graph
 from gradient_accumulator._keras.graph import Node
 from gradient_accumulator.normalization import AccumulatingBatchNormalization
@@ -76,7 +76,7 @@ class Slicer:
         hooks = [batch_norm.as_stock(AccumulatingBatchNormalization)]
         if self._mode == "frozen":
             frozen = functools.partial(batch_norm.stock_call, training=False)
-            hooks.append(batch_norm.on_training_call(frozen))
+            hooks.append(batch_norm.on_training_call(frozen, ignores_moments=True))
         if self._size is not None:
             hooks += [*calls.on_call(self.call), *backend.slices.for_loops()]
         return call_with([*hooks, *backend.slices.inlining()], function, *args)
@@ -108,15 +108,15 @@ class Slicer:
             self._keep(sum(map(bytes_of, Template.of(outputs)[1])))
         return outputs
 
-    def obstacle(
+    def judge(
         self, layer: keras.Layer, function: Any, inputs: Any
-    ) -> Obstacle | None:
-        """What keeps `function(inputs)` from being summed over samples, if anything."""
+    ) -> Traits | Obstacle | None:
+        """Whether `function(inputs)` can be summed over samples, if there are any."""
         piece = self._piece((id(layer), "outside"), [layer], function, inputs, True)
         found = piece and self._judged(piece)
         if isinstance(found, Traits) and found.has_state:
             return Obstacle("moves its state at each call")
-        return found if isinstance(found, Obstacle) else None
+        return found
 
     def _piece(
         self,

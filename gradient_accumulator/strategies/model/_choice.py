@@ -13,8 +13,8 @@ import keras
 from keras import layers
 
 from gradient_accumulator._engine import causes
-from gradient_accumulator._engine.objectives import Objective
-from gradient_accumulator._engine.slicing.probe import Obstacle
+from gradient_accumulator._engine.dry_run import DryRun
+from gradient_accumulator._engine.slicing.probe import Obstacle, Traits
 from gradient_accumulator._engine.slicing.slicer import Findings, OverBudget, Slicer
 from gradient_accumulator._engine.window import are_streams, can_join, join, size_of
 from gradient_accumulator._keras import graph
@@ -42,10 +42,10 @@ class Ways(Protocol[T]):
     def has_changed(self) -> bool:
         """Whether `sliced` got too far, before it failed, to begin again."""
 
-    def prepare_sum(self) -> Objective | None:
+    def dry_run(self) -> DryRun | None:
         """Raises if the step can't be summed, and changes nothing."""
 
-    def summed(self) -> T: ...
+    def summed(self, found: DryRun | None, budget: float) -> T: ...
 
 
 class Choice:
@@ -60,6 +60,9 @@ class Choice:
         self._budget = math.inf if step.coupled_loss is True else BUDGET
         self._slices: bool | None = None
         self._obstacle: Obstacle | None = None
+        self._has_shared_output = False
+        # What the step does that needs slicing, if that lies outside its layers.
+        self.reason: str | None = None
         self._has_sliced = False
         # A short last window can't show this, so it is remembered.
         self._are_streams = False
@@ -67,7 +70,7 @@ class Choice:
     def run(self, ways: Ways[T], batches: list[Any], size: int | None) -> T:
         """`size` is the most samples that may go through a network at once."""
         if self._slices is None:
-            self._slices = self._prefers_slicing(batches[0], size)
+            self._slices = self._prefers_slicing(ways, batches[0], size)
         if not self._slices:
             return self._sum(ways, self._why_not_slice())
         if self._has_own_step and not self._are_streams:
@@ -92,7 +95,7 @@ class Choice:
             return result
         return self._beyond_budget(ways, batches, size)
 
-    def _prefers_slicing(self, batch: Any, size: int | None) -> bool:
+    def _prefers_slicing(self, ways: Ways[T], batch: Any, size: int | None) -> bool:
         step, model = self._step, self._step.model
         if step.coupled_loss is False and not step.has_own_test:
             return False
@@ -102,15 +105,49 @@ class Choice:
             slicer = Slicer(most, None, self.findings, self._warn)
             x = keras.utils.unpack_x_y_sample_weight(batch)[0]
             with step.replicas.scope():
-                self._obstacle = slicer.obstacle(model, lambda x: step.predict((x,)), x)
+                found = slicer.judge(model, lambda x: step.predict((x,)), x)
+            if isinstance(found, Traits):
+                outputs = zip(found.is_row, found.ranks, strict=True)
+                self._has_shared_output = any(n and not is_row for is_row, n in outputs)
+            else:
+                self._obstacle = found
         if step.has_own_step and step.coupled_loss is True and step.replicas.total > 1:
             raise ValueError(
                 f"`coupled_loss=True` runs `{type(model).__name__}.train_step` once on "
                 "the whole window, which can't be done on several replicas. Train on "
                 "one device, or move the loss to `compute_loss` and drop `train_step`."
             )
-        is_needed = self._has_own_step or self._obstacle is not None
-        return is_needed and step.replicas.total == 1
+        if step.replicas.total > 1:
+            return False
+        if step.has_own_step:
+            self.reason = f"`{type(model).__name__}` has its own `train_step`"
+        elif not (self._has_own_step or self._obstacle):
+            self.reason = self._why_slice_for_loss(ways)
+        return bool(self._has_own_step or self._obstacle or self.reason)
+
+    def _why_slice_for_loss(self, ways: Ways[T]) -> str | None:
+        """Any other loss of the user's is checked, which costs less than slicing."""
+        step = self._step
+        try:
+            found = self._dry_run(ways)
+        except Exception as error:
+            # It may be written for the large batch, as with `ops.eye(BATCH_SIZE)`.
+            if not (causes.is_about_shapes(error) and step.has_opaque_loss()):
+                raise
+            return f"{step.opaque_loss_name()} fails on a micro-batch"
+        if not found or not found.has_opaque_loss or found.has_hidden_output:
+            return None
+        if found.calls_network:
+            return f"{step.opaque_loss_name()} calls a layer"
+        return (
+            "an output has no row for each sample" if found.has_shared_output else None
+        )
+
+    def _dry_run(self, ways: Ways[T]) -> DryRun | None:
+        if (found := ways.dry_run()) is None:
+            return None
+        self._step.other_state = found.written_by_loss
+        return found._replace(has_shared_output=self._has_shared_output)
 
     def _why_not_slice(self) -> str:
         if self._step.replicas.total > 1:
@@ -121,7 +158,7 @@ class Choice:
         """`why` says what stands in the way of slicing, and the remedy."""
         model = self._step.model
         try:
-            ways.prepare_sum()
+            found = self._dry_run(ways)
         except NotSummable as error:
             raise ValueError(
                 f"The model strategy can't sum `{type(model).__name__}.train_step` "
@@ -131,12 +168,14 @@ class Choice:
             self._warn(why)
         if self._obstacle and self._obstacle.mixes:
             self._warn(causes.mixing_layer(model))
-        return ways.summed()
+        elif self._obstacle and self._obstacle.is_inexact:
+            self._warn(causes.summed_obstacle(model, self._obstacle.reason))
+        return ways.summed(found, BUDGET)
 
     def _sum_fixed_size(self, ways: Ways[T], error: Exception, samples: int) -> T:
         """The code may have been written for the size of the user's own batches."""
         try:
-            ways.prepare_sum()
+            found = self._dry_run(ways)
         except Exception as other:
             if causes.is_out_of_memory(other):
                 raise
@@ -148,15 +187,13 @@ class Choice:
             ) from error
         self._slices = False
         self._warn(causes.fixed_batch_size(self._step.model, error))
-        return ways.summed()
+        return ways.summed(found, BUDGET)
 
     def _beyond_budget(self, ways: Ways[T], batches: list[Any], size: int | None) -> T:
         try:
-            objective = ways.prepare_sum()
+            found = self._dry_run(ways)
             # Summing would move a hand-written average or queue at each micro-batch.
-            can_sum = not (
-                self._step.has_own_step and objective and objective.layer_state()
-            )
+            can_sum = not (self._step.has_own_step and found and found.layer_state)
         except Exception as error:
             if causes.is_out_of_memory(error):
                 raise
@@ -177,11 +214,13 @@ def _is_stock(operation: Any) -> bool:
     """Whether Keras's own code is known to treat each sample alone here."""
     if not isinstance(operation, keras.Layer) or isinstance(operation, _MAY_MIX):
         return False
-    regularizer = operation.activity_regularizer
+    names = ("activity_regularizer", "activation", "recurrent_activation")
+    functions = filter(callable, (getattr(operation, name, None) for name in names))
     axes = keras.tree.flatten([getattr(operation, x, None) for x in ("axis", "axes")])
     return (
         causes.is_from_keras(operation)
-        and (regularizer is None or causes.is_from_keras(regularizer))
+        and all(map(causes.is_from_keras, functions))
+        and operation.quantization_mode != "float8"
         and not any(axis == 0 for axis in axes)
         and not getattr(operation, "stateful", False)
         and getattr(operation, "batch_shape", [None])[0] is None

@@ -5,7 +5,8 @@ from typing import Any
 from gradient_accumulator._backends import backend
 from gradient_accumulator._backends.protocols import Grads
 from gradient_accumulator._checks import Warner
-from gradient_accumulator._engine.run import make_engine
+from gradient_accumulator._engine.dry_run import DryRun
+from gradient_accumulator._engine.engine import Engine
 from gradient_accumulator._engine.sweeper import Saved, Snapshot, WindowResult
 from gradient_accumulator._engine.window import Window
 from gradient_accumulator._keras import compiled, loop
@@ -23,12 +24,17 @@ class Runner:
     """
 
     def __init__(
-        self, step: ModelStep, window: Window, settings: Settings, warn: Warner
+        self,
+        step: ModelStep,
+        found: DryRun,
+        budget: float,
+        settings: Settings,
+        warn: Warner,
     ) -> None:
         self._step, self._updater, model = step, settings.updater, step.model
         reporters = (warn, loop.tell) if step.needs_gradients else ()
-        self._engine = make_engine(step, window, *reporters)
-        self.objective = objective = self._engine.objective
+        self._engine = Engine(step, found, budget, *reporters)
+        objective, self._metric_logs = self._engine.objective, found.metric_logs
         self._trained = objective.variables
         self._updated = self._build_update() if self._trained else []
         self._is_preview = step.training and not step.needs_gradients
@@ -38,7 +44,7 @@ class Runner:
         metrics = model.metrics_variables
         of_metrics, written = (
             set(map(id, metrics)),
-            [*objective.dry_run.written, *moving],
+            [*found.written, *moving],
         )
         self._layer_state = [v for v in written if id(v) not in of_metrics]
         # Saving the state costs a call per window, so it is done only where needed.
@@ -76,7 +82,7 @@ class Runner:
             self._snapshot.restore(before)
         if results is None or was_skipped:
             results = self._step.model.get_metrics_result()
-        names = self.objective.dry_run.metric_logs
+        names = self._metric_logs
         if not names and not result.logs:
             return dict(results)
         of_metrics = {key: results[x] for key, x in names.items() if x in results}

@@ -1,7 +1,7 @@
 """A compiled Keras model's train or test step, in the form that the engine runs."""
 
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import keras
@@ -9,8 +9,9 @@ from keras.utils import unpack_x_y_sample_weight
 
 from gradient_accumulator._backends import backend
 from gradient_accumulator._backends.protocols import Function, Grads, Mode
+from gradient_accumulator._engine import causes
 from gradient_accumulator._engine.step import Step
-from gradient_accumulator._keras import Sandbox, call_with, compiled, optimizers
+from gradient_accumulator._keras import Sandbox, call_with, compiled, losses, optimizers
 from gradient_accumulator._kernel import Logs, Tensor, Variable
 from gradient_accumulator.strategies.model._settings import Settings
 
@@ -41,6 +42,8 @@ class ModelStep(Step):
         self.has_own_loss = compiled.overrides(model, "compute_loss")
         self.has_own_metrics = compiled.overrides(model, "compute_metrics")
         self.freezes_losses = backend.trainer.is_stateless
+        # What the loss writes that the model doesn't list, once a dry run has shown it.
+        self.other_state: Sequence[Variable] = ()
         self._loss_scale = loss_scale
         self._call_options = _training_argument(model.call, training)
         self._loss_options = _training_argument(model.compute_loss, training)
@@ -50,7 +53,10 @@ class ModelStep(Step):
         in_graph: Mode = "XLA" if model.jit_compile else "graph"
         mode: Mode = "eager" if model.run_eagerly else in_graph
         optimizer = [] if model.optimizer is None else model.optimizer.variables
+        # A model that lists its own metrics may leave out the one that Keras updates.
+        tracker = compiled.loss_tracker(model)
         state = [*model.variables, *model.metrics_variables, *optimizer]
+        state += [*(tracker.variables if tracker else ()), *self.other_state]
         return Function(call, mode, self.replicas, state, donated, is_pure)
 
     def predict(self, batch: Any) -> Any:
@@ -63,6 +69,30 @@ class ModelStep(Step):
     def has_one_loss(self) -> bool:
         is_stock = not (self.has_own_step or self.has_own_loss)
         return is_stock and len(compiled.losses(self.model)) == 1
+
+    def _opaque_losses(self) -> list[keras.Loss]:
+        return [x for x in compiled.losses(self.model) if not causes.is_stock(x)]
+
+    def has_opaque_loss(self) -> bool:
+        return self.has_own_loss or bool(self._opaque_losses())
+
+    def opaque_loss_name(self) -> str:
+        if self.has_own_loss:
+            return f"the loss in `{type(self.model).__name__}.compute_loss`"
+        given = self._opaque_losses() or compiled.losses(self.model)
+        return f"the loss {causes.names(given)}"
+
+    def has_opaque_metrics(self) -> bool:
+        is_stock = all(map(causes.is_from_keras, compiled.flat_metrics(self.model)))
+        return self.has_own_metrics or not is_stock or bool(self.metric_functions())
+
+    def metric_functions(self) -> list[keras.Metric]:
+        pairs = (
+            (x, losses.function_of_metric(x)) for x in compiled.flat_metrics(self.model)
+        )
+        return [
+            x for x, f in pairs if f is not None and not causes.is_stock_function(f)
+        ]
 
     def scale_loss(self, loss: Tensor) -> Tensor:
         if self._loss_scale is not None:

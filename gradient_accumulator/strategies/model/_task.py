@@ -5,7 +5,7 @@ from collections.abc import Callable
 from typing import Any
 
 from gradient_accumulator._checks import Warner
-from gradient_accumulator._engine.objectives import Objective
+from gradient_accumulator._engine.dry_run import DryRun, dry_run
 from gradient_accumulator._engine.slicing.slicer import Slicer
 from gradient_accumulator._engine.window import Window, size_of
 from gradient_accumulator._keras import loop
@@ -27,12 +27,12 @@ class Task:
         # The cache has each message told only once.
         self._tell = functools.cache(loop.tell if is_told else lambda message: None)
         self._choice = Choice(step, self._warn, self._tell)
+        self._found: DryRun | None = None
         self._runner: Runner | None = None
         self._sliced: SlicedRunner | None = None
         self._has_described = not step.needs_gradients
         self._batches: list[Any] = []
         self._size: int | None = None
-        self._window: Window | None = None
 
     def run(self, batches: list[Any], size: int | None) -> Callable[[], Logs]:
         """Does all that may be tried again. What it returns does the rest."""
@@ -42,37 +42,36 @@ class Task:
                 self, batches, size and size * self._step.replicas.width
             )
         finally:
-            self._batches, self._window = [], None
+            self._batches = []
 
     def sliced(self, batch: Any, size: int | None, budget: float) -> Callable[[], Logs]:
         runner = self._sliced_runner()
         logs = runner.run(batch, size, budget)
         if size and runner.slicer and not self._has_described:
             self._has_described = True
-            self._tell(_description(self._step, runner.slicer, size_of(batch), size))
+            reason = self._choice.reason
+            self._tell(_description(reason, runner.slicer, size_of(batch), size))
         return lambda: logs
 
     def has_changed(self) -> bool:
         return self._sliced_runner().has_changed
 
-    def prepare_sum(self) -> Objective | None:
-        self._window = Window(self._batches, self._size, self._step.replicas)
-        if self._step.has_own_test:
-            return None
-        if self._runner is None:
-            self._runner = Runner(
-                self._step, self._window, self._settings, self._warner
-            )
-        return self._runner.objective
+    def dry_run(self) -> DryRun | None:
+        step = self._step
+        if self._found is None and not step.has_own_test:
+            first = Window(self._batches, self._size, step.replicas).micro_batches
+            self._found = dry_run(step, first[: step.replicas.local])
+        return self._found
 
-    def summed(self) -> Callable[[], Logs]:
-        assert self._window is not None
-        if self._runner is not None:
-            return functools.partial(
-                self._runner.finish, *self._runner.run(self._window)
-            )
+    def summed(self, found: DryRun | None, budget: float) -> Callable[[], Logs]:
+        window = Window(self._batches, self._size, self._step.replicas)
+        if found is not None:
+            if self._runner is None:
+                given = self._step, found, budget, self._settings, self._warner
+                self._runner = Runner(*given)
+            return functools.partial(self._runner.finish, *self._runner.run(window))
         # A `test_step` of the user's adds to its own metrics, as it does for any batch.
-        for batch in self._window.micro_batches:
+        for batch in window.micro_batches:
             logs = self._sliced_runner().run(batch, None)
         return lambda: logs
 
@@ -85,10 +84,9 @@ class Task:
         return self._sliced
 
 
-def _description(step: ModelStep, slicer: Slicer, samples: int, size: int) -> str:
+def _description(first: str | None, slicer: Slicer, samples: int, size: int) -> str:
     reasons = [f"{layer!r} {reason}" for layer, reason in slicer.whole.items()]
-    if step.has_own_step:
-        reasons.insert(0, f"`{type(step.model).__name__}` has its own `train_step`")
+    reasons = [first, *reasons] if first else reasons
     why = "; ".join(reasons[:3] + ["and so on"] * (len(reasons) > 3))
     return (
         f"Slicing: {why or 'a part of the model needs the large batch'}. That runs on "

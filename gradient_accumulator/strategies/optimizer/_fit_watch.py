@@ -21,6 +21,7 @@ from gradient_accumulator._keras import (
     optimizers,
 )
 from gradient_accumulator.normalization import AccumulatingBatchNormalization, _layers
+from gradient_accumulator.strategies.optimizer._own_code import doubt
 
 
 class FitWatch:
@@ -32,6 +33,7 @@ class FitWatch:
         self._wrapped: Any = None
         self._open_fit: Any = None
         self._batch_size: int | None = None
+        self._checked: set[int] = set()
         self._warn = Warner()
 
     def layers(self) -> list[AccumulatingBatchNormalization]:
@@ -89,6 +91,10 @@ class FitWatch:
             return
         if trained:
             self._warn(causes.batch_norm(trained))
+        if id(model) not in self._checked:
+            self._checked.add(id(model))
+            if cause := doubt(model, step):
+                self._warn(cause)
         is_masked = backend.trainer.is_masked(step)
         for loss in compiled.losses(model):
             self._check_loss(loss, is_masked, step.get("sample_weight") is not None)

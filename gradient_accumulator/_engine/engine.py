@@ -1,0 +1,192 @@
+"""Picks each window's route: sum what is known or checked to be a sum.
+
+Keras's own losses are known, and are summed or coupled with no check. A loss or a
+metric of the user's is summed and checked on every window. When the check finds a
+difference, that window runs again with a coupled loss, and so do all after it. Where
+the outputs are too many to keep, the loss is summed, and a check on a few samples
+warns.
+"""
+
+import functools
+import warnings
+from collections.abc import Callable
+
+from gradient_accumulator._backends import backend
+from gradient_accumulator._engine import causes
+from gradient_accumulator._engine.checked_loss import LossCheck, NothingShown
+from gradient_accumulator._engine.dry_run import DryRun
+from gradient_accumulator._engine.joining import ReadsPadding
+from gradient_accumulator._engine.known_causes import KnownCauses
+from gradient_accumulator._engine.objectives import (
+    CheckedObjective,
+    CoupledObjective,
+    LossObjective,
+    Objective,
+    OwnStepObjective,
+)
+from gradient_accumulator._engine.run import Check, Route, Stage, run_window, stages_of
+from gradient_accumulator._engine.spot_check import SpotCheck
+from gradient_accumulator._engine.step import Step
+from gradient_accumulator._engine.sweeper import Snapshot, Sweeper, WindowResult
+from gradient_accumulator._engine.trial import Trial
+from gradient_accumulator._engine.window import Window
+from gradient_accumulator._keras.guards import KerasChanged
+from gradient_accumulator._keras.probes import check_hooks
+
+
+class Engine:
+    """Runs the windows of one step and kind of batch.
+
+    Args:
+        step: What is computed for one batch.
+        found: What its dry run has shown.
+        budget: The most bytes of outputs to keep, unless the loss is known to couple.
+        warn: Gets each cause of an inexact result.
+        tell: Gets a line about each choice that costs something.
+    """
+
+    def __init__(
+        self,
+        step: Step,
+        found: DryRun,
+        budget: float,
+        warn: Callable[[str], None] = lambda cause: None,
+        tell: Callable[[str], None] = lambda message: None,
+    ) -> None:
+        check_hooks(backend.buffers.carry_logits)
+        self._step, self._found, self._budget = step, found, budget
+        self._warn, self._tell = warn, functools.cache(tell)
+        # All of a step's objectives have the same variables and batch norm layers.
+        self.objective = objective = _unchecked_objective(step, found)
+        if step.needs_gradients and not objective.variables:
+            warnings.warn(
+                "The model does not have any trainable weights.", stacklevel=2
+            )
+        with backend.compiling.outside_trace(), step.replicas.scope():
+            self.sweeper = Sweeper(objective)
+        is_opaque = found.has_opaque_loss or step.has_opaque_metrics()
+        self._checks = is_opaque and found.is_loss_apart and not objective.is_coupled
+        self._joins = step.coupled_loss == "auto"
+        # Whether a check has shown that the loss is no sum.
+        self._differs = False
+        # Whether the latest window had its loss taken on all of its outputs at once.
+        self.has_joined = False
+        self._state = Snapshot(step, [*found.written, *step.model.metrics_variables])
+
+    def run(self, window: Window) -> WindowResult:
+        self.has_joined = False
+        if not (self._checks and window.is_divided):
+            return run_window(self._unchecked, window, self.sweeper)
+        kept = self._step.replicas.most(self._found.output_bytes(window))
+        if self._joins and kept <= self._budget:
+            return self._run_joined(window, kept)
+        loss = self._step.opaque_loss_name()
+        if self._differs:
+            self._warn(causes.summed_loss(loss, self._step.coupled_loss))
+        elif self._joins and self._found.has_opaque_loss:
+            self._tell(
+                f"Summing: a window's outputs take over {self._budget // 2**20} MB, so "
+                f"{loss} is checked on only a few samples of each. To take it on whole "
+                "windows, pass `coupled_loss=True`."
+            )
+        return run_window(self._spot_checked, window, self.sweeper)
+
+    def _run_joined(self, window: Window, kept: int) -> WindowResult:
+        # Without gradients, the one sweep of a coupled loss is all that there is to do.
+        is_checked = bool(self.objective.variables) and not self._differs
+        first = self._attempt(self._checked, window) if is_checked else NothingShown()
+        if isinstance(first, WindowResult):
+            return first
+        if causes.is_out_of_memory(first):
+            return self._give_up(window, first)
+        # Any other error counts as a difference, as a loss may raise for a micro-batch
+        # that has nothing in it to count.
+        second = self._attempt(self._coupled, window)
+        if not isinstance(second, WindowResult):
+            return self._give_up(window, second)
+        if not isinstance(first, NothingShown):
+            self._differs = True
+            self._tell(
+                f"Slicing: {self._step.opaque_loss_name()} is no sum over samples, so "
+                "it runs on each whole window. That takes one more forward pass, and "
+                f"keeps {kept / 2**20:.1f} MB of outputs."
+            )
+        return second
+
+    def _attempt(self, route: Route, window: Window) -> WindowResult | Exception:
+        """Returns the result, or else the error once all state is as it was."""
+        before = self._state.save()
+        try:
+            result = run_window(route, window, self.sweeper)
+        except (Warning, KerasChanged):
+            raise
+        except Exception as error:
+            if self._differs and not isinstance(error, ReadsPadding):
+                raise
+            self._state.restore(before)
+            # The traceback would keep this run's tensors alive during the next.
+            return error.with_traceback(None)
+        self.has_joined = True
+        return result
+
+    def _give_up(self, window: Window, error: Exception) -> WindowResult:
+        """Sums the loss from now on, as it can't be taken on the joined outputs.
+
+        It may take only one size of batch, for example. If the fault lies elsewhere,
+        this run raises it again, and nothing has been given up.
+        """
+        if isinstance(error, ReadsPadding):
+            self._warn(str(error))
+        is_full = causes.is_out_of_memory(error)
+        route = self._spot_checked if is_full else self._unchecked
+        result = run_window(route, window, self.sweeper)
+        self._joins, self._checks = False, is_full
+        return result
+
+    @functools.cached_property
+    def _unchecked(self) -> Route:
+        return self._route(self.objective, Trial(self.objective, self._warn))
+
+    @functools.cached_property
+    def _checked(self) -> Route:
+        objective = CheckedObjective(self._step, self._found)
+        return self._route(objective, self._network_trial, LossCheck(objective))
+
+    @functools.cached_property
+    def _coupled(self) -> Route:
+        objective = CoupledObjective(self._step, self._found)
+        return self._route(objective, self._network_trial)
+
+    @functools.cached_property
+    def _spot_checked(self) -> Route:
+        # Only training has anyone to warn.
+        if not self._step.needs_gradients:
+            return self._unchecked
+        objective = LossObjective(self._step, self._found, keeps_outputs=True)
+        check = SpotCheck(objective, self._budget, self._warn)
+        has_state = self._found.loss_has_state
+        trial = Trial(objective, self._warn) if has_state else self._network_trial
+        route = self._route(objective, trial, check)
+        return route._replace(stages=[*route.stages, check.choose_rows])
+
+    @functools.cached_property
+    def _network_trial(self) -> Trial:
+        """Leaves out the loss, which these routes see to in their own ways."""
+        return Trial(CoupledObjective(self._step, self._found), self._warn)
+
+    def _route(
+        self, objective: Objective, trial: Stage, check: Check | None = None
+    ) -> Route:
+        first: list[Stage] = [KnownCauses(objective, self._warn), trial]
+        return Route(objective, first + stages_of(objective, self._tell), check)
+
+
+def _unchecked_objective(step: Step, found: DryRun) -> Objective:
+    if step.has_own_step:
+        return OwnStepObjective(step, found)
+    is_known = any(term.is_known_to_couple for term in found.terms_in_loss)
+    if not (step.coupled_loss is True or (step.coupled_loss == "auto" and is_known)):
+        return LossObjective(step, found)
+    if found.has_hidden_output:
+        raise ValueError(causes.hidden_output(step.model))
+    return CoupledObjective(step, found)

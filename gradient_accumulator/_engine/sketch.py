@@ -1,0 +1,125 @@
+"""Compares two gradients of a loss for the outputs, without keeping either.
+
+A sketch has one number for each sample: the sum of its gradient's elements, each times
+a fixed factor. Gradients that differ anywhere have different sketches, unless the
+differences happen to cancel for every sample at once.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import keras
+import numpy as np
+from keras import ops
+
+from gradient_accumulator._backends.protocols import Grads
+from gradient_accumulator._kernel import Tensor, sum_dtype
+
+# None is near zero, where it would hide an element. No two are alike, as a softmax's
+# gradients would then cancel. Their number is a prime, so that no shape lines them up.
+_DRAWN = np.random.default_rng(0).uniform(-1, 1, 1021)
+_FACTORS = (_DRAWN + np.sign(_DRAWN) / 2).astype("float32")
+# Any number will do that is no power of two, which would round nothing differently.
+_OTHER_SCALE = 1.37
+
+
+def sketch(gradient: Tensor) -> Tensor:
+    """A factor depends only on the position, so zeros at an axis's end change nothing.
+
+    The gradient of a scalar is its own sketch.
+    """
+    values = ops.cast(gradient, sum_dtype(gradient.dtype))
+    for axis in range(len(gradient.shape) - 1, 0, -1):
+        size, table = ops.shape(values)[axis], np.roll(_FACTORS, 100 * axis)
+        if isinstance(size, int):
+            factors = np.resize(table, size)
+        else:
+            factors = ops.take(table, ops.arange(size) % len(table))
+        # A matrix product would be rounded to TensorFloat-32 on some GPUs.
+        values = ops.sum(values * ops.cast(factors, values.dtype), -1)
+    return values
+
+
+def fingerprint(gradient: Tensor) -> Tensor:
+    """One number that is linear in a dense gradient."""
+    return ops.cast(sketch(ops.reshape(gradient, [1, -1]))[0], "float32")
+
+
+def sketches(gradients: Grads) -> Grads:
+    return [g if g is None else sketch(g) for g in gradients]
+
+
+class Goal(NamedTuple):
+    """The sketch of one output's gradient on joined parts, and the gradient's norm."""
+
+    sketch: Tensor
+    norm: Tensor
+
+
+def goals(gradients: Grads) -> list[Goal | None]:
+    return [g if g is None else Goal(sketch(g), _norm(g)) for g in gradients]
+
+
+def rounding(gradients: Callable[[float], Grads]) -> Grads:
+    """How far rounding moves each gradient. The argument multiplies the loss."""
+
+    def distance(one: Tensor, other: Tensor) -> Tensor:
+        dtype = sum_dtype(one.dtype)
+        gap = ops.cast(one, dtype) - ops.cast(other, dtype) / _OTHER_SCALE
+        return _norm(gap) + _norm(sketch(one) - sketch(other) / _OTHER_SCALE)
+
+    pairs = zip(gradients(1.0), gradients(_OTHER_SCALE), strict=True)
+    return [one if one is None else distance(one, other) for one, other in pairs]
+
+
+def _norm(values: Tensor) -> Tensor:
+    return ops.sqrt(ops.sum(ops.square(ops.cast(values, sum_dtype(values.dtype)))))
+
+
+def on_host(values: Any) -> Any:
+    return np.array(ops.convert_to_numpy(values), "float64")
+
+
+class Gap(NamedTuple):
+    """How far the parts' sketch of one output's gradient is from the goal."""
+
+    distance: float
+    # The size against which that counts, which is NaN if the goal isn't finite.
+    size: float
+
+    @classmethod
+    def of(cls, found: Any, goal: Any, norm: float) -> "Gap":
+        with np.errstate(invalid="ignore"):
+            distance = float(np.linalg.norm(found - goal))
+        size = float(np.maximum(norm, np.linalg.norm(goal)))
+        return cls(distance, size if np.isfinite(size) else np.nan)
+
+    def shows_nothing(self, may_overflow: bool) -> bool:
+        """In half precision, a part's larger gradients may be alone to overflow."""
+        return np.isnan(self.size) or (may_overflow and not np.isfinite(self.distance))
+
+
+def least_rounding(dtypes: Sequence[Any]) -> float:
+    """The share of a gradient that may be rounding, whatever the loss."""
+    names = set(map(keras.backend.standardize_dtype, dtypes))
+    # These are twice the gap between numbers near 1 in half precision, else 64 times.
+    shares = {"bfloat16": 2.0**-6, "float16": 2.0**-9, "float32": 2.0**-17}
+    return max((shares.get(name, 2.0**-46) for name in names), default=0.0)
+
+
+def are_rounding(
+    gaps: Sequence[Gap], least: float, most: float, measure: Callable[[], Grads]
+) -> bool:
+    """Whether each gap is within `least` of its size, or is explained by `measure()`.
+
+    A confident model's gradient is a small difference of large numbers, and rounds far
+    more than they do. Beyond `most` of its size, a gap is never put down to that.
+    """
+    if all(gap.distance <= least * gap.size for gap in gaps):
+        return True
+    if not all(gap.distance <= most * gap.size for gap in gaps):
+        return False
+    # Measured rounding is one draw, so it gets a margin.
+    margins = [0.0 if x is None else 8 * float(on_host(x)) for x in measure()]
+    pairs = zip(gaps, margins, strict=True)
+    return all(gap.distance <= least * gap.size + margin for gap, margin in pairs)

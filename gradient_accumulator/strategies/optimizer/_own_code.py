@@ -1,0 +1,92 @@
+"""Finds what the user's own loss or step keeps the optimizer strategy from promising.
+
+An optimizer sees only gradients, so it can compare nothing. But it can tell whether
+Keras reduces a value for each sample, and then the mean of the gradients is right.
+"""
+
+from typing import Any
+
+import keras
+from keras import ops
+
+from gradient_accumulator._backends import backend
+from gradient_accumulator._backends.protocols import Replicas
+from gradient_accumulator._engine import causes
+from gradient_accumulator._engine.dry_run import DryRun, dry_run
+from gradient_accumulator._engine.slicing.probe import Obstacle
+from gradient_accumulator._engine.slicing.slicer import Slicer
+from gradient_accumulator._keras import Sandbox, call_with, compiled, frames, losses
+from gradient_accumulator._keras.guards import KerasChanged
+from gradient_accumulator._kernel import Tensor
+from gradient_accumulator.strategies.model._settings import Settings
+from gradient_accumulator.strategies.model._step import ModelStep, NotSummable
+
+
+def doubt(model: keras.Model, running: frames.Call) -> str | None:
+    """The cause to warn of, if any. `running` is the model's `train_step`."""
+    name = type(model).__name__
+    if compiled.overrides(model, "train_step"):
+        return _doubt_about_step(model, running.last_argument())
+    if compiled.overrides(model, "compute_loss"):
+        return causes.unchecked_by_optimizer(f"the loss in `{name}.compute_loss`")
+    own = [x for x in compiled.losses(model) if not causes.is_stock(x)]
+    if any(map(causes.is_known_to_couple, compiled.losses(model))) or not own:
+        return None
+    is_reduced = any(type(x).__call__ is not keras.Loss.__call__ for x in own)
+    if is_reduced or _mixes(model, running.get("y"), running.get("y_pred")):
+        return causes.unchecked_by_optimizer(f"the loss {causes.names(own)}")
+    return None
+
+
+def _mixes(model: keras.Model, y: Any, y_pred: Any) -> bool:
+    """Whether the losses give anything but a value for each sample, from that alone."""
+
+    def values(pair: Any) -> list[Tensor]:
+        found: list[Tensor] = []
+
+        def note(term: losses.Term, value: Tensor) -> Tensor:
+            found.append(term.values)
+            return value
+
+        hooks = [losses.on_term(note), losses.instead_of_mean(lambda *_: None)]
+        call_with(hooks + backend.slices.no_draws(), compiled.loss(model), *pair)
+        return found
+
+    nothing = keras.layers.Identity(name="losses")
+    found = Slicer(4, None, {}, lambda cause: None).judge(nothing, values, (y, y_pred))
+    return isinstance(found, Obstacle) or not (found and all(found.is_row))
+
+
+def _doubt_about_step(model: keras.Model, batch: Any) -> str | None:
+    try:
+        found = _dry_run(model, batch)
+    except KerasChanged:
+        raise
+    except NotSummable:
+        return causes.own_step_on_batches(model)
+    except Exception:
+        found = None
+    if found and found.layer_state:
+        return causes.own_step_on_batches(model)
+    terms = found.calls.terms if found else []
+    if terms and not any(term.is_reduced for term in terms):
+        return None
+    what = f"the loss in `{type(model).__name__}.train_step`"
+    return causes.unchecked_by_optimizer(what)
+
+
+def _dry_run(model: keras.Model, batch: Any) -> DryRun:
+    """Runs the step's code once more, from inside itself, and leaves no trace."""
+    step = ModelStep(model, Settings(coupled_loss=False), True, True)
+    # The caller is one replica already, and can't deal out work to the others.
+    step.replicas = Replicas()
+    # Keras's `fit` on jax has taken the values out of the variables.
+    variables = step.function(None).state
+    lost = [v for v in variables if backend.trainer.is_lost(v)]
+    zeros = [ops.zeros(v.shape, v.dtype) for v in lost]
+    restore = backend.trainer.set_gradients_aside(model)
+    try:
+        with Sandbox(zip(lost, zeros, strict=True)), backend.slices.aside():
+            return dry_run(step, [batch])
+    finally:
+        restore()
