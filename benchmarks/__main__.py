@@ -48,6 +48,9 @@ def jobs(suite: str, backends: list[str], quick: bool) -> list[Job]:
             for has_penalty in ([True] if quick else [False, True])
             for what in parts
         ]
+    if suite == "losses":
+        parts = ["convolution", "transformer", "mean", "sliced"]
+        return [(b, suite, {"what": what}) for b in backends for what in parts]
     if suite == "sweeps":
         return [(first, suite, {"layers": n}) for n in ([2] if quick else [4, 16, 50])]
     return [
@@ -63,6 +66,7 @@ def run(job: Job, quick: bool) -> list[dict[str, Any]]:
     )
     environment = {**os.environ, "KERAS_BACKEND": backend, "TF_CPP_MIN_LOG_LEVEL": "3"}
     if module in ("memory", "soak") or arguments.get("what") in (
+        "mean",
         "sliced",
         "large batch",
     ):

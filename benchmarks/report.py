@@ -134,6 +134,20 @@ def sweeps(rows: Rows) -> dict[str, Table]:
     return {"sweeps": table}
 
 
+def losses(rows: Rows) -> dict[str, Table]:
+    kinds = {"mean": "A mean", "sliced": "Sliced"}
+    columns = ["convolution", "transformer", "copies"]
+    table: Table = [["Backend", "Loss", *(name.capitalize() for name in columns)]]
+    for start in range(0, len(rows), 4):
+        *timed, mean, sliced = rows[start : start + 4]
+        for (kind, label), held in zip(kinds.items(), (mean, sliced), strict=True):
+            costs = [
+                f"{ratios(row, kind, 'stock', 'seconds')[1]:.2f}×" for row in timed
+            ]
+            table.append([held["backend"], label, *costs, f"{held['copies']:.1f}"])
+    return {"losses": table}
+
+
 def soak(rows: Rows) -> dict[str, Table]:
     table: Table = [
         ["Backend", "Strategy", "Windows", "Memory growth, MB", "New traces"]
@@ -186,7 +200,8 @@ def slicing(rows: Rows) -> dict[str, Table]:
 
 
 SUITES = {
-    f.__name__: f for f in (exactness, speed, memory, scaling, slicing, sweeps, soak)
+    f.__name__: f
+    for f in (exactness, speed, memory, scaling, losses, slicing, sweeps, soak)
 }
 
 

@@ -15,6 +15,7 @@ from gradient_accumulator._engine.step import Step
 from gradient_accumulator._engine.window import Window, bytes_of, elements_of, size_of
 from gradient_accumulator._keras import Sandbox, call_with, graph, losses, random
 from gradient_accumulator._keras.calls import before_call
+from gradient_accumulator._keras.probes import check_hooks
 from gradient_accumulator._keras.variables import current, on_assign
 from gradient_accumulator._kernel import Logs, Tensor, Variable
 
@@ -92,6 +93,12 @@ class DryRun(NamedTuple):
 
 def dry_run(step: Step, batches: Sequence[Any]) -> DryRun:
     """Takes a batch for each replica. Builds the model, and changes no variable."""
+    check_hooks(backend.buffers.carry_logits)
+    return trace_step(step, batches)
+
+
+def trace_step(step: Step, batches: Sequence[Any]) -> DryRun:
+    """The dry run without its check of Keras, which can't be made inside a trace."""
 
     def traced(look: Any) -> Any:
         found: list[Any] = []
@@ -211,7 +218,7 @@ def _has_hidden_output(step: Step, batch: Any) -> bool:
         with Sandbox():
             return ops.sum(step.loss(batch, cut.y_pred()))
 
-    values = [ops.convert_to_tensor(current(variable)) for variable in variables]
+    values = [backend.gradients.detached(current(variable)) for variable in variables]
     return backend.gradients.depends(loss, values)
 
 

@@ -31,7 +31,6 @@ from gradient_accumulator._engine.sweeper import Snapshot, Sweeper, WindowResult
 from gradient_accumulator._engine.trial import Trial
 from gradient_accumulator._engine.window import Window
 from gradient_accumulator._keras.guards import KerasChanged
-from gradient_accumulator._keras.probes import check_hooks
 
 
 class Engine:
@@ -53,7 +52,6 @@ class Engine:
         warn: Callable[[str], None] = lambda cause: None,
         tell: Callable[[str], None] = lambda message: None,
     ) -> None:
-        check_hooks(backend.buffers.carry_logits)
         self._step, self._found, self._budget = step, found, budget
         self._warn, self._tell = warn, functools.cache(tell)
         # All of a step's objectives have the same variables and batch norm layers.

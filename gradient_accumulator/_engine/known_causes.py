@@ -21,9 +21,12 @@ class KnownCauses:
     def __init__(self, objective: Objective, warn: Callable[[str], None]) -> None:
         self._objective, self._warn = objective, warn
         self._is_told = False
-        self._counts_padding = not objective.joins_outputs and any(
-            term.counts_padding for term in objective.calls.terms
-        )
+        step = objective.step
+        # A step that would be sliced has been told that its batches can't be joined.
+        may_slice = step.coupled_loss is not False and step.replicas.total == 1
+        is_seen_to = objective.joins_outputs or (step.has_own_step and may_slice)
+        terms = [] if is_seen_to else objective.calls.terms
+        self._counts_padding = any(term.counts_padding for term in terms)
 
     def __call__(self, sweeper: Sweeper, window: Window, plan: Plan) -> Plan:
         objective = self._objective

@@ -24,6 +24,7 @@ from gradient_accumulator._engine.sketch import fingerprint, on_host
 from gradient_accumulator._engine.sweeper import Sweeper
 from gradient_accumulator._engine.window import Window, emptied, join, size_of
 from gradient_accumulator._keras import Sandbox, call_with, graph, losses, random
+from gradient_accumulator._keras.calls import no_remat
 from gradient_accumulator._kernel import Tensor, is_float
 
 
@@ -230,7 +231,7 @@ def _measure(
     objective: Objective, layers: list[keras.Layer] | None, batch: Any, totals: Totals
 ) -> _Measures:
     seen = ForwardPass(objective.samples(batch), "frozen", totals)
-    hooks = [*seen.hooks(), *losses.as_on_one_device()]
+    hooks = [*seen.hooks(), *losses.as_on_one_device(), no_remat()]
     hooks += [*random.no_randomness(), *backend.slices.no_draws()]
     outputs: list[tuple[keras.Layer, Tensor]] = []
     if layers is not None and not objective.step.has_own_step:

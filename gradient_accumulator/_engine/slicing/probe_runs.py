@@ -14,9 +14,11 @@ from gradient_accumulator._backends.slices import refuse_draw
 from gradient_accumulator._engine.sketch import fingerprint, sketch
 from gradient_accumulator._engine.slicing.pieces import Piece, Template
 from gradient_accumulator._keras import (
+    Sandbox,
     attributes,
     batch_norm,
     call_with,
+    calls,
     graph,
     losses,
     random,
@@ -104,30 +106,40 @@ class ProbeRuns:
 
         Returns a fingerprint of what each input and each trained variable gets.
         """
-        inputs = enumerate(self._inputs if with_inputs else ())
-        given = {("input", i): x for i, x in inputs if is_float(x)}
-        trained = (v for v in self.variables.values() if v.trainable and is_float(v))
-        given |= {("variable", id(v)): self._values[id(v)] for v in trained}
+        floats = [i for i, x in enumerate(self._inputs) if with_inputs and is_float(x)]
+        trained = [v for v in self.variables.values() if v.trainable and is_float(v)]
         factors = np.linspace(1, 2, self.count, dtype="float32")[rows] * scale
 
         def scalar(sources: list[Tensor]) -> tuple[Tensor, None]:
-            run = self._call(rows, given=dict(zip(given, sources, strict=True)))
-            results = (x for x in run.values if is_float(x) and len(x.shape))
+            given = dict(zip(floats, sources, strict=False))
+            inputs = [given.get(i, x) for i, x in enumerate(self._inputs)]
+            with Sandbox(zip(trained, sources[len(floats) :], strict=True)):
+                outputs, _ = self._piece.run(self._rows_of(inputs, rows))
+            results = (x for x in Template.of(outputs)[1] if is_float(x) and x.shape)
             by_row = [sketch(x) for x in results if x.shape[0] == len(factors)]
             upstream = [ops.convert_to_tensor(factors)] * len(by_row)
             return dot(upstream, by_row, "float32"), None
 
-        _, _, found = backend.gradients.compute(scalar, [], list(given.values()))
-        dense = backend.gradients.dense
-        return np.array(
-            [0 if g is None else _array(fingerprint(dense(g))) for g in found]
-        )
+        # The backward pass may call layers again, so it needs the same surroundings.
+        def differentiate(_: Any) -> tuple[list[Tensor], None]:
+            sources = [self._inputs[i] for i in floats]
+            sources += [self._values[id(v)] for v in trained]
+            run = functools.partial(backend.gradients.compute, scalar, [], sources)
+            _, _, found = call_with([calls.no_remat()], run)
+            dense = backend.gradients.dense
+            return [fingerprint(dense(g)) for g in found if g is not None], None
+
+        return np.array(list(map(_array, self._call(rows, run=differentiate).values)))
+
+    def _rows_of(self, inputs: list[Tensor], rows: slice) -> list[Tensor]:
+        """These are copies, as the piece may change its inputs in place."""
+        pairs = zip(inputs, self._piece.is_row, strict=True)
+        return [ops.copy(x[rows] if is_row else x) for x, is_row in pairs]
 
     def _call(
-        self, rows: slice, spared: int | None = None, slope: int = 0, given: Any = ()
+        self, rows: slice, spared: int | None = None, slope: int = 0, run: Any = None
     ) -> Run:
-        """`given` holds tensors to use in place of some inputs and variables."""
-        given = dict(given)
+        """Calls the piece, or `run` in its place."""
         draws: dict[int, list[tuple[int, ...]]] = {}
         norms: list[keras.Layer] = []
         added: list[Tensor] = []
@@ -162,13 +174,11 @@ class ProbeRuns:
             losses.instead_of_add_loss(added.append),
             graph.on_lookup(on_lookup),
         ]
-        whole = [given.get(("input", i), x) for i, x in enumerate(self._inputs)]
-        pairs = zip(whole, self._piece.is_row, strict=True)
-        inputs = [poisoned(x[rows]) if is_row else ops.copy(x) for x, is_row in pairs]
-        values = [given.get(("variable", key), x) for key, x in self._values.items()]
-        weights = zip(self.variables.values(), values, strict=True)
+        pairs = zip(self._rows_of(self._inputs, rows), self._piece.is_row, strict=True)
+        inputs = [poisoned(x) if is_row else x for x, is_row in pairs]
+        weights = zip(self.variables.values(), self._values.values(), strict=True)
         with WatchedSandbox(weights) as sandbox:
-            run = functools.partial(call_with, hooks, self._piece.run, inputs)
+            run = functools.partial(call_with, hooks, run or self._piece.run, inputs)
             outputs, _ = backend.slices.refusing_hidden(run, sandbox.reads)
         self._include(
             [*sandbox.reads.values(), *(v for x in norms for v in x.variables)]

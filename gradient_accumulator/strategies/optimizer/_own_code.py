@@ -12,7 +12,7 @@ from keras import ops
 from gradient_accumulator._backends import backend
 from gradient_accumulator._backends.protocols import Replicas
 from gradient_accumulator._engine import causes
-from gradient_accumulator._engine.dry_run import DryRun, dry_run
+from gradient_accumulator._engine.dry_run import DryRun, trace_step
 from gradient_accumulator._engine.slicing.probe import Obstacle
 from gradient_accumulator._engine.slicing.slicer import Slicer
 from gradient_accumulator._keras import Sandbox, call_with, compiled, frames, losses
@@ -87,6 +87,6 @@ def _dry_run(model: keras.Model, batch: Any) -> DryRun:
     restore = backend.trainer.set_gradients_aside(model)
     try:
         with Sandbox(zip(lost, zeros, strict=True)), backend.slices.aside():
-            return dry_run(step, [batch])
+            return trace_step(step, [batch])
     finally:
         restore()
