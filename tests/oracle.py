@@ -199,6 +199,7 @@ def compare(
     clip=None,
     reference=None,
     limit=EXACT,
+    logs=True,
     **options,
 ):
     """Trains both ways for two epochs, and checks weights, optimizer state and logs."""
@@ -227,7 +228,7 @@ def compare(
             model.set_weights(weights)
         found = train(model, batch_size)
         assert_exact(model, goal, start if start.size else 0, limit)
-        if name == "model":
+        if name == "model" and logs:
             found.pop("skipped_windows", None)
             assert_same_logs(found, expected)
     return model

@@ -199,15 +199,18 @@ def allows_tf32():
 
 
 def test_comparisons_switch_tf32_off_and_training_does_not(allows_tf32):
-    def loss(y, y_pred):
-        seen.append(allows_tf32())
-        return keras.losses.huber(y, y_pred)
+    class Penalty(keras.layers.Layer):
+        def call(self, x):
+            seen.append(allows_tf32())
+            self.add_loss(keras.ops.mean(x * x))
+            return x
 
     def clipper(gradients, variables):
         seen.append(allows_tf32())
         return gradients
 
-    seen, model = [], accumulating("model", loss=loss, steps=3)
+    seen = []
+    model = accumulating("model", lambda: mlp(Penalty()), steps=3, coupled_loss=False)
     fit(model, regression(12), 4)
     # The first window's trial, and then the training.
     assert False in seen

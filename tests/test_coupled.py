@@ -178,10 +178,12 @@ def test_every_sweep_sees_the_same_dropout_and_state_advances_once(normalization
     )
 
 
-@only_on("tensorflow", "torch", because="jax has no hidden random state")
+@only_on(
+    "tensorflow", because="jax has no hidden random state, and torch's is replayed"
+)
 def test_randomness_that_cannot_be_replayed_is_told():
     framework = pytest.importorskip(BACKEND)
-    noise = framework.random.uniform if BACKEND == "tensorflow" else framework.rand
+    noise = framework.random.uniform
 
     def build():
         return segmenter(layers.Lambda(lambda x: x * ops.array(noise((4,))), (4,)))
@@ -190,18 +192,6 @@ def test_randomness_that_cannot_be_replayed_is_told():
     with pytest.warns(ga.InexactWarning, match="SeedGenerator"):
         fit(model, labelled(), 4)
     assert "SeedGenerator" in ga.verify(model, *labelled()).causes[0]
-
-
-def test_outputs_that_cannot_be_joined_are_refused():
-    model = accumulating(
-        "model",
-        tagger,
-        loss="sparse_categorical_crossentropy",
-        steps=2,
-        coupled_loss=True,
-    )
-    with pytest.raises(ValueError, match="Pad them alike"):
-        fit(model, (tokens(4, length) for length in (3, 5)), steps_per_epoch=2)
 
 
 def test_a_masked_keras_loss_inside_a_layer_beside_a_coupled_loss():

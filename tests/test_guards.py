@@ -145,6 +145,12 @@ def verifying():
     ga.verify(accumulating("model", steps=2), *DATA)
 
 
+def with_metric():
+    fit(
+        accumulating("model", compiling={**EAGER, "metrics": ["mae"]}, steps=2), DATA, 4
+    )
+
+
 def pickling():
     pickle.dumps(accumulating("model", steps=2))
 
@@ -163,6 +169,7 @@ adding = functools.partial(training, build=lambda: mlp(Penalty(keras.ops.sum)))
 coupled = training(
     build=lambda: mlp(layers.ActivityRegularization(1.0)), coupled_loss=True
 )
+spot_checked = training(loss=lambda y, p: p - y, coupled_loss=False)
 TRAINER = defining(keras.Model, "fit")
 (ITERATOR,) = (
     x for x in EpochIterator.__subclasses__() if x.__module__ == TRAINER.__module__
@@ -188,9 +195,10 @@ NAMES = [
     ("state_mapping", keras.StatelessScope, in_layer),
     ("reduce_weighted_values", loss_module, plain),
     ("scale_loss_for_distribution", loss_module, plain),
-    ("unscale_loss_for_distribution", loss_module, training(loss=lambda y, p: p - y)),
+    ("unscale_loss_for_distribution", loss_module, spot_checked),
     ("apply_mask", loss_module, by_weight),
     ("fn", losses.Huber.__base__, plain),
+    ("_fn", keras.metrics.MeanMetricWrapper, with_metric),
     ("_clear_losses", keras.Layer, adding(coupled_loss=False)),
     ("_nodes_by_depth", keras.Function, adding()),
     ("_outputs_struct", keras.Function, adding()),

@@ -11,8 +11,11 @@ import gradient_accumulator as ga
 from tests.oracle import (
     accumulating,
     adam,
+    assert_exact,
     compare,
     fit,
+    flat,
+    large,
     mlp,
     normal,
     normed,
@@ -283,8 +286,13 @@ def spread(y, y_pred):
         (normed, "mse", {}, "'norm'.*exact_batch"),
         (normed, "mse", {"normalization": "batch"}, "'norm'.*exact_batch"),
         (mlp, "dice", {"coupled_loss": False}, "'dice'.*coupled_loss=True"),
-        (mlp, spread, {}, "'spread'.*coupled_loss=True"),
-        (SummingLoss, None, {}, "SummingLoss.compute_loss.*coupled_loss=True"),
+        (mlp, spread, {"coupled_loss": False}, "'spread'.*coupled_loss=True"),
+        (
+            SummingLoss,
+            None,
+            {"coupled_loss": False},
+            "SummingLoss.compute_loss.*coupled_loss=True",
+        ),
     ],
 )
 def test_an_inexact_run_warns_once_with_cause_and_remedy(build, loss, options, cause):
@@ -309,17 +317,6 @@ def test_a_frozen_batch_norm_and_a_per_sample_dice_are_exact():
     )
 
 
-def test_the_trial_waits_for_two_samples_that_it_can_join():
-    def build():
-        return keras.Sequential([keras.Input((None, 5)), layers.Dense(2)])
-
-    model = accumulating("model", build, loss=spread, steps=2)
-    unlike = ((normal(1, length, 5), normal(1, length, 2)) for length in (3, 5))
-    fit(model, unlike, steps_per_epoch=2)  # A warning would be an error.
-    with pytest.warns(ga.InexactWarning, match="'spread'"):
-        fit(model, (normal(2, 3, 5), normal(2, 3, 2, seed=1)), 1)
-
-
 class Unreduced(OwnLoss):
     def compute_loss(self, x=None, y=None, y_pred=None, sample_weight=None):
         return 0.1 * ops.mean(losses.sparse_categorical_crossentropy(y, y_pred), 1)
@@ -338,9 +335,21 @@ class Growing(OwnLoss):
         return ops.mean(ops.square(y_pred)) + (self.is_grown and masked(y, y_pred))
 
 
-def test_a_masked_term_that_appears_after_the_first_window_is_refused():
-    model = accumulating("model", Growing, sgd, None, {"run_eagerly": True}, steps=2)
-    fit(model, tokens(8), 4)
-    model.is_grown = True
-    with pytest.raises(ValueError, match="terms changed"):
+@pytest.mark.parametrize("coupled_loss", ["auto", False])
+def test_a_masked_term_that_appears_after_the_first_window(coupled_loss):
+    eager = {"run_eagerly": True}
+    goal = large(Growing, sgd, None, **eager)
+    model = accumulating(
+        "model", Growing, sgd, None, eager, steps=2, coupled_loss=coupled_loss
+    )
+    start = flat(goal)
+    for each, size in ((goal, 8), (model, 4)):
+        fit(each, tokens(8), size)
+        each.is_grown = True
+    fit(goal, tokens(8), 8)
+    if coupled_loss:
         fit(model, tokens(8), 4)
+        assert_exact(model, goal, start)
+    else:
+        with pytest.raises(ValueError, match="terms changed"):
+            fit(model, tokens(8), 4)

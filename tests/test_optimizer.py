@@ -343,7 +343,9 @@ def test_a_gan_with_two_optimizers():
     model = fresh(lambda: Gan(lambda o: ga.get_accumulator("optimizer", o, steps=3)))
     start = flat(goal)
     fit(goal, regression(20), 12, epochs=2)
-    fit(model, regression(20), 4, epochs=2, callbacks=[ga.FlushWindow()])
+    # It takes both gradients before either update, but an optimizer can't know that.
+    with pytest.warns(ga.InexactWarning, match="Gan.train_step"):
+        fit(model, regression(20), 4, epochs=2, callbacks=[ga.FlushWindow()])
     assert distance(model, goal, start) <= EXACT
 
 

@@ -86,6 +86,14 @@ class Gradients(Protocol):
     def _identity(self, variable: Variable) -> int:
         return id(variable)
 
+    def project(self, values: Tensor, factors: Tensor) -> Tensor:
+        """`values @ factors`, but by no matrix product, which a GPU may round."""
+        return ops.sum(values * factors, -1)
+
+    def push_back(self, gradients: Grads, outputs: list[Tensor], dtype: str) -> Tensor:
+        """A scalar that has these gradients for the outputs. Its value is of no use."""
+        return _kernel.dot(gradients, outputs, dtype)
+
     def dense(self, gradient: Tensor) -> Tensor:
         """A gradient as an ordinary tensor, with repeated rows summed."""
         return ops.convert_to_tensor(gradient)

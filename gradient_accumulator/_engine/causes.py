@@ -236,7 +236,9 @@ def is_stock_function(function: Any) -> bool:
 
 
 def is_from_keras(value: Any) -> bool:
-    return str(getattr(value, "__module__", "")).startswith("keras.")
+    module = str(getattr(value, "__module__", ""))
+    # A backend's objects wrap the user's code, as `ops.custom_gradient` does.
+    return module.startswith("keras.") and not module.startswith("keras.src.backend.")
 
 
 def is_out_of_memory(error: BaseException) -> bool:

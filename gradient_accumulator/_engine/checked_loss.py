@@ -51,12 +51,14 @@ class LossCheck:
         weights = list(map(on_host, weights))
         total = self._objective.step.replicas.gather(np.sum(weights, keepdims=True))
         total = np.array(np.sum(total), self._objective.dtype)
-        goals, contribution = sweeper.once(
+        gradients, contribution = sweeper.once(
             self._loss.add,
             *(data, whole, result.totals, total),
-            fixed=(sweeper.sums, sketch.goals),
+            fixed=(sweeper.sums, True),
             writes=sweeper.sums.variables,
         )
+        goals = sweeper.once(sketch.goals, gradients)
+        del gradients
         shares = [weight / total for weight in weights]
         by_output = zip(zip(*sketches, strict=True), goals, strict=True)
         gaps = [self._gap(*pair, shares, window) for pair in by_output]

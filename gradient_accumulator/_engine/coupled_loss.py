@@ -4,7 +4,6 @@ A forward sweep keeps the outputs. The loss and its gradient are taken on all of
 them at once. The last sweep then pushes each slice of that gradient back.
 """
 
-from collections.abc import Callable
 from typing import Any
 
 from keras import ops
@@ -48,13 +47,13 @@ class WindowLoss:
     def add(
         self,
         sums: Sums,
-        use: Callable[[Grads], Any] | None,
+        for_outputs: bool,
         data: Any,
         whole: Prediction,
         totals: Totals,
         weight: Tensor,
-    ) -> tuple[Any, Contribution]:
-        """Runs compiled. Returns `use` of the gradients for the outputs, if given.
+    ) -> tuple[Grads, Contribution]:
+        """Runs compiled. Adds to the sums, and may return the gradients `for_outputs`.
 
         `weight` is that of all the window's micro-batches together.
         """
@@ -65,7 +64,7 @@ class WindowLoss:
             return objective.scaled(ops.sum(loss)), ops.mean(loss)
 
         def run() -> Any:
-            inputs = whole.floats() if use else []
+            inputs = whole.floats() if for_outputs else []
             found = backend.gradients.compute(scalar, objective.variables, inputs)
             return *found, step.update_metrics(data, whole.y_pred())
 
@@ -74,7 +73,7 @@ class WindowLoss:
         # towards the divisor only if no sweep is going to count the samples.
         counts, share = not step.needs_gradients, weight / step.replicas.total
         given = sums.add(enumerate([*gradients, loss]), share, False, counts)
-        return use and use(by_output), Contribution.of(logs, given, len(gradients))
+        return list(by_output), Contribution.of(logs, given, len(gradients))
 
 
 class OutputGradients:
@@ -88,18 +87,18 @@ class OutputGradients:
         parts, plan = sweeper.replay(self._predict, plan)
         shapes = [[tuple(x.shape) for x in part.floats()] for part in parts]
         *whole, is_padded = self._loss.join(window, parts)
-        use = list if self._objective.variables or is_padded else None
+        for_outputs = bool(self._objective.variables) or is_padded
         gradients, contribution = sweeper.after_replay(
             plan,
             self._loss.add,
             *whole,
             plan.totals,
             plan.totals.samples,
-            fixed=(sweeper.sums, use),
+            fixed=(sweeper.sums, for_outputs),
             writes=sweeper.sums.variables,
         )
         del whole
-        by_output = zip(gradients or [], zip(*shapes, strict=True), strict=bool(use))
+        by_output = zip(gradients, zip(*shapes, strict=True), strict=for_outputs)
         slices = [self._slices(*pair, window, is_padded) for pair in by_output]
         by_batch = [[parts[i] for parts in slices] for i in range(len(window.sizes))]
         plan = plan.with_each("output_gradients", by_batch)

@@ -67,6 +67,8 @@ class DryRun(NamedTuple):
     has_hidden_output: bool = False
     # Whether an output, such as a table of prototypes, is the same for all samples.
     has_shared_output: bool = False
+    # Whether a warning has been given of a layer, whose fault any check would find too.
+    is_told: bool = False
 
     @property
     def terms_in_loss(self) -> list[TermKind]:

@@ -64,6 +64,7 @@ class Engine:
             self.sweeper = Sweeper(objective)
         is_opaque = found.has_opaque_loss or step.has_opaque_metrics()
         self._checks = is_opaque and found.is_loss_apart and not objective.is_coupled
+        self._spot_budget = budget
         self._joins = step.coupled_loss == "auto"
         # Whether a check has shown that the loss is no sum.
         self._differs = False
@@ -136,6 +137,8 @@ class Engine:
         if isinstance(error, ReadsPadding):
             self._warn(str(error))
         is_full = causes.is_out_of_memory(error)
+        if is_full:
+            self._spot_budget = self._found.output_bytes(window) // 2
         route = self._spot_checked if is_full else self._unchecked
         result = run_window(route, window, self.sweeper)
         self._joins, self._checks = False, is_full
@@ -157,14 +160,13 @@ class Engine:
 
     @functools.cached_property
     def _spot_checked(self) -> Route:
-        # Only training has anyone to warn.
-        if not self._step.needs_gradients:
+        # Only training has anyone to warn. A loss that moves some state can't be run
+        # again on what was kept, as that state has moved on by then.
+        if not self._step.needs_gradients or self._found.loss_has_state:
             return self._unchecked
         objective = LossObjective(self._step, self._found, keeps_outputs=True)
-        check = SpotCheck(objective, self._budget, self._warn)
-        has_state = self._found.loss_has_state
-        trial = Trial(objective, self._warn) if has_state else self._network_trial
-        route = self._route(objective, trial, check)
+        check = SpotCheck(objective, self._spot_budget, self._warn)
+        route = self._route(objective, self._network_trial, check)
         return route._replace(stages=[*route.stages, check.choose_rows])
 
     @functools.cached_property

@@ -221,7 +221,7 @@ class CheckedObjective(Objective):
         cut = prediction.with_floats(list(map(detached, prediction.floats())))
         found, weight = self.output_gradients(batch.data, cut, totals)
         gradients = [g if g is None else detached(g) for g in found]
-        value = _kernel.dot(gradients, prediction.floats(), self.dtype)
+        value = backend.gradients.push_back(gradients, prediction.floats(), self.dtype)
         kept = cut, sketches(gradients), weight
         return seen.through_moments(value), Outcome(weight, seen.moments, kept=kept)
 
@@ -246,7 +246,7 @@ class CoupledObjective(Objective):
             for g in batch.output_gradients or ()
         ]
         outputs = self.prediction(y_pred, seen).floats()
-        value = _kernel.dot(gradients, outputs, self.dtype)
+        value = backend.gradients.push_back(gradients, outputs, self.dtype)
         return seen.through_moments(value), Outcome(seen.samples, seen.moments)
 
 

@@ -5,6 +5,7 @@ a fixed factor. Gradients that differ anywhere have different sketches, unless t
 differences happen to cancel for every sample at once.
 """
 
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -12,32 +13,39 @@ import keras
 import numpy as np
 from keras import ops
 
+from gradient_accumulator._backends import backend
 from gradient_accumulator._backends.protocols import Grads
 from gradient_accumulator._kernel import Tensor, sum_dtype
 
-# None is near zero, where it would hide an element. No two are alike, as a softmax's
-# gradients would then cancel. Their number is a prime, so that no shape lines them up.
-_DRAWN = np.random.default_rng(0).uniform(-1, 1, 1021)
-_FACTORS = (_DRAWN + np.sign(_DRAWN) / 2).astype("float32")
+# The factors repeat after a prime number of them, so that no shape lines them up.
+_COUNT = 1021
 # Any number will do that is no power of two, which would round nothing differently.
 _OTHER_SCALE = 1.37
 
 
-def sketch(gradient: Tensor) -> Tensor:
-    """A factor depends only on the position, so zeros at an axis's end change nothing.
+def sketch(gradient: Tensor, rank: int = 1) -> Tensor:
+    """Sums over all axes after the first `rank`. A scalar is its own sketch.
 
-    The gradient of a scalar is its own sketch.
+    A factor depends only on the position, so zeros at an axis's end change nothing.
     """
-    values = ops.cast(gradient, sum_dtype(gradient.dtype))
-    for axis in range(len(gradient.shape) - 1, 0, -1):
-        size, table = ops.shape(values)[axis], np.roll(_FACTORS, 100 * axis)
+    dtype = sum_dtype(gradient.dtype)
+    values = ops.cast(gradient, dtype)
+    for axis in range(len(gradient.shape) - 1, rank - 1, -1):
+        size = ops.shape(values)[axis]
         if isinstance(size, int):
-            factors = np.resize(table, size)
+            factors = _factors(axis, size)
         else:
-            factors = ops.take(table, ops.arange(size) % len(table))
-        # A matrix product would be rounded to TensorFloat-32 on some GPUs.
-        values = ops.sum(values * ops.cast(factors, values.dtype), -1)
+            factors = ops.take(_factors(axis, _COUNT), ops.arange(size) % _COUNT)
+        values = backend.gradients.project(values, ops.cast(factors, dtype))
     return values
+
+
+@functools.lru_cache(16)
+def _factors(axis: int, size: int) -> Any:
+    drawn = np.random.default_rng(axis).uniform(-1, 1, _COUNT)
+    # None is near zero, where it would hide an element. No two are alike, as a
+    # softmax's gradients would then cancel.
+    return np.resize((drawn + np.sign(drawn) / 2).astype("float32"), size)
 
 
 def fingerprint(gradient: Tensor) -> Tensor:
@@ -57,7 +65,9 @@ class Goal(NamedTuple):
 
 
 def goals(gradients: Grads) -> list[Goal | None]:
-    return [g if g is None else Goal(sketch(g), _norm(g)) for g in gradients]
+    # A sum for each position has about the same norm, and spares a pass over them all.
+    sums = [g if g is None else sketch(g, max(2, len(g.shape) - 1)) for g in gradients]
+    return [x if x is None else Goal(sketch(x), _norm(x)) for x in sums]
 
 
 def rounding(gradients: Callable[[float], Grads]) -> Grads:
@@ -73,7 +83,8 @@ def rounding(gradients: Callable[[float], Grads]) -> Grads:
 
 
 def _norm(values: Tensor) -> Tensor:
-    return ops.sqrt(ops.sum(ops.square(ops.cast(values, sum_dtype(values.dtype)))))
+    flat = ops.reshape(ops.cast(values, sum_dtype(values.dtype)), [-1])
+    return ops.sqrt(backend.gradients.project(flat, flat))
 
 
 def on_host(values: Any) -> Any:

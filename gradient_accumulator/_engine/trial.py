@@ -45,7 +45,8 @@ class Trial:
             or found.layer_state
         )
         self._adds_losses = bool(objective.calls.add_loss_layers)
-        self._warns = step.needs_gradients and bool(has_own_code or self._adds_losses)
+        may_warn = step.needs_gradients and not found.is_told
+        self._warns = may_warn and bool(has_own_code or self._adds_losses)
         # These are loose, so that rounding never warns. `verify` looks closer.
         self._tolerance = 5e-2 if objective.has_half_precision else 1e-3
         self._comparison = Comparison(objective)

@@ -81,7 +81,7 @@ class Window:
         half, more = max(1, size // 2), size - size // 2
         for other in reversed(rest) if size else ():
             if size_of(other) >= more and can_join([first, other]):
-                return [first_rows(first, half), first_rows(other, more)]
+                return [some_rows(first, range(half)), some_rows(other, range(more))]
         return cut(first, [half, more]) if size > 1 else None
 
 
@@ -112,16 +112,19 @@ def bytes_of(tensor: Tensor, from_axis: int = 0) -> int:
     return math.prod(sizes) * (8 if dtype == "string" else np.dtype(dtype).itemsize)
 
 
-def first_rows(batch: Any, count: int) -> Any:
-    """At most `count` samples. They are copies, as a view keeps all the rows alive."""
+def some_rows(batch: Any, rows: Any) -> Any:
+    """The samples with these numbers, which keep none of the others alive."""
     size, buffers = size_of(batch), backend.buffers
 
-    def rows(leaf: Tensor) -> Tensor:
-        if size <= count or not len(leaf.shape) or leaf.shape[0] != size:
+    def take(leaf: Tensor) -> Tensor:
+        if len(rows) == size or not len(leaf.shape) or leaf.shape[0] != size:
             return leaf
-        return buffers.copy(buffers.split(leaf, [count, size - count])[0])
+        # Sparse and ragged tensors can be split and joined, but not indexed.
+        singles = buffers.split(leaf, [1] * size)
+        taken = [singles[row] for row in rows]
+        return ops.concatenate(taken) if len(taken) > 1 else buffers.copy(taken[0])
 
-    return optree.tree_map(rows, batch)
+    return optree.tree_map(take, batch)
 
 
 def cut(batch: Any, sizes: Sequence[int]) -> list[Any]:

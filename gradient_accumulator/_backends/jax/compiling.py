@@ -65,7 +65,9 @@ class JaxCompiling(protocols.Compiling):
 
     def trace(self, function: Function, arguments: Sequence[Any]) -> None:
         if self.is_traced(function.mode):
-            jax.eval_shape(function.call, *arguments)
+            # A variable that it wrote for real would be left holding a tracer.
+            with Sandbox():
+                jax.eval_shape(function.call, *arguments)
         else:
             super().trace(function, arguments)
 

@@ -73,6 +73,9 @@ class JaxGradients(Gradients):
         )
         assign([*known, *optimizer.variables], [*weights, *state])
 
+    def project(self, values: Tensor, factors: Tensor) -> Tensor:
+        return jax.numpy.matmul(values, factors, precision="highest")
+
     def detached(self, value: Tensor) -> Tensor:
         # The tracer died with its `grad`, but the value that it wrapped lives on.
         while isinstance(value, jax.core.Tracer) and hasattr(value, "primal"):

@@ -31,5 +31,11 @@ class TfGradients(Gradients):
         inner = variable.value if isinstance(variable, keras.Variable) else variable
         return id(tf.distribute.get_strategy().extended.value_container(inner))
 
+    def project(self, values: Tensor, factors: Tensor) -> Tensor:
+        if tf.config.list_logical_devices("GPU"):
+            return super().project(values, factors)
+        # This needs no array of all the products, and a CPU rounds it no further.
+        return tf.tensordot(values, factors, [[-1], [0]])
+
     def dense(self, gradient: Tensor) -> Tensor:
         return tf.convert_to_tensor(gradient)

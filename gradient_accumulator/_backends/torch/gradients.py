@@ -71,6 +71,19 @@ class TorchGradients(Gradients):
         with torch.no_grad():
             super().apply(optimizer, grads, variables)
 
+    def project(self, values: Tensor, factors: Tensor) -> Tensor:
+        rows = values.unsqueeze(0).flatten(0, -2)
+        return torch.mv(rows, factors).reshape(values.shape[:-1])
+
+    def push_back(self, gradients: Grads, outputs: list[Tensor], dtype: str) -> Tensor:
+        # Eager code computes even a value of no use, so this takes the cheapest way.
+        products = (
+            torch.dot(ops.cast(g, dtype).flatten(), ops.cast(x, dtype).flatten())
+            for g, x in zip(gradients, outputs, strict=True)
+            if g is not None
+        )
+        return sum(products, ops.zeros((), dtype))
+
     def dense(self, gradient: Tensor) -> Tensor:
         return ops.convert_to_tensor(gradient).to_dense()
 

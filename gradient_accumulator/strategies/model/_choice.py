@@ -18,6 +18,7 @@ from gradient_accumulator._engine.slicing.probe import Obstacle, Traits
 from gradient_accumulator._engine.slicing.slicer import Findings, OverBudget, Slicer
 from gradient_accumulator._engine.window import are_streams, can_join, join, size_of
 from gradient_accumulator._keras import graph
+from gradient_accumulator._keras.guards import KerasChanged
 from gradient_accumulator.strategies.model._step import ModelStep, NotSummable
 
 T = TypeVar("T", covariant=True)
@@ -131,8 +132,10 @@ class Choice:
         try:
             found = self._dry_run(ways)
         except Exception as error:
-            # It may be written for the large batch, as with `ops.eye(BATCH_SIZE)`.
-            if not (causes.is_about_shapes(error) and step.has_opaque_loss()):
+            # It may be written for the large batch, as with `ops.eye(BATCH_SIZE)`. If
+            # the fault lies elsewhere, slicing raises it again.
+            is_final = isinstance(error, KerasChanged) or causes.is_out_of_memory(error)
+            if is_final or not step.has_opaque_loss():
                 raise
             return f"{step.opaque_loss_name()} fails on a micro-batch"
         if not found or not found.has_opaque_loss or found.has_hidden_output:
@@ -147,7 +150,10 @@ class Choice:
         if (found := ways.dry_run()) is None:
             return None
         self._step.other_state = found.written_by_loss
-        return found._replace(has_shared_output=self._has_shared_output)
+        is_told = bool(self._obstacle and self._obstacle.is_inexact)
+        return found._replace(
+            has_shared_output=self._has_shared_output, is_told=is_told
+        )
 
     def _why_not_slice(self) -> str:
         if self._step.replicas.total > 1:

@@ -1,0 +1,104 @@
+"""In `fit`, the optimizer strategy says once what it can't check."""
+
+import keras
+import pytest
+from keras import ops
+
+from tests import own_losses
+from tests.oracle import (
+    BACKEND,
+    accumulating,
+    compare,
+    fit,
+    mlp,
+    regression,
+    tagger,
+    tokens,
+)
+from tests.own_losses import Net, mean_square, text, told, unmasked
+
+pytestmark = pytest.mark.eager
+framework = pytest.importorskip(BACKEND)
+
+
+class OwnLoss(Net):
+    def compute_loss(self, x=None, y=None, y_pred=None, sample_weight=None):
+        return own_losses.rmse(y, y_pred)
+
+
+class Stepping(Net):
+    """Keras's own step, `updates` times, and then `after`."""
+
+    updates = 1
+
+    def after(self):
+        pass
+
+    def train_step(self, *arguments):
+        if BACKEND != "jax":
+            for _ in range(self.updates):
+                logs = super().train_step(*arguments)
+            self.after()
+            return logs
+        state, batch = arguments
+        for _ in range(self.updates):
+            logs, state = super().train_step(state, batch)
+        trained, fixed, *rest = state
+        variables = self.trainable_variables + self.non_trainable_variables
+        with keras.StatelessScope(
+            zip(variables, [*trained, *fixed], strict=True)
+        ) as scope:
+            self.after()
+        fixed = list(map(scope.get_current_value, self.non_trainable_variables))
+        return logs, (trained, fixed, *rest)
+
+
+class Twice(Stepping):
+    updates = 2
+
+
+class Averaging(Stepping):
+    def prepare(self):
+        self.average = self.add_weight((2,), "zeros", trainable=False)
+
+    def after(self):
+        self.average.assign(0.5 * self.average + 0.5 * self.out.bias)
+
+
+@pytest.mark.parametrize(
+    ("build", "data", "loss"),
+    [
+        (unmasked, text(), own_losses.per_valid_token),
+        (mlp, regression(24), own_losses.Summing()),
+        (mlp, regression(24), own_losses.in_batch_negatives),
+        (OwnLoss, regression(24), None),
+        (Stepping, regression(24), own_losses.rmse),
+        (Twice, regression(24), "mse"),
+        (Averaging, regression(24), "mse"),
+    ],
+)
+def test_it_names_the_model_strategy_which_is_exact(build, data, loss):
+    model = accumulating("optimizer", build, loss=loss, steps=3)
+    (message,) = told(lambda: fit(model, data, 4, epochs=2))
+    assert 'get_accumulator("model"' in message
+    compare("model", build, data, loss=loss)
+
+
+def per_sample(y, y_pred):
+    return ops.mean(ops.abs(y - y_pred), -1)
+
+
+@pytest.mark.parametrize(
+    ("build", "data", "loss"),
+    [
+        (mlp, regression(24), per_sample),
+        (lambda: tagger(mask_zero=False), tokens(), own_losses.per_token),
+        (Stepping, regression(24), "mse"),
+    ],
+)
+def test_what_keras_reduces_is_exact_and_not_told(build, data, loss):
+    compare("optimizer", build, data, loss=loss)
+
+
+def test_with_one_step_there_is_nothing_to_check():
+    compare("optimizer", data=regression(8), loss=mean_square, steps=1)
