@@ -167,7 +167,7 @@ CASES = [
         loss="dice",
         data=(X, (Y > 1).astype("float32")),
     ),
-    Case("In-batch contrastive loss", loss=contrastive, options={"coupled_loss": True}),
+    Case("In-batch contrastive loss", loss=contrastive),
     Case("Batch norm: weights", normed, options=EXACT_BATCH),
     Case(
         "Batch norm: moving statistics",

@@ -39,6 +39,15 @@ def test_a_loss_that_is_no_sum(case):
     compare(**options, fitting=lambda: {"validation_data": options["data"]})
 
 
+@pytest.mark.parametrize(("bend", "is_sliced"), [(0.0, False), (1e-4, True)])
+def test_a_difference_of_a_ten_thousandth_is_found(bend, is_sliced, capsys):
+    def loss(y, y_pred):
+        return mean_square(y, y_pred) * (1 + bend * ops.max(ops.abs(y)))
+
+    compare(data=regression(24), loss=loss)
+    assert ("Slicing" in capsys.readouterr().out) == is_sliced
+
+
 def test_verify_agrees():
     model = accumulating("model", loss=rmse, steps=3)
     assert ga.verify(model, *regression(12)).exact

@@ -412,3 +412,37 @@ def test_a_whole_window_that_runs_out_of_memory_is_summed_and_still_checked():
     fit(goal, regression(24), 12), fit(model, regression(24), 4)
     assert distance(model, goal, start) <= EXACT
     assert "'function'" in warning(loss=limited(rmse), compiling=eager)
+
+
+@pytest.mark.usefixtures("no_budget")
+def test_a_trial_is_made_at_windows_1_2_4():
+    even = np.ones((12, 2), "float32")
+    uneven = even * (np.arange(12) >= 4)[:, None]
+    model = accumulating("model", Counting, loss=None, steps=3)
+    counts = [
+        len(told(lambda y=y: fit(model, (normal(12, 5), y), 4)))
+        for y in (even, even, uneven, uneven)
+    ]
+    assert counts == [0, 0, 0, 1]
+
+
+@pytest.mark.usefixtures("no_budget")
+def test_micro_batches_take_turns_in_a_spot_check():
+    y = np.ones((4, 2), "float32")
+    y[2, 0] = 0
+    model = accumulating("model", loss=own_losses.per_positive, steps=4)
+    assert len(told(lambda: fit(model, (normal(4, 5), y), 1, epochs=4))) == 1
+
+
+class PerToken(keras.Loss):
+    def call(self, y, y_pred):
+        return per_token(y, y_pred)
+
+
+@pytest.mark.usefixtures("no_budget")
+def test_the_cheap_rewrite_with_a_loss_class_of_the_users():
+    loss = PerToken(reduction="mean_with_sample_weight")
+    compare(build=unmasked, data=weighted_text(), loss=loss)
+    gap, warned = uneven(unmasked, weighted_text(), loss)
+    assert not warned
+    assert gap <= EXACT
