@@ -133,6 +133,12 @@ CASES = {
 }
 
 
+def cases(mark):
+    """The cases' names. All but those of three kinds get the mark."""
+    first = ("valid tokens", "pearson of one sample", "keras loss inside")
+    return [pytest.param(name, marks=() if name in first else mark) for name in CASES]
+
+
 class Net(keras.Model):
     """Subclasses give it a loss."""
 

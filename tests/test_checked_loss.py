@@ -27,13 +27,13 @@ from tests.oracle import (
     regression,
     sgd,
 )
-from tests.own_losses import CASES, Net, boxes, mean_square, rmse, text, told
+from tests.own_losses import CASES, Net, boxes, cases, mean_square, rmse, told
 
 pytestmark = pytest.mark.eager
 EAGER = {"run_eagerly": True}
 
 
-@pytest.mark.parametrize("case", CASES)
+@pytest.mark.parametrize("case", cases(pytest.mark.slow))
 def test_a_loss_that_is_no_sum(case):
     options = CASES[case]
     compare(**options, fitting=lambda: {"validation_data": options["data"]})
@@ -106,6 +106,7 @@ def test_stock_losses_and_metrics_never_see_a_whole_window(monkeypatch):
 
 
 @pytest.mark.parametrize("budget", [_choice.BUDGET, 0])
+@pytest.mark.slow
 def test_the_rounding_of_a_confident_model_is_no_difference(
     budget, monkeypatch, capsys
 ):
@@ -134,6 +135,7 @@ class Distiller(Net):
         return rmse(self.teacher(x), y_pred) + rmse(y, self(-x))
 
 
+@pytest.mark.slow
 def test_a_compute_loss_that_calls_networks_keeps_to_micro_batches():
     compare(build=Distiller, data=regression(22), loss=None)
     model = accumulating("model", Distiller, sgd, None, EAGER, steps=3)
@@ -193,10 +195,12 @@ class Prototypes(Net):
         return rmse(0.0, ops.logsumexp(y_pred[0] @ ops.transpose(y_pred[1]), 1))
 
 
+@pytest.mark.slow
 def test_an_output_that_all_samples_share():
     compare(build=Prototypes, data=regression(24), loss=None)
 
 
+@pytest.mark.slow
 def test_a_loss_that_is_written_for_the_large_batch():
     def loss(y, y_pred):
         return mean_square(ops.eye(12), y_pred @ ops.transpose(y))
@@ -267,17 +271,12 @@ def test_a_metric_with_one_number_for_each_batch(metric):
 
 
 @pytest.mark.parametrize("loss", [mean_square, rmse])
+@pytest.mark.slow
 def test_with_exact_batch_norm(loss):
     def build():
         return mlp(layers.BatchNormalization())
 
     compare(build=build, data=regression(22), loss=loss, normalization="exact_batch")
-
-
-@pytest.mark.parametrize("loss", [own_losses.per_token, own_losses.per_valid_token])
-@pytest.mark.slow
-def test_on_two_replicas(loss, mirrored):
-    compare(build=own_losses.unmasked, data=text(21), loss=loss, scope=mirrored.scope)
 
 
 @pytest.mark.parametrize("name", ["mixed_float16", "mixed_bfloat16"])
@@ -336,6 +335,7 @@ def test_both_passes_draw_alike_when_the_loss_draws_too(capsys):
 
 
 @only_on("tensorflow", because="only its cross-entropy looks at the graph")
+@pytest.mark.slow
 def test_a_raw_softmax_still_gives_its_logits_to_a_cross_entropy():
     import tensorflow as tf
 

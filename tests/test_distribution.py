@@ -8,6 +8,7 @@ import pytest
 from keras import layers
 
 import gradient_accumulator as ga
+from tests import own_losses
 from tests.oracle import (
     BACKEND,
     STRATEGIES,
@@ -57,6 +58,13 @@ def two_devices(request):
 
     yield scope
     keras.distribution.set_distribution(None)
+
+
+@pytest.mark.parametrize("loss", [own_losses.per_token, own_losses.per_valid_token])
+@pytest.mark.slow
+def test_a_loss_of_the_users(loss, two_devices):
+    data = own_losses.text(22)
+    compare(build=own_losses.unmasked, data=data, loss=loss, scope=two_devices)
 
 
 def thorough():

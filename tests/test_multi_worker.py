@@ -38,6 +38,27 @@ def train_with_sweeps(scope, steps):
     return model
 
 
+def train_with_own_loss(scope, steps):
+    """The first window passes the check, and the second fails it on one worker."""
+    from examples.multi_worker import dataset, network
+
+    def loss(y, y_pred):
+        mask = keras.ops.cast(y < 100, "float32")
+        return keras.ops.sum(mask * (y - y_pred) ** 2) / keras.ops.sum(mask)
+
+    def mark(index, sample):
+        return sample[0], sample[1] + 1000 * keras.ops.cast(index == 22, "float32")
+
+    with scope():
+        model = network()
+        if steps > 1:
+            model = ga.get_accumulator("model", model, steps=steps)
+        model.compile(sgd(), loss)
+    samples = dataset(43, 1).unbatch().enumerate().map(mark)
+    fit(model, samples.batch(18 // steps))
+    return model
+
+
 @pytest.mark.slow
 def test_two_workers_give_one_devices_weights_after_one_dies(tmp_path):
     from examples.multi_worker import EPOCHS, dataset, network
@@ -60,12 +81,14 @@ def test_two_workers_give_one_devices_weights_after_one_dies(tmp_path):
     history = fit(goal, dataset(43, 18), epochs=EPOCHS, validation_data=dataset(9, 18))
     swept = train_with_sweeps(contextlib.nullcontext, 1)
     swept_start = np.concatenate([np.repeat([1, 0, 0, 1], 4), start])
+    checked = train_with_own_loss(contextlib.nullcontext, 1)
     for index in range(2):
         found = np.load(tmp_path / f"{index}.npz")
         assert found["epochs"].tolist() == [1, 2]
         assert distance([found["fit"]], goal, start) <= EXACT
         assert distance([found["loop"]], goal, start) <= EXACT
         assert distance([found["sweeps"]], swept, swept_start) <= EXACT
+        assert distance([found["checked"]], checked, start) <= EXACT
         for key, values in history.items():
             np.testing.assert_allclose(found[key], values[1:], 1e-5)
     for name in ("fit", "loop"):

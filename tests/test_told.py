@@ -27,6 +27,7 @@ from tests.own_losses import (
     CASES,
     Net,
     boxes,
+    cases,
     mean_square,
     per_token,
     per_valid_token,
@@ -51,13 +52,13 @@ def warning(build=mlp, data=None, loss="mse", batch_size=4, compiling=None, **op
     return message
 
 
-@pytest.mark.parametrize("case", CASES)
+@pytest.mark.parametrize("case", cases(pytest.mark.slow))
 @pytest.mark.usefixtures("no_budget")
 def test_beyond_the_budget_a_loss_that_is_no_sum(case):
     assert "coupled_loss=True" in warning(**CASES[case])
 
 
-@pytest.mark.parametrize("case", CASES)
+@pytest.mark.parametrize("case", cases(only_on("torch", because="it is quickest")))
 @pytest.mark.usefixtures("no_budget")
 @pytest.mark.slow
 def test_a_coupled_loss_has_no_budget(case):
@@ -109,6 +110,7 @@ class Noisy(Net):
 @pytest.mark.parametrize(
     ("build", "loss"), [(lambda: mlp(layers.Dropout(0.5)), noisy), (Noisy, None)]
 )
+@pytest.mark.slow
 def test_a_plain_mean_with_noise_and_dropout_is_not_told(build, loss, coupled_loss):
     model = accumulating("model", build, loss=loss, steps=3, coupled_loss=coupled_loss)
     assert not told(lambda: fit(model, regression(24), 4))
@@ -118,6 +120,7 @@ def test_a_plain_mean_with_noise_and_dropout_is_not_told(build, loss, coupled_lo
     ("build", "cause"), [(Distiller, "Distiller.compute_loss"), (Tracking, "centre")]
 )
 @pytest.mark.usefixtures("no_budget")
+@pytest.mark.slow
 def test_beyond_the_budget_a_loss_with_networks_or_state(build, cause):
     message = warning(build, loss=None)
     assert cause in message
@@ -187,6 +190,7 @@ class Returning(Net):
         return mean_square(y, y_pred[0]) + rmse(0.0, y_pred[1])
 
 
+@pytest.mark.slow
 def test_a_tensor_that_the_forward_pass_puts_aside():
     compare(build=StashingMean, data=regression(22), loss=None)
     assert "Return that tensor" in warning(Stashing, loss=None)
@@ -204,6 +208,7 @@ def test_a_loss_that_takes_only_the_users_batch_size():
 
 
 @pytest.mark.usefixtures("no_budget")
+@pytest.mark.slow
 def test_beyond_the_budget_a_metric_with_one_number_for_each_batch():
     compiling = {"metrics": [own_losses.dice]}
     assert "'dice'" in warning(data=boxes(), compiling=compiling)
@@ -268,6 +273,7 @@ def test_batches_of_different_lengths_under_a_loss_that_ignores_padding(
     assert gap <= EXACT
 
 
+@pytest.mark.slow
 def test_labels_are_padded_with_their_own_marker():
     x, y = marked_text()
     # Some label of each window must show the marker.
@@ -292,6 +298,7 @@ def test_batches_of_different_lengths_under_a_loss_that_counts_padding(data, los
 
 
 @pytest.mark.usefixtures("no_budget")
+@pytest.mark.slow
 def test_beyond_the_budget_a_mean_over_padded_positions():
     _, (message,) = uneven(unmasked, text(), over_all_positions)
     assert "coupled_loss=True" in message
@@ -347,9 +354,11 @@ OBSTACLES = [
 
 
 @pytest.mark.parametrize(("layer", "cause"), OBSTACLES)
+@pytest.mark.slow
 def test_a_layer_that_summing_gets_wrong(layer, cause, monkeypatch):
     case = {"build": lambda: mlp(layer()), "normalization": "exact_batch"}
     compare(**case, data=regression(24))
+    assert cause in warning(**case, coupled_loss=False)
     monkeypatch.setattr("gradient_accumulator.strategies.model._choice.BUDGET", 0)
     message = warning(**case)
     assert cause in message
@@ -358,6 +367,7 @@ def test_a_layer_that_summing_gets_wrong(layer, cause, monkeypatch):
 
 
 @pytest.mark.usefixtures("no_budget")
+@pytest.mark.slow
 def test_a_gradient_reversal_is_linear():
     reverse = with_gradient(lambda g: -0.5 * g)
     compare(build=lambda: mlp(layers.Lambda(reverse, (4,))), data=regression(24))
@@ -382,6 +392,7 @@ class Towers(Net):
         return super().call(x) @ ops.transpose(super().call(x * x))
 
 
+@pytest.mark.slow
 def test_a_model_that_outputs_its_similarities_stays_told_until_it_is_exact(
     monkeypatch,
 ):
@@ -440,6 +451,7 @@ class PerToken(keras.Loss):
 
 
 @pytest.mark.usefixtures("no_budget")
+@pytest.mark.slow
 def test_the_cheap_rewrite_with_a_loss_class_of_the_users():
     loss = PerToken(reduction="mean_with_sample_weight")
     compare(build=unmasked, data=weighted_text(), loss=loss)

@@ -66,6 +66,7 @@ def work(folder, kill):
     swept = test_multi_worker.train_with_sweeps(strategy.scope, 3)
     history = fitted.history.history
     found = {"fit": flat(fitted), "loop": flat(looped), "sweeps": flat(swept)}
+    found["checked"] = flat(test_multi_worker.train_with_own_loss(strategy.scope, 3))
     np.savez(folder / f"{index}.npz", epochs=epochs, **found, **history)
     with pytest.raises(ValueError, match="several workers"):
         ga.get_accumulator("model", fitted, micro_batch_size="auto")

@@ -87,7 +87,7 @@ class Gradients(Protocol):
         return id(variable)
 
     def project(self, values: Tensor, factors: Tensor) -> Tensor:
-        """`values @ factors`, but by no matrix product, which a GPU may round."""
+        """`values @ factors` for a vector, which a GPU must not round to TF32."""
         return ops.sum(values * factors, -1)
 
     def push_back(self, gradients: Grads, outputs: list[Tensor], dtype: str) -> Tensor:

@@ -85,7 +85,7 @@ class DryRun(NamedTuple):
     def is_loss_apart(self) -> bool:
         """Whether the loss can run on joined outputs, with no network."""
         ties = self.calls_network, self.has_hidden_output, self.has_shared_output
-        return self.calls is not self.calls_before_loss and not any(ties)
+        return not any(ties)
 
     def output_bytes(self, window: Window) -> int:
         """An estimate, which takes the outputs to grow with the samples' length."""
@@ -177,7 +177,9 @@ def _watch(step: Step, batch: Any) -> DryRun:
         logs = call_with([noting], step.update_metrics, batch, y_pred)
         adds_loss = len(calls.add_loss_layers) > len(before_loss.add_loss_layers)
         outputs = filter(ops.is_tensor, keras.tree.flatten(y_pred))
+        size_in_bytes = sum(map(bytes_of, outputs))
         in_loss = calls.terms[len(before_loss.terms) :]
+        is_opaque = step.has_opaque_loss() or any(term.is_opaque for term in in_loss)
         return DryRun(
             calls,
             before_loss,
@@ -185,10 +187,10 @@ def _watch(step: Step, batch: Any) -> DryRun:
             state,
             step.model.trainable_variables,
             names_of(logs),
-            by_loss,
-            step.has_opaque_loss() or any(term.is_opaque for term in in_loss),
-            sum(map(bytes_of, outputs)) / max(1, size * elements_of(batch)),
-            adds_loss or any(layer.weights for layer in called),
+            written_by_loss=by_loss,
+            has_opaque_loss=is_opaque,
+            bytes_per_element=size_in_bytes / max(1, size * elements_of(batch)),
+            calls_network=adds_loss or any(layer.weights for layer in called),
         )
 
     hooks = [*seen.hooks(), losses.on_loss(on_loss), *losses.on_result(on_result)]
@@ -232,6 +234,7 @@ def _kind(loss: keras.Loss, rank: int, term: losses.Term, size: Any) -> TermKind
     is_sure = is_stock or backend.compiling.concrete(term.values) is None
     is_per_sample = bool(shape) and shape[0] == size and None not in shape and is_sure
     is_sum = term.reduction == "sum"
+    is_over_batch = losses.option_of(loss, "axis") in (0, -rank)
     skips_padding = term.is_weighted or (is_sum and term.sample_weight is not None)
     return TermKind(
         loss,
@@ -239,8 +242,7 @@ def _kind(loss: keras.Loss, rank: int, term: losses.Term, size: Any) -> TermKind
         is_weighted=term.is_weighted,
         is_regular=not term.is_weighted and (is_per_sample or not shape),
         is_known_to_couple=causes.is_known_to_couple(loss, rank),
-        is_opaque=not (is_stock and shape)
-        or losses.option_of(loss, "axis") in (0, -rank),
+        is_opaque=not (is_stock and shape) or is_over_batch,
         is_reduced=not shape,
         counts_padding=len(shape) > 1 and not skips_padding,
     )

@@ -63,7 +63,8 @@ class Engine:
         with backend.compiling.outside_trace(), step.replicas.scope():
             self.sweeper = Sweeper(objective)
         is_opaque = found.has_opaque_loss or step.has_opaque_metrics()
-        self._checks = is_opaque and found.is_loss_apart and not objective.is_coupled
+        is_summed = isinstance(objective, LossObjective)
+        self._checks = is_opaque and is_summed and found.is_loss_apart
         self._spot_budget = budget
         self._joins = step.coupled_loss == "auto"
         # Whether a check has shown that the loss is no sum.

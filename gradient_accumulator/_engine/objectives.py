@@ -136,6 +136,8 @@ class Objective(ABC):
     def loss(self, data: Any, prediction: Prediction) -> Tensor:
         """The step's loss, as if the forward pass had just given this prediction."""
         step, added = self.step, prediction.added_losses.items()
+        if not (added or self.dry_run.calls.add_loss_layers):
+            return step.loss(data, prediction.y_pred())
         pairs = [(self.layers[i], values) for i, values in added]
         with losses.added_losses(step.model, pairs, step.freezes_losses):
             return step.loss(data, prediction.y_pred())

@@ -45,8 +45,7 @@ class Trial:
             or found.layer_state
         )
         self._adds_losses = bool(objective.calls.add_loss_layers)
-        may_warn = step.needs_gradients and not found.is_told
-        self._warns = may_warn and bool(has_own_code or self._adds_losses)
+        self._warns = step.needs_gradients and bool(has_own_code or self._adds_losses)
         # These are loose, so that rounding never warns. `verify` looks closer.
         self._tolerance = 5e-2 if objective.has_half_precision else 1e-3
         self._comparison = Comparison(objective)
@@ -86,7 +85,7 @@ class Trial:
         self._is_summed = found.is_summed
         self._is_blank &= found.is_blank
         if found.causes:
-            self._end(found.causes)
+            self._end([] if self._objective.dry_run.is_told else found.causes)
 
     def _end(self, found: list[str]) -> None:
         for cause in found:

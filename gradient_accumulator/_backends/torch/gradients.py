@@ -72,8 +72,8 @@ class TorchGradients(Gradients):
             super().apply(optimizer, grads, variables)
 
     def project(self, values: Tensor, factors: Tensor) -> Tensor:
-        rows = values.unsqueeze(0).flatten(0, -2)
-        return torch.mv(rows, factors).reshape(values.shape[:-1])
+        # By default, torch multiplies with all digits on any device.
+        return values @ factors
 
     def push_back(self, gradients: Grads, outputs: list[Tensor], dtype: str) -> Tensor:
         # Eager code computes even a value of no use, so this takes the cheapest way.

@@ -98,8 +98,6 @@ class Choice:
 
     def _prefers_slicing(self, ways: Ways[T], batch: Any, size: int | None) -> bool:
         step, model = self._step, self._step.model
-        if step.coupled_loss is False and not step.has_own_test:
-            return False
         if not self._has_own_step and not all(map(_is_stock, graph.operations(model))):
             batch = step.replicas.shares(batch)[0]
             most = min(size or size_of(batch), size_of(batch))
@@ -118,7 +116,8 @@ class Choice:
                 "the whole window, which can't be done on several replicas. Train on "
                 "one device, or move the loss to `compute_loss` and drop `train_step`."
             )
-        if step.replicas.total > 1:
+        must_sum = step.coupled_loss is False and not step.has_own_test
+        if must_sum or step.replicas.total > 1:
             return False
         if step.has_own_step:
             self.reason = f"`{type(model).__name__}` has its own `train_step`"
