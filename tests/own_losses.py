@@ -4,6 +4,7 @@ import warnings
 
 import keras
 import numpy as np
+import pytest
 from keras import layers, losses, ops
 
 import gradient_accumulator as ga

@@ -11,11 +11,13 @@ from tests.oracle import (
     compare,
     fit,
     mlp,
+    only_on,
     regression,
     tagger,
     tokens,
 )
 from tests.own_losses import Net, mean_square, text, told, unmasked
+from tests.trainers import apply, gradients
 
 pytestmark = pytest.mark.eager
 framework = pytest.importorskip(BACKEND)
@@ -102,3 +104,22 @@ def test_what_keras_reduces_is_exact_and_not_told(build, data, loss):
 
 def test_with_one_step_there_is_nothing_to_check():
     compare("optimizer", data=regression(8), loss=mean_square, steps=1)
+
+
+@only_on("tensorflow", "torch", because="the step uses a tape")
+@pytest.mark.parametrize("is_compiled", [False, True])
+def test_a_step_under_another_name_or_compiled_by_the_user(is_compiled):
+    def descend(model, batch):
+        def loss():
+            return own_losses.rmse(batch[1], model(batch[0]))
+
+        _, grads = gradients(loss, model.trainable_variables)
+        apply(model.optimizer, grads, model.trainable_variables)
+        return {}
+
+    is_graph = is_compiled and BACKEND == "tensorflow"
+    step = framework.function(descend) if is_graph else descend
+    build = type("Descending", (Net,), {"train_step": step})
+    model = accumulating("optimizer", build, compiling={"run_eagerly": False}, steps=3)
+    (message,) = told(lambda: fit(model, regression(24), 4))
+    assert "Descending.train_step" in message

@@ -289,7 +289,12 @@ def test_labels_are_padded_with_their_own_marker():
 
 @pytest.mark.parametrize(
     ("data", "loss"),
-    [(weighted_text(), SPARSE()), (text(), SPARSE()), (text(), per_token)],
+    [
+        (weighted_text(), SPARSE()),
+        (text(), SPARSE()),
+        (text(), per_token),
+        (text(), not_marked),
+    ],
 )
 def test_batches_of_different_lengths_under_a_loss_that_counts_padding(data, loss):
     gap, (message,) = uneven(unmasked, data, loss)

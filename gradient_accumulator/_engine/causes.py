@@ -63,10 +63,11 @@ def summed_loss(loss: str, coupled_loss: Any) -> str:
 
 def reads_padding() -> str:
     return (
-        "The batches of a window differ in length, and the loss counts their padding, "
-        "of which the large batch has more. Pad them alike. Or give the padding a "
-        "sample weight of zero, and return each position's loss from a Keras loss with "
-        '`reduction="mean_with_sample_weight"`.'
+        "The batches of a window differ in length, and the loss doesn't ignore the "
+        "further padding that the large batch has. (That is taken to be zeros, or the "
+        "lowest integer label if one is negative.) Pad them alike. Or give the padding "
+        "a sample weight of zero, and return each position's loss from a Keras loss "
+        'with `reduction="mean_with_sample_weight"`.'
     )
 
 
@@ -174,9 +175,9 @@ def own_step_on_batches(model: keras.Model) -> str:
 
 def unchecked_by_optimizer(what: str) -> str:
     return (
-        f"The optimizer strategy can't check that {what} adds up over micro-batches. "
-        'The model strategy can: use `get_accumulator("model", model, steps=...)` with '
-        "a plain optimizer."
+        f"The optimizer strategy can't check that {what} adds up over micro-batches, "
+        "as only a plain mean does. The model strategy can: use "
+        '`get_accumulator("model", model, steps=...)` with a plain optimizer.'
     )
 
 

@@ -33,6 +33,10 @@ from gradient_accumulator._engine.window import Window
 from gradient_accumulator._keras.guards import KerasChanged
 
 
+def _quiet(message: str) -> None:
+    return
+
+
 class Engine:
     """Runs the windows of one step and kind of batch.
 
@@ -49,8 +53,8 @@ class Engine:
         step: Step,
         found: DryRun,
         budget: float,
-        warn: Callable[[str], None] = lambda cause: None,
-        tell: Callable[[str], None] = lambda message: None,
+        warn: Callable[[str], None] = _quiet,
+        tell: Callable[[str], None] = _quiet,
     ) -> None:
         self._step, self._found, self._budget = step, found, budget
         self._warn, self._tell = warn, functools.cache(tell)
@@ -137,6 +141,8 @@ class Engine:
         """
         if isinstance(error, ReadsPadding):
             self._warn(str(error))
+            # The remedy for anything that a trial found would fail on the padding too.
+            self._unchecked = self._route(self.objective, Trial(self.objective, _quiet))
         is_full = causes.is_out_of_memory(error)
         if is_full:
             self._spot_budget = self._found.output_bytes(window) // 2

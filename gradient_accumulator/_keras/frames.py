@@ -33,9 +33,23 @@ class Call(NamedTuple):
 
 def running(*names: str) -> Iterator[Call]:
     """The running methods that have one of these names, innermost first."""
+    return (x for x in _calls(names) if x.frame.f_code.co_varnames[:1] == ("self",))
+
+
+def running_step() -> tuple[Any, Call] | None:
+    """The innermost `train_step`, with its model."""
+    if (step := next(running("train_step"), None)) is not None:
+        return step.get("self"), step
+    # The method may have been defined under another name, or converted by AutoGraph.
+    for model in (fit.get("self") for fit in running("fit") if fit.is_keras):
+        name = getattr(getattr(model, "train_step", None), "__name__", "")
+        return next(((model, step) for step in _calls((name, f"tf__{name}"))), None)
+    return None
+
+
+def _calls(names: tuple[str, ...]) -> Iterator[Call]:
     frame = inspect.currentframe()
     while frame := frame and frame.f_back:
-        code = frame.f_code
-        if code.co_name in names and code.co_varnames[:1] == ("self",):
+        if (name := frame.f_code.co_name) in names:
             module = frame.f_globals.get("__name__", "")
-            yield Call(code.co_name, module.startswith("keras."), frame)
+            yield Call(name, module.startswith("keras."), frame)

@@ -51,8 +51,8 @@ class FitWatch:
 
     def step(self) -> None:
         """To be called whenever the Python code of `apply` runs."""
-        step = next(frames.running("train_step"), None)
-        if step is None or not isinstance(model := step.get("self"), keras.Model):
+        model, step = frames.running_step() or (None, None)
+        if step is None or not isinstance(model, keras.Model):
             return
         if model is not self._model():
             if any(o is self._optimizer for o in optimizers.stack(model.optimizer)):
