@@ -160,7 +160,9 @@ def test_a_write_to_a_variable_outside_the_model_is_refused():
 
 @JAX
 def test_the_optimizer_strategy_under_an_own_step_that_names_things_otherwise():
-    compare("optimizer", OwnStep, regression(24))
+    # The step reduces its own loss, and the optimizer can't see that it is a mean.
+    with pytest.warns(ga.InexactWarning, match="the loss in `OwnStep.train_step`"):
+        compare("optimizer", OwnStep, regression(24))
 
 
 def test_a_gradient_may_be_a_variable_and_a_weight_an_array():

@@ -200,6 +200,28 @@ def test_an_output_that_all_samples_share():
     compare(build=Prototypes, data=regression(24), loss=None)
 
 
+class Scaling(Net):
+    """Beside its samples' outputs, it gives a learned scalar and an integer."""
+
+    def prepare(self):
+        self.scale = self.add_weight((), "ones")
+
+    def call(self, x):
+        return super().call(x), ops.exp(self.scale), ops.convert_to_tensor(2)
+
+    def compute_loss(self, x=None, y=None, y_pred=None, sample_weight=None):
+        outputs, scale, count = y_pred
+        error = mean_square(y, ops.stop_gradient(scale) * outputs)
+        return error / ops.cast(count, "float32") + self.penalty(y, scale)
+
+
+@pytest.mark.parametrize("penalty", [lambda y, scale: 0.1 * scale, rmse])
+def test_a_scalar_output_is_checked_too(penalty, capsys):
+    build = type("Scaled", (Scaling,), {"penalty": staticmethod(penalty)})
+    compare(build=build, data=regression(22), loss=None)
+    assert ("Slicing" in capsys.readouterr().out) == (penalty is rmse)
+
+
 @pytest.mark.slow
 def test_a_loss_that_is_written_for_the_large_batch():
     def loss(y, y_pred):
@@ -219,15 +241,16 @@ def test_a_loss_that_raises_for_an_empty_micro_batch():
     compare(data=(x[::-1].copy(), y[::-1].copy()), loss=loss, compiling=EAGER)
 
 
-def test_an_error_in_the_loss_reaches_the_user_and_changes_nothing():
+@pytest.mark.parametrize("sound", [mean_square, rmse])
+def test_an_error_in_the_loss_reaches_the_user_and_changes_nothing(sound):
     def loss(y, y_pred):
         if broken:
             raise ZeroDivisionError("in the loss")
-        return mean_square(y, y_pred)
+        return sound(y, y_pred)
 
     broken = False
     model = accumulating("model", mlp, sgd, loss, EAGER, steps=3)
-    goal = large(loss=mean_square)
+    goal = large(loss=sound)
     start = flat(goal)
     fit(goal, regression(12), 12, epochs=2)
     fit(model, regression(12), 4)

@@ -5,6 +5,7 @@ import numpy as np
 import pytest
 from keras import layers, losses, ops
 
+from gradient_accumulator.strategies.model import _choice
 from tests import own_losses
 from tests.oracle import (
     BACKEND,
@@ -133,12 +134,28 @@ class Counting(Net):
         return own_losses.per_positive(y, self(x))
 
 
+class Recalling(Net):
+    def compute_loss(self, x=None, y=None, y_pred=None, sample_weight=None):
+        return mean_square(y, self(x))
+
+
+class Dividing(Net):
+    def compute_loss(self, x=None, y=None, y_pred=None, sample_weight=None):
+        return ops.sum(y * ops.square(self(x) - 1)) / ops.sum(y)
+
+
 @pytest.mark.usefixtures("no_budget")
 def test_a_trial_that_saw_only_zeros_is_made_again():
-    # Only the third window has positives, and no trial is due there.
-    data = normal(36, 5), np.float32(np.arange(72).reshape(36, 2) >= 56)
+    # Only the sixth window has positives, and no trial is due there or at the fifth.
+    data = normal(72, 5), np.float32(np.arange(144).reshape(72, 2) >= 128)
     model = accumulating("model", Counting, loss=None, steps=3)
     assert len(told(lambda: fit(model, data, 4))) == 1
+
+
+@pytest.mark.usefixtures("no_budget")
+def test_a_trial_tells_of_a_part_that_gives_zero_over_zero():
+    data = normal(12, 5), np.float32(np.arange(24).reshape(12, 2) >= 8)
+    assert "Dividing.compute_loss" in warning(Dividing, data, loss=None)
 
 
 class WarmedUp(layers.Layer):
@@ -200,11 +217,38 @@ def test_a_tensor_that_the_forward_pass_puts_aside():
     compare(build=Returning, data=regression(22), loss=None, coupled_loss=True)
 
 
-def test_a_loss_that_takes_only_the_users_batch_size():
-    def loss(y, y_pred):
-        return mean_square(ops.eye(4), y_pred @ ops.transpose(y))
+@pytest.mark.parametrize("budget", [_choice.BUDGET, 0])
+def test_a_loss_that_takes_only_the_users_batch_size(budget, monkeypatch):
+    def for_size(size):
+        return lambda y, y_pred: mean_square(ops.eye(size), y_pred @ ops.transpose(y))
 
-    assert "micro_batch_size" in warning(loss=loss)
+    monkeypatch.setattr(_choice, "BUDGET", budget)
+    assert "micro_batch_size" in warning(loss=for_size(4))
+    remedy = {"batch_size": 12, "micro_batch_size": 4, "coupled_loss": True}
+    compare(data=regression(24), loss=for_size(12), **remedy)
+
+
+def test_a_sliced_loss_whose_later_windows_outgrow_the_budget(monkeypatch):
+    # Twelve samples have this many bytes of outputs.
+    monkeypatch.setattr(_choice, "BUDGET", 12 * 8)
+    model = accumulating("model", loss=rmse, steps=3)
+    assert not told(lambda: fit(model, regression(12), 4))
+    (message,) = told(lambda: fit(model, regression(48), 8))
+    assert "coupled_loss=True" in message
+
+
+@pytest.mark.parametrize("build", [mlp, Recalling])
+@pytest.mark.usefixtures("no_budget")
+def test_beyond_the_budget_bad_data_is_not_blamed_on_a_plain_mean(build):
+    x, y = regression(24)
+    y[:12] = np.nan
+    case = {"build": build, "loss": mean_square if build is mlp else None}
+    goal = large(**case)
+    model = accumulating("model", **case, steps=3, skip_nonfinite=True)
+    start = flat(goal)
+    fit(goal, (x[12:], y[12:]), 12)
+    assert fit(model, (x, y), 4)["skipped_windows"] == [1]
+    assert distance(model, goal, start) <= EXACT
 
 
 @pytest.mark.usefixtures("no_budget")
