@@ -65,6 +65,9 @@ def run(job: Job, quick: bool) -> list[dict[str, Any]]:
         f"print('\\n' + json.dumps(measure(quick={quick}, **{arguments!r})))"
     )
     environment = {**os.environ, "KERAS_BACKEND": backend, "TF_CPP_MIN_LOG_LEVEL": "3"}
+    # TensorFlow turns oneDNN on for some processors only. It then pools the memory that
+    # it frees, so that a warm-up hides the peak.
+    environment["TF_ENABLE_ONEDNN_OPTS"] = "0"
     if module in ("memory", "soak") or arguments.get("what") in (
         "mean",
         "sliced",
