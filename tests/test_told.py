@@ -156,6 +156,7 @@ def test_a_trial_that_saw_only_zeros_is_made_again():
 def test_a_trial_tells_of_a_part_that_gives_zero_over_zero():
     data = normal(12, 5), np.float32(np.arange(24).reshape(12, 2) >= 8)
     assert "Dividing.compute_loss" in warning(Dividing, data, loss=None)
+    compare(build=Dividing, data=data, loss=None, coupled_loss=True)
 
 
 class WarmedUp(layers.Layer):
@@ -235,6 +236,7 @@ def test_a_sliced_loss_whose_later_windows_outgrow_the_budget(monkeypatch):
     assert not told(lambda: fit(model, regression(12), 4))
     (message,) = told(lambda: fit(model, regression(48), 8))
     assert "coupled_loss=True" in message
+    compare(data=regression(48), loss=rmse, batch_size=8, coupled_loss=True)
 
 
 @pytest.mark.parametrize("build", [mlp, Recalling])
