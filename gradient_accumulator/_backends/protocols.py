@@ -7,6 +7,7 @@ from typing import Any, Literal, NamedTuple, Protocol, TypeVar
 
 import keras
 import numpy as np
+import optree
 from keras import ops
 
 from gradient_accumulator import _kernel
@@ -62,6 +63,10 @@ class Gradients(Protocol):
         """Whether a gradient of `function(inputs)` would reach the inputs at all."""
         _, _, gradients = self.compute(lambda xs: (function(xs), None), [], inputs)
         return any(gradient is not None for gradient in gradients)
+
+    @abstractmethod
+    def on_gradient(self, value: Tensor, notify: Callable[[], None]) -> None:
+        """Calls `notify`, now or later, if the caller differentiates through it."""
 
     def apply(self, optimizer: Any, grads: Grads, variables: list[Variable]) -> None:
         """Makes one update of a built optimizer."""
@@ -246,6 +251,10 @@ class Buffers(Protocol):
     def copy(self, value: Tensor) -> Tensor:
         """The value, safe from the caller refilling the array that it came from."""
         return ops.copy(value)
+
+    def keep(self, batch: Any) -> Any:
+        """A batch from one of Keras's loops, safe from a loader that reuses arrays."""
+        return optree.tree_map(self.copy, self.to_tensors(batch))
 
     def split(self, value: Tensor, sizes: Sequence[int]) -> list[Tensor]:
         """Cuts `value` along its first axis."""

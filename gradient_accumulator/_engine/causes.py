@@ -253,3 +253,11 @@ def is_about_shapes(error: BaseException) -> bool:
     # Keras adds the shapes of a layer's arguments to any error from inside it.
     message = str(error).partition("Arguments received by")[0]
     return bool(re.search("shape|size|dimension|broadcast", message, re.IGNORECASE))
+
+
+def short_epochs(batches: int, steps: int) -> str:
+    return (
+        f"With steps_per_epoch={batches}, each epoch ends its window before it has "
+        f"steps={steps} batches. `steps_per_epoch` counts batches, and not updates: "
+        f"pass {batches * steps} for {batches} updates an epoch."
+    )

@@ -36,6 +36,11 @@ def running(*names: str) -> Iterator[Call]:
     return (x for x in _calls(names) if x.frame.f_code.co_varnames[:1] == ("self",))
 
 
+def callers(*names: str) -> Iterator[str]:
+    """Which of Keras's functions with these names are running, innermost first."""
+    return (call.name for call in _calls(names) if call.is_keras)
+
+
 def running_step() -> tuple[Any, Call] | None:
     """The innermost `train_step`, with its model."""
     if (step := next(running("train_step"), None)) is not None:

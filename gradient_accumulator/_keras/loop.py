@@ -2,6 +2,7 @@
 
 import functools
 import logging
+import math
 from collections.abc import Callable, Iterable, Iterator
 from typing import TYPE_CHECKING, Any
 
@@ -9,11 +10,12 @@ import keras
 
 from gradient_accumulator._keras import frames
 from gradient_accumulator._keras.compiled import overrides
-from gradient_accumulator._keras.guards import changed, private, set_private
+from gradient_accumulator._keras.guards import changed, imported, private, set_private
 from gradient_accumulator._keras.variables import store, stored
 from gradient_accumulator._kernel import Logs, Variable
 
 _AFTER_BATCHES = "_get_metrics_result_or_logs"
+_ArrayAdapter = imported("trainers.data_adapters:ArrayDataAdapter")
 _Model = keras.Model if TYPE_CHECKING else object
 # Takes batches, and whether they are a whole window or one batch from outside a loop.
 Run = Callable[[list[Any], bool], Logs]
@@ -35,6 +37,14 @@ class WindowedLoop(_Model):  # type: ignore[misc, valid-type]
         raise NotImplementedError
 
     def _micro_batch_size(self) -> int | None:
+        raise NotImplementedError
+
+    def _keep(self, batch: Any) -> Any:
+        """The batch, safe from what its source does next."""
+        raise NotImplementedError
+
+    def _on_short_epochs(self, batches: int) -> None:
+        """Learns that `steps_per_epoch` ends every window before it is full."""
         raise NotImplementedError
 
     def _runs_tests(self) -> bool:
@@ -65,6 +75,9 @@ class WindowedLoop(_Model):  # type: ignore[misc, valid-type]
             set_private(iterator, "steps_per_execution", 1)
             iterator.__class__ = type("Windows", (_InWindows, type(iterator)), {})
             iterator.steps, iterator.size = steps, steps * self.steps_per_execution
+            # Keras never writes to the arrays that it cuts into batches itself.
+            is_safe = isinstance(private(iterator, "data_adapter"), _ArrayAdapter)
+            iterator.keep = (lambda batch: batch) if is_safe else self._keep
         return steps is not None
 
     def _window_length(self, iterator: Any) -> int | None:
@@ -72,6 +85,8 @@ class WindowedLoop(_Model):  # type: ignore[misc, valid-type]
         if not calls:
             raise changed("a loop started outside `fit` and `evaluate`")
         if calls[0].name == "fit":
+            if (batches := _epoch_limit(iterator)) < self._steps_per_update():
+                self._on_short_epochs(int(batches))
             return self._steps_per_update()
         if not self._runs_tests():
             return None
@@ -113,15 +128,18 @@ class JaxLoop(WindowedLoop):
             build(iterator, **batch)
             self._regroup(iterator)
 
+    def _purge_model_variables(self, *groups: bool, **named: bool) -> None:
+        # The variables keep their values, so an interrupt has nothing to put back.
+        vars(self)["_jax_state"] = None
+
     def _step_function(self, run: Run) -> Callable[..., Any]:
         stateful = super()._step_function(run)
-        groups = functools.cache(functools.partial(jax_state, self))
 
-        # The values go back into the variables, so that those hold live buffers
-        # whatever goes wrong in the step.
+        # The step runs on the variables, so that those hold live buffers whatever goes
+        # wrong in it.
         def function(state: Any, data: Any) -> Any:
             # Only in training does the state have a fourth group, the optimizer's.
-            variables = groups(with_optimizer=len(state) == 4)
+            variables = jax_state(self, with_optimizer=len(state) == 4)
             for group, values in zip(variables, state, strict=True):
                 store(group, values)
             set_private(self, "_jax_state_synced", True)
@@ -138,6 +156,19 @@ def jax_state(model: keras.Model, with_optimizer: bool) -> list[list[Variable]]:
     return [*layers, *optimizer, model.metrics_variables]
 
 
+def _epoch_limit(iterator: Any) -> float:
+    """After how many batches `steps_per_epoch` ends an epoch, if the data goes on."""
+    limit = private(iterator, "steps_per_epoch")
+    batches = private(iterator, "data_adapter").num_batches or math.inf
+    return limit if limit and 0 < limit < batches else math.inf
+
+
+def epoch_limit() -> float:
+    """`_epoch_limit` for the running `fit`."""
+    fit = next((call for call in frames.running("fit") if call.is_keras), None)
+    return _epoch_limit(fit.get("epoch_iterator")) if fit else math.inf
+
+
 def _check_outside_loop() -> None:
     callers = frames.running("fit", "evaluate", "train_on_batch", "test_on_batch")
     caller = next(callers, None)
@@ -150,8 +181,21 @@ class _InWindows:
 
     steps: int
     size: int
+    keep: Callable[[Any], Any]
 
     def __iter__(self) -> Iterator[tuple[int, int, Iterator[Batches]]]:
+        # Keras ends the data's epoch as its batches run out, which may be ahead of the
+        # last window. A `PyDataset` expects to find the epoch's training done.
+        adapter, ends = private(self, "data_adapter"), []
+        set_private(adapter, "on_epoch_end", lambda: ends.append(True))
+        try:
+            yield from self._windows()
+        finally:
+            vars(adapter).pop("on_epoch_end", None)
+        for _ in ends:
+            adapter.on_epoch_end()
+
+    def _windows(self) -> Iterator[tuple[int, int, Iterator[Batches]]]:
         singles = super().__iter__()  # type: ignore[misc]
         batches = Batches()
         with private(self, "catch_stop_iteration")():
@@ -163,6 +207,8 @@ class _InWindows:
                 if len(batches) == self.size:
                     yield last - len(batches) + 1, last, iter([batches])
                     batches = Batches()
+                else:
+                    batches[-1] = self.keep(batches[-1])
         if batches:
             yield last - len(batches) + 1, last, iter([batches])
 

@@ -21,18 +21,16 @@ def is_saving_h5() -> bool:
     return bool(get_global("use_legacy_config"))
 
 
-def portable(config: Any) -> Any:
-    """A config that names optimizers by their public classes.
+def name_torch_optimizers() -> None:
+    """Has Keras save its optimizers on torch under the names that all backends know.
 
-    On torch, Keras names its own subclasses, which load on any backend and then fail.
+    It would name subclasses of its own, which load on any backend and then fail.
     """
-    if isinstance(config, list):
-        return [portable(item) for item in config]
-    if not isinstance(config, dict):
-        return config
-    if str(config.get("module")).startswith("keras.src.backend.torch.optimizers"):
-        return {**config, "module": "keras.optimizers", "registered_name": None}
-    return {key: portable(value) for key, value in config.items()}
+    names = imported("api_export:REGISTERED_OBJS_TO_NAMES")
+    for cls, name in list(names.items()):
+        if name.startswith("keras.optimizers.") and hasattr(cls, "update_step"):
+            # Keras picks the subclass as it makes an object.
+            names.setdefault(type(cls.__new__(cls)), name)
 
 
 class SavedState(_Saveable):  # type: ignore[misc, valid-type]

@@ -32,6 +32,9 @@ class GradientAccumulateModel(keras.Model):
         **kwargs: As for ``keras.Model``.
     """
 
+    # An object's class can change only to one that has the same slots.
+    __slots__ = _views.SLOTS
+
     def __init__(
         self,
         accum_steps: int = 1,
@@ -108,9 +111,10 @@ class _Graph(_wrapped.AccumulatingModel, GradientAccumulateModel, Functional):
 
     @classmethod
     def from_config(cls, config: dict[str, Any], custom_objects: Any = None) -> Any:
-        model = super().from_config(config, custom_objects)
+        loaded = _wrapped.accumulation_of(super().from_config(config, custom_objects))
+        model = _views.over_same_state(cls, loaded.model)
+        _views.bind(model, loaded.model, loaded)
         vars(model).update(config["arguments"])
-        _become(model, cls)
         return model
 
 

@@ -8,7 +8,6 @@ import keras
 
 from gradient_accumulator._backends import backend
 from gradient_accumulator._keras import frames, optimizers
-from gradient_accumulator._keras.saving import portable
 from gradient_accumulator._kernel import Tensor, Variable
 from gradient_accumulator._registry import PACKAGE
 from gradient_accumulator.optimizers._wrapper import OptimizerWrapper, get_optimizer
@@ -153,7 +152,7 @@ class MultiOptimizer(OptimizerWrapper):
         members = [distinct.index(optimizer) for optimizer in groups.values()]
         return {
             "name": self.name,
-            "optimizers": [portable(keras.optimizers.serialize(o)) for o in distinct],
+            "optimizers": [keras.optimizers.serialize(o) for o in distinct],
             "members": members[: len(groups.groups)],
             "default": None if groups.default is None else members[-1],
             "groups": indices,

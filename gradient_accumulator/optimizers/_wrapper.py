@@ -8,7 +8,7 @@ import keras
 from gradient_accumulator._backends import backend
 from gradient_accumulator._checks import refuse_keras_2
 from gradient_accumulator._keras import optimizers
-from gradient_accumulator._keras.saving import Arrays, SavedState, portable
+from gradient_accumulator._keras.saving import Arrays, SavedState
 from gradient_accumulator._kernel import Tensor, Variable
 
 
@@ -272,7 +272,7 @@ class OptimizerWrapper(optimizers.ScaledInside):
         raise AttributeError(f"`{type(self).__name__}` has no attribute `{name}`.")
 
     def get_config(self) -> dict[str, Any]:
-        inner = portable(keras.optimizers.serialize(self.inner_optimizer))
+        inner = keras.optimizers.serialize(self.inner_optimizer)
         return {"name": self.name, "optimizer": inner}
 
     @classmethod

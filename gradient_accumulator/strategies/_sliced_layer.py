@@ -7,60 +7,34 @@ import keras
 
 from gradient_accumulator._checks import Warner
 from gradient_accumulator._engine.slicing.slicer import Findings, Slicer, switched_off
-from gradient_accumulator._keras import batch_norm, calls, compiled, graph
+from gradient_accumulator._keras import batch_norm, calls, graph
 from gradient_accumulator._registry import PACKAGE
-from gradient_accumulator.strategies._views import over_same_state, view_class
+from gradient_accumulator.strategies import _views
 
 _STEP_FUNCTIONS = ("train_function", "test_function", "predict_function")
 
 
 class _Slicing(NamedTuple):
-    network: keras.Layer
     size: int
     batch_norm_mode: str
     findings: Findings
     warn: Warner
-    # For each of Keras's step functions, the `compile` that it is from, and itself.
-    functions: dict[str, tuple[Any, Any]]
-
-
-class _OwnFunction:
-    """A step function of a sliced model, which the plain model must not share."""
-
-    def __init__(self, name: str) -> None:
-        self._name = name
-
-    def __get__(self, model: Any, owner: type | None = None) -> Any:
-        if model is None:
-            return self
-        origin, function = slicing_of(model).functions.get(self._name, (None, None))
-        return function if origin is _last_compile(model) else None
-
-    def __set__(self, model: Any, function: Any) -> None:
-        slicing_of(model).functions[self._name] = _last_compile(model), function
-        if function is None:
-            vars(model)[self._name] = None
-
-
-def _last_compile(model: keras.Model) -> Any:
-    return compiled.loss_tracker(model) if model.compiled else None
 
 
 def slicing_of(layer: Any) -> _Slicing:
-    found: _Slicing = object.__getattribute__(layer, "_slicing")
+    found: _Slicing = _views.own(layer).state
     return found
 
 
 @keras.saving.register_keras_serializable(PACKAGE)
 class SlicedLayer:
-    _slicing: _Slicing
-
     @property
     def micro_batch_size(self) -> int:
-        return self._slicing.size
+        return slicing_of(self).size
 
     def call(self, /, *args: Any, **kwargs: Any) -> Any:
-        network, size, mode, findings, warn, _ = self._slicing
+        size, mode, findings, warn = slicing_of(self)
+        network = self.without_accumulation()
         call = super().call  # type: ignore[misc]
         if calls.infers_shapes(args, kwargs) or self._is_watched():
             return call(*args, **kwargs)
@@ -73,16 +47,13 @@ class SlicedLayer:
         return any(isinstance(x, keras.layers.BatchNormalization) for x in inside)
 
     def without_accumulation(self) -> keras.Layer:
-        return self._slicing.network
+        return _views.own(self).plain
 
     def get_config(self) -> dict[str, Any]:
-        network = keras.saving.serialize_keras_object(self._slicing.network)
-        # Keras saves that beside this config, where `compile=False` can leave it out.
-        network.pop("compile_config", None)
         return {
-            "network": network,
-            "micro_batch_size": self._slicing.size,
-            "normalization": self._slicing.batch_norm_mode,
+            "network": _views.plain_config(self),
+            "micro_batch_size": slicing_of(self).size,
+            "normalization": slicing_of(self).batch_norm_mode,
         }
 
     @classmethod
@@ -94,25 +65,24 @@ class SlicedLayer:
 
     def __reduce__(self) -> Any:
         # The class is made at run time, so a pickle can't name it.
-        return sliced, self._slicing[:3]
+        return sliced, (self.without_accumulation(), *slicing_of(self)[:2])
 
 
 @functools.cache
 def _sliced_class(base: type) -> type:
-    # A slot is the one place for an attribute that the network doesn't share.
-    members: dict[str, Any] = {"__slots__": ("_slicing",)}
+    members: dict[str, Any] = {}
     # Keras reads from the signature of `call` whether to pass `training` and masks.
     members["call"] = functools.wraps(base.call)(  # type: ignore[attr-defined]
         lambda self, /, *args, **kwargs: SlicedLayer.call(self, *args, **kwargs)
     )
     if issubclass(base, keras.Model):
-        members |= {name: _OwnFunction(name) for name in _STEP_FUNCTIONS}
-    return view_class(SlicedLayer, base, members)
+        members |= {name: _views.OwnFunction() for name in _STEP_FUNCTIONS}
+        members["history"] = _views.OwnHistory()
+    return _views.view_class(SlicedLayer, base, members)
 
 
 def sliced(network: keras.Layer, size: int, batch_norm_mode: str) -> keras.Layer:
     base: type = type(network)
-    layer = over_same_state(_sliced_class(base), network)
-    slicing = _Slicing(network, size, batch_norm_mode, {}, Warner(), {})
-    object.__setattr__(layer, "_slicing", slicing)
+    layer = _views.over_same_state(_sliced_class(base), network)
+    _views.bind(layer, network, _Slicing(size, batch_norm_mode, {}, Warner()))
     return layer

@@ -201,8 +201,4 @@ def _window(
 
 def _first(adapter: Any, count: int) -> list[Any]:
     batches = itertools.islice(getattr(adapter, backend.trainer.reader)(), count)
-    # A loader may refill its buffers for the next batch.
-    return [
-        optree.tree_map(backend.buffers.copy, backend.buffers.to_tensors(x))
-        for x in batches
-    ]
+    return list(map(backend.buffers.keep, batches))

@@ -17,6 +17,16 @@ class JaxBuffers(Buffers):
         is_runtime = isinstance(error, RuntimeError | ValueError)
         return is_runtime and any(sign in str(error) for sign in signs)
 
+    def copy(self, value: Tensor) -> Tensor:
+        if not isinstance(value, jax.Array) or isinstance(value, jax.core.Tracer):
+            return jax.numpy.array(value)
+        # Only on a CPU can an array share NumPy's memory. A copy by jax would be made
+        # in the background, and so perhaps too late.
+        if all(device.platform != "cpu" for device in value.devices()):
+            return value
+        sharding = value.sharding if value.committed else None
+        return jax.device_put(np.array(value), sharding)
+
     def split(self, value: Tensor, sizes: Sequence[int]) -> list[Tensor]:
         if not isinstance(value, jax.Array):
             return super().split(value, sizes)

@@ -59,6 +59,16 @@ class JaxGradients(Gradients):
         self.compute(noting, [], inputs)
         return found[0]
 
+    def on_gradient(self, value: Tensor, notify: Callable[[], None]) -> None:
+        def rule(values: Any, tangents: Any) -> Any:
+            notify()
+            return values[0], tangents[0]
+
+        if isinstance(value, jax.core.Tracer):
+            identity = jax.custom_jvp(lambda x: x)
+            identity.defjvp(rule)
+            identity(value)
+
     def apply(self, optimizer: Any, grads: Grads, variables: list[Variable]) -> None:
         if loss_scaler(optimizer) is not optimizer:
             super().apply(optimizer, grads, variables)

@@ -68,9 +68,11 @@ class TfBuffers(Buffers):
                 )
 
     def copy(self, value: Tensor) -> Tensor:
-        return tf.nest.map_structure(
-            lambda part: tf.raw_ops.DeepCopy(x=part), value, expand_composites=True
-        )
+        if isinstance(value, tf.__internal__.CompositeTensor):
+            return tf.nest.map_structure(self.copy, value, expand_composites=True)
+        # By default, the copy of a batch on the host would go to a GPU.
+        with tf.device(getattr(value, "device", None)):
+            return tf.raw_ops.DeepCopy(x=value)
 
     def split(self, value: Tensor, sizes: Sequence[int]) -> list[Tensor]:
         if isinstance(value, tf.RaggedTensor):

@@ -11,7 +11,9 @@ import tensorflow as tf
 from gradient_accumulator._backends import protocols
 from gradient_accumulator._backends.protocols import Branch, F, Function
 from gradient_accumulator._backends.tensorflow.buffers import as_tensor
+from gradient_accumulator._backends.tensorflow.inlining import inlining
 from gradient_accumulator._backends.tensorflow.replicas import in_replica
+from gradient_accumulator._keras import call_with
 from gradient_accumulator._kernel import Tensor
 
 
@@ -73,7 +75,12 @@ class _Graphs:
 
 def _round(function: Function, arguments: Sequence[Any], shared: Any = ()) -> Any:
     """Runs one argument on each local replica."""
-    return function.replicas.deal(lambda x: function.call(x, *shared), arguments)
+
+    def call(argument: Any) -> Any:
+        # A trace of the user's would keep one run's hooks for ever, or miss them all.
+        return call_with(inlining(), function.call, argument, *shared)
+
+    return function.replicas.deal(call, arguments)
 
 
 class TfCompiling(protocols.Compiling):

@@ -1,10 +1,11 @@
 """Gradients from a tape."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import keras
 import tensorflow as tf
+from tensorflow.python.eager import record
 
 from gradient_accumulator._backends.protocols import Gradients, Grads, Scalar
 from gradient_accumulator._keras import Hook, optimizers
@@ -22,6 +23,10 @@ class TfGradients(Gradients):
             value, extra = function(inputs)
         by_variable, by_input = tape.gradient(value, (list(variables), inputs))
         return extra, by_variable, [g if g is None else self.dense(g) for g in by_input]
+
+    def on_gradient(self, value: Tensor, notify: Callable[[], None]) -> None:
+        if isinstance(value, tf.Tensor) and record.should_record_backprop([value]):
+            notify()
 
     def already_summed(self, optimizer: Any) -> list[Hook]:
         return optimizers.no_all_reduce(optimizer)

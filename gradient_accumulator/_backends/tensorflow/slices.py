@@ -2,24 +2,21 @@
 
 import inspect
 import itertools
-import types
 from collections.abc import Callable
 from typing import Any
 
 import keras
 import tensorflow as tf
-from tensorflow.python.autograph.core import ag_ctx
 from tensorflow.python.eager import record
 from tensorflow.python.framework import random_seed
 from tensorflow.python.ops import custom_gradient
 
 from gradient_accumulator._backends import slices
 from gradient_accumulator._backends.slices import Backward, Body, Tensors, each, present
+from gradient_accumulator._backends.tensorflow.inlining import inlining
 from gradient_accumulator._keras import Hook, attributes, call_with, calls
 from gradient_accumulator._keras.variables import stored
 from gradient_accumulator._kernel import Tensor, Variable, is_float
-
-_CompiledFunction = type(tf.function(lambda: None))
 
 
 class TfSlices(slices.TapedSlices):
@@ -107,7 +104,7 @@ class TfSlices(slices.TapedSlices):
         return not isinstance(tensor, tf.SparseTensor | tf.RaggedTensor)
 
     def inlining(self) -> list[Hook]:
-        return [calls.on_callable(_CompiledFunction, _inline)]
+        return inlining()
 
     def no_draws(self) -> list[Hook]:
         def constant(name: str, draw: Any, *args: Any, **kwargs: Any) -> Tensor:
@@ -172,21 +169,6 @@ class TfSlices(slices.TapedSlices):
         with tf.GradientTape() as tape:
             run()
         return bool(tape.watched_variables())
-
-
-def _inline(compiled: Any, function: Any, *args: Any, **kwargs: Any) -> Any:
-    _, python = tf.__internal__.decorator.unwrap(function.python_function)
-    if str(getattr(python, "__module__", "")).startswith(("tensorflow.", "keras.")):
-        return compiled(function, *args, **kwargs)
-    # A compiled method is bound to a stand-in, which refers weakly to its object.
-    owner: Any = getattr(python, "__self__", None)
-    if hasattr(owner, "weakrefself_target__"):
-        python = types.MethodType(python.__func__, owner.target)
-    if not tf.executing_eagerly():
-        # As `tf.function` would, this turns Python's `if` and `for` into graph code.
-        enabled = ag_ctx.ControlStatusCtx(ag_ctx.Status.ENABLED)
-        python = tf.__internal__.autograph.tf_convert(python, enabled)
-    return python(*args, **kwargs)
 
 
 def _floats(tensors: Tensors) -> dict[int, Tensor]:

@@ -6,6 +6,9 @@ from gradient_accumulator._backends.torch.compiling import TorchCompiling
 from gradient_accumulator._backends.torch.gradients import TorchGradients
 from gradient_accumulator._backends.torch.slices import TorchSlices
 from gradient_accumulator._backends.torch.trainer import TorchReplicas, TorchTrainer
+from gradient_accumulator._keras.saving import name_torch_optimizers
+
+name_torch_optimizers()
 
 BACKEND = Backend(
     TorchGradients(),

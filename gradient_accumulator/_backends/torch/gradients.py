@@ -2,7 +2,7 @@
 
 import contextlib
 import functools
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import optree
@@ -66,6 +66,11 @@ class TorchGradients(Gradients):
                 value.backward(inputs=list(live.values()))
         add_and_free(live)
         return _detached(extra)
+
+    def on_gradient(self, value: Tensor, notify: Callable[[], None]) -> None:
+        # By default torch records everything, so only the backward pass tells.
+        if getattr(value, "grad_fn", None):
+            value.register_hook(lambda _: notify())
 
     def apply(self, optimizer: Any, grads: Grads, variables: list[Variable]) -> None:
         with torch.no_grad():

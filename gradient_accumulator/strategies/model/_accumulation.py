@@ -2,10 +2,11 @@
 
 import math
 import warnings
-from typing import Any, Literal
+from collections.abc import Callable
+from typing import Any, Literal, NamedTuple
 
 import keras
-from optree import tree_map, tree_structure
+from optree import tree_structure
 
 from gradient_accumulator._backends import backend
 from gradient_accumulator._checks import Warner
@@ -16,12 +17,22 @@ from gradient_accumulator._keras.saving import Arrays, SavedState
 from gradient_accumulator._kernel import Logs
 from gradient_accumulator.clippers._contract import attach
 from gradient_accumulator.strategies._contract import refuse_accumulating
+from gradient_accumulator.strategies.model._bypass import Bypass
 from gradient_accumulator.strategies.model._settings import Settings
 from gradient_accumulator.strategies.model._step import ModelStep
 from gradient_accumulator.strategies.model._task import Task
 
 # `Runner` explains the preview.
 Kind = Literal["train", "test", "preview"]
+
+
+class _Made(NamedTuple):
+    """A task, and what it was made for."""
+
+    task: Task
+    structure: Any
+    setup: list[Any]
+    is_traced: bool
 
 
 class Accumulation:
@@ -36,13 +47,12 @@ class Accumulation:
         self.settings = settings
         self.steps, self.micro_batch_size = settings.steps, settings.size
         self.clipper = settings.updater.clipper
-        self.functions: dict[str, Any] = {}
-        # Each task comes with the structure of its batches.
-        self._tasks: dict[Kind, tuple[Any, Task]] = {}
-        self._setup: list[Any] = []
+        self._tasks: dict[Kind, _Made] = {}
+        self._last_compile = compiled.loss_tracker(model)
         # The batches that `train_on_batch` has given towards the next window.
         self._held: list[Any] = []
-        self._warn = Warner()
+        self.warn = Warner()
+        self.bypass = Bypass(model, settings, self.warn)
         self.saved = SavedState(self._export, self._restore)
         backend.trainer.checkpoint(self.saved)
         if self.clipper is not None:
@@ -58,7 +68,7 @@ class Accumulation:
         return bool(self.settings.updater.variables or self._held)
 
     def refresh(self, force: bool, for_training: bool) -> None:
-        """Forgets what was compiled, if the model has changed since."""
+        """Forgets what was compiled, if forced or if the model has changed since."""
         model = self.model
         if for_training and model.optimizer is not None:
             refuse_accumulating("optimizer", model.optimizer)
@@ -66,12 +76,15 @@ class Accumulation:
             if self._replicas.total > 1 and model.built and not model.optimizer.built:
                 with self._replicas.scope():
                     model.optimizer.build(model.trainable_variables)
-        known, self._setup = self._setup, _setup_of(model)
-        if known and known[0] is not self._setup[0]:
-            self._drop_held("The model was compiled again")
-        if force or [*map(id, known)] != [*map(id, self._setup)]:
-            self._tasks.clear()
-            self.functions.clear()
+        if self._last_compile is not compiled.loss_tracker(model):
+            self._last_compile = compiled.loss_tracker(model)
+            self.reset("The model was compiled again")
+        for kind, made in list(self._tasks.items()):
+            if (kind != "test") == for_training and (force or self._is_outdated(made)):
+                del self._tasks[kind]
+
+    def _is_outdated(self, made: _Made) -> bool:
+        return [*map(id, made.setup)] != [*map(id, _setup_of(self.model))]
 
     def reset(self, event: str) -> None:
         self._drop_held(event)
@@ -105,7 +118,7 @@ class Accumulation:
             )
         is_last = len(self._held) + 1 >= self.steps
         logs = {} if is_last else self._run("preview", [batch])
-        self._held.append(tree_map(backend.buffers.copy, batch))
+        self._held.append(backend.buffers.keep(batch))
         return self._flush_held() if is_last else logs
 
     def _flush_held(self) -> Logs:
@@ -124,21 +137,33 @@ class Accumulation:
     def _run(self, kind: Kind, batches: list[Any]) -> Logs:
         batches = backend.buffers.to_tensors(batches)
         structure = tree_structure(self._replicas.shares(batches[0])[0])
-        is_new = kind not in self._tasks or self._tasks[kind][0] != structure
-        if is_new:
-            step = ModelStep(self.model, self.settings, kind != "test", kind == "train")
-            self._tasks[kind] = structure, Task(step, self.settings, self._warn)
+        made = self._tasks.get(kind)
+        # Where Keras traces nothing, it too follows a layer that a callback freezes.
+        if made and not made.is_traced and self._is_outdated(made):
+            made = None
+        if made is None or made.structure != structure:
+            made = self._tasks[kind] = self._make(kind, structure)
+        with self.bypass.ignored():
+            finish = self._attempt(made.task, batches)
+        # The first window may build the model.
+        made.setup[:] = made.setup or _setup_of(self.model)
+        return finish()
+
+    def _make(self, kind: Kind, structure: Any) -> _Made:
+        step = ModelStep(self.model, self.settings, kind != "test", kind == "train")
+        if step.training:
+            self.bypass.cover_inner_models()
+        is_traced = backend.compiling.is_traced(step.mode)
+        return _Made(Task(step, self.settings, self.warn), structure, [], is_traced)
+
+    def _attempt(self, task: Task, batches: list[Any]) -> Callable[[], Logs]:
         while True:
             try:
-                finish = self._tasks[kind][1].run(batches, self.micro_batch_size)
+                return task.run(batches, self.micro_batch_size)
             except Exception as error:
                 if not (is_out_of_memory(error) and self.settings.finds_size):
                     raise
                 self._halve(batches, error)
-            else:
-                # The first window may have built the model.
-                self._setup = _setup_of(self.model) if is_new else self._setup
-                return finish()
 
     def _halve(self, batches: list[Any], error: Exception) -> None:
         window = Window(batches, self.micro_batch_size, self._replicas)
@@ -177,7 +202,6 @@ class Accumulation:
 
 
 def _setup_of(model: keras.Model) -> list[Any]:
-    """The objects that runners are made for. Each `compile` replaces the first."""
+    """The objects that a task is made for, besides those of `compile`."""
     modes = [model.run_eagerly, model.jit_compile]
-    tracker = compiled.loss_tracker(model)
-    return [tracker, model.optimizer, *modes, *model.trainable_variables]
+    return [model.optimizer, *modes, *model.trainable_variables]

@@ -148,7 +148,7 @@ class Choice:
     def _dry_run(self, ways: Ways[T]) -> DryRun | None:
         if (found := ways.dry_run()) is None:
             return None
-        self._step.other_state = found.written_by_loss
+        self._step.note_state(found)
         is_told = bool(self._obstacle and self._obstacle.is_inexact)
         return found._replace(
             has_shared_output=self._has_shared_output, is_told=is_told

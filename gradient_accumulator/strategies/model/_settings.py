@@ -42,6 +42,15 @@ class Settings:
         """How batch norm is run in place: "batch", "exact_batch", "frozen" or None."""
         return self.normalization.mode if self.normalization else None
 
+    def training_options(self) -> list[str]:
+        """The options given that change what the large batch would do."""
+        given = {
+            "clipper": self.updater.clipper,
+            "normalization": self.batch_norm_mode,
+            "skip_nonfinite": self.updater.skip_nonfinite,
+        }
+        return [name for name, value in given.items() if value]
+
     def get_config(self) -> dict[str, Any]:
         chosen = self.normalization
         return {

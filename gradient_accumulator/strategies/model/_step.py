@@ -10,8 +10,10 @@ from keras.utils import unpack_x_y_sample_weight
 from gradient_accumulator._backends import backend
 from gradient_accumulator._backends.protocols import Function, Grads, Mode
 from gradient_accumulator._engine import causes
+from gradient_accumulator._engine.dry_run import DryRun
 from gradient_accumulator._engine.step import Step
 from gradient_accumulator._keras import Sandbox, call_with, compiled, losses, optimizers
+from gradient_accumulator._keras.variables import assign, current
 from gradient_accumulator._kernel import Logs, Tensor, Variable
 from gradient_accumulator.strategies.model._settings import Settings
 
@@ -42,25 +44,40 @@ class ModelStep(Step):
         self.has_own_loss = compiled.overrides(model, "compute_loss")
         self.has_own_metrics = compiled.overrides(model, "compute_metrics")
         self.freezes_losses = backend.trainer.is_stateless
-        # What the loss writes that the model doesn't list, once a dry run has shown it.
-        self.other_state: Sequence[Variable] = ()
+        self._other_state: Sequence[Variable] = ()
+        # Keras's stateless step keeps no write to these, such as a stateful RNN's.
+        self._dropped: Sequence[Variable] = ()
         self._loss_scale = loss_scale
         self._call_options = _training_argument(model.call, training)
         self._loss_options = _training_argument(model.compute_loss, training)
 
+    @property
+    def mode(self) -> Mode:
+        in_graph: Mode = "XLA" if self.model.jit_compile else "graph"
+        return "eager" if self.model.run_eagerly else in_graph
+
+    def note_state(self, found: DryRun) -> None:
+        """Learns what the step writes that the model doesn't list."""
+        self._other_state = found.written_by_loss
+        if backend.trainer.is_stateless:
+            listed = set(map(id, self.function(None).state))
+            self._dropped = [v for v in found.written if id(v) not in listed]
+
     def function(self, call: Any, donated: Any = (), is_pure: bool = False) -> Function:
         model = self.model
-        in_graph: Mode = "XLA" if model.jit_compile else "graph"
-        mode: Mode = "eager" if model.run_eagerly else in_graph
         optimizer = [] if model.optimizer is None else model.optimizer.variables
         # A model that lists its own metrics may leave out the one that Keras updates.
         tracker = compiled.loss_tracker(model)
         state = [*model.variables, *model.metrics_variables, *optimizer]
-        state += [*(tracker.variables if tracker else ()), *self.other_state]
-        return Function(call, mode, self.replicas, state, donated, is_pure)
+        state += tracker.variables if tracker else ()
+        state += [*self._other_state, *self._dropped]
+        return Function(call, self.mode, self.replicas, state, donated, is_pure)
 
     def predict(self, batch: Any) -> Any:
-        return self.model(unpack_x_y_sample_weight(batch)[0], **self._call_options)
+        before = list(map(current, self._dropped))
+        y_pred = self.model(unpack_x_y_sample_weight(batch)[0], **self._call_options)
+        assign(self._dropped, before)
+        return y_pred
 
     def loss(self, batch: Any, y_pred: Any) -> Tensor:
         x, y, weight = unpack_x_y_sample_weight(batch)
@@ -124,7 +141,6 @@ class ModelStep(Step):
         if self.batch_norm_mode == "exact_batch":
             raise NotSummable('it is used with `normalization="exact_batch"`')
         hooks = [optimizers.instead_of(keras.Optimizer, "apply", other)]
-        hooks += backend.slices.inlining()
         if self._loss_scale is not None:
             own = self.model.optimizer
             hooks.append(optimizers.instead_of(own, "scale_loss", self.scale_loss))

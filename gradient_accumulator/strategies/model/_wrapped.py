@@ -7,38 +7,29 @@ model is, and differs only in how it steps through data.
 
 import functools
 import warnings
-import weakref
 from typing import Any
 
 import keras
 
 from gradient_accumulator._backends import backend
+from gradient_accumulator._engine import causes
 from gradient_accumulator._keras.compiled import overrides
-from gradient_accumulator._keras.saving import SavedState, is_saving_h5, portable
+from gradient_accumulator._keras.saving import SavedState, is_saving_h5
 from gradient_accumulator._registry import PACKAGE
 from gradient_accumulator.normalization import convert
+from gradient_accumulator.strategies import _views
 from gradient_accumulator.strategies._contract import refuse_accumulating
-from gradient_accumulator.strategies._views import over_same_state, view_class
 from gradient_accumulator.strategies.model._accumulation import Accumulation
+from gradient_accumulator.strategies.model._bypass import warn_of_clone
 from gradient_accumulator.strategies.model._settings import Settings
+
+# The plain model keeps what these make, which must not keep a wrapped one alive.
+_INFERENCE = ("make_predict_function", "make_generate_function")
 
 
 def accumulation_of(wrapped: Any) -> Accumulation:
-    found: Accumulation = vars(wrapped)["_accumulations"][wrapped]
+    found: Accumulation = _views.own(wrapped).state
     return found
-
-
-class _OwnFunction:
-    """A step function that the wrapped model doesn't share with the original."""
-
-    def __set_name__(self, owner: type, name: str) -> None:
-        self._name = name
-
-    def __get__(self, wrapped: Any, owner: type | None = None) -> Any:
-        return wrapped and accumulation_of(wrapped).functions.get(self._name)
-
-    def __set__(self, wrapped: Any, function: Any) -> None:
-        accumulation_of(wrapped).functions[self._name] = function
 
 
 class _Reported:
@@ -48,13 +39,29 @@ class _Reported:
         self._name = name
 
     def __get__(self, wrapped: Any, owner: type | None = None) -> Any:
-        return wrapped and getattr(accumulation_of(wrapped), self._name)
+        if wrapped is None:
+            return self
+        return getattr(accumulation_of(wrapped), self._name)
 
 
 @keras.saving.register_keras_serializable(PACKAGE)
 class AccumulatingModel(backend.trainer.loop):  # type: ignore[name-defined]
-    train_function = _OwnFunction()
-    test_function = _OwnFunction()
+    train_function = _views.OwnFunction()
+    test_function = _views.OwnFunction()
+    history = _views.OwnHistory()
+
+    # The accumulation runs the plain model, so these two are called only from outside.
+    @backend.compiling.verbatim
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        outputs = super().__call__(*args, **kwargs)
+        accumulation_of(self).bypass.watch(outputs, kwargs.get("training"))
+        return outputs
+
+    @backend.compiling.verbatim
+    def stateless_call(self, /, *args: Any, **kwargs: Any) -> Any:
+        results = super().stateless_call(*args, **kwargs)
+        accumulation_of(self).bypass.watch(results[0], kwargs.get("training"))
+        return results
 
     def compile(self, *args: Any, **kwargs: Any) -> Any:
         for argument in (*args, *kwargs.values()):
@@ -63,7 +70,8 @@ class AccumulatingModel(backend.trainer.loop):  # type: ignore[name-defined]
         return self.without_accumulation().compile(*args, **kwargs)
 
     def get_compile_config(self) -> Any:
-        return portable(super().get_compile_config())
+        warn_of_clone(self)
+        return super().get_compile_config()
 
     def compile_from_config(self, config: dict[str, Any]) -> None:
         self.without_accumulation().compile_from_config(config)
@@ -78,23 +86,33 @@ class AccumulatingModel(backend.trainer.loop):  # type: ignore[name-defined]
     def _micro_batch_size(self) -> int | None:
         return accumulation_of(self).micro_batch_size
 
+    def _keep(self, batch: Any) -> Any:
+        return backend.buffers.keep(batch)
+
+    def _on_short_epochs(self, batches: int) -> None:
+        accumulation_of(self).warn(
+            causes.short_epochs(batches, self._steps_per_update())
+        )
+
     def _runs_tests(self) -> bool:
         # Keras runs a step of the user's on each replica, which is what that expects.
         return backend.replicas(self).total == 1 or not overrides(self, "test_step")
 
     def make_train_function(self, force: bool = False) -> Any:
         accumulation = accumulation_of(self)
-        accumulation.refresh(force, for_training=True)
-        if self.train_function is None:
+        is_new = force or self.train_function is None
+        accumulation.refresh(is_new, for_training=True)
+        if is_new:
             self.train_function = self._step_function(accumulation.train)
         return self.train_function
 
     def make_test_function(self, force: bool = False) -> Any:
         accumulation = accumulation_of(self)
-        accumulation.refresh(force, for_training=False)
+        is_new = force or self.test_function is None
+        accumulation.refresh(is_new, for_training=False)
         if not self._runs_tests():
             return super().make_test_function(force)
-        if self.test_function is None:
+        if is_new:
             self.test_function = self._step_function(accumulation.test)
         return self.test_function
 
@@ -133,11 +151,8 @@ class AccumulatingModel(backend.trainer.loop):  # type: ignore[name-defined]
         return dict(self.without_accumulation().get_config())
 
     def _config_with_settings(self) -> dict[str, Any]:
-        accumulation = accumulation_of(self)
-        model = keras.saving.serialize_keras_object(accumulation.model)
-        # Keras saves that beside this config, where `compile=False` can leave it out.
-        model.pop("compile_config", None)
-        return {"model": model, "settings": accumulation.settings.get_config()}
+        settings = accumulation_of(self).settings.get_config()
+        return {"model": _views.plain_config(self), "settings": settings}
 
     @classmethod
     def from_config(cls, config: dict[str, Any], custom_objects: Any = None) -> Any:
@@ -151,15 +166,12 @@ class AccumulatingModel(backend.trainer.loop):  # type: ignore[name-defined]
 def wrapped_class(base: type) -> type:
     reported = ("steps", "micro_batch_size", "skipped_windows", "clipper")
     members = {name: _Reported(name) for name in reported if not hasattr(base, name)}
-    return view_class(AccumulatingModel, base, members)
+    return _views.view_class(AccumulatingModel, base, members, _INFERENCE)
 
 
 def bind(wrapped: Any, model: keras.Model, settings: Settings) -> None:
     """Makes `wrapped`, which shares the `__dict__` of `model`, accumulate."""
-    accumulation = Accumulation(model, settings)
-    # Several wrapped models may share one `__dict__`, and each has its own entry.
-    entries = vars(model).setdefault("_accumulations", weakref.WeakKeyDictionary())
-    entries[wrapped] = accumulation
+    _views.bind(wrapped, model, Accumulation(model, settings))
 
 
 def plain(model: keras.Model) -> keras.Model:
@@ -169,7 +181,7 @@ def plain(model: keras.Model) -> keras.Model:
 
 def wrap(model: keras.Model, settings: Settings) -> Any:
     base: type = type(model)
-    wrapped = over_same_state(wrapped_class(base), model)
+    wrapped = _views.over_same_state(wrapped_class(base), model)
     bind(wrapped, model, settings)
     return wrapped
 

@@ -4,6 +4,8 @@ from typing import Any
 
 import keras
 
+from gradient_accumulator._checks import Warner
+from gradient_accumulator._engine import causes
 from gradient_accumulator._keras import graph, loop, optimizers
 from gradient_accumulator.normalization import AccumulatingBatchNormalization
 from gradient_accumulator.strategies.optimizer._optimizer import AccumulatingOptimizer
@@ -17,6 +19,11 @@ class FlushWindow(keras.callbacks.Callback):
     every accumulating layer. It acts first, wherever it stands among the callbacks.
     """
 
+    def on_train_begin(self, logs: Any = None) -> None:
+        steps = max((x.steps for x in self._optimizers()), default=1)
+        if (batches := loop.epoch_limit()) < steps:
+            Warner()(causes.short_epochs(int(batches), steps))
+
     def on_epoch_begin(self, epoch: int, logs: Any = None) -> None:
         loop.after_last_batch(self.model, self._flush)
 
@@ -25,11 +32,13 @@ class FlushWindow(keras.callbacks.Callback):
         # After `fit`'s epoch nothing is left, but a loop of the user's may call this.
         self._flush()
 
+    def _optimizers(self) -> list[AccumulatingOptimizer]:
+        held = optimizers.held_by(self.model)
+        return [x for x in held if isinstance(x, AccumulatingOptimizer)]
+
     def _flush(self) -> None:
-        model = self.model
-        for optimizer in optimizers.held_by(model):
-            if isinstance(optimizer, AccumulatingOptimizer):
-                optimizer.flush()
-        for layer in graph.all_layers(model):
+        for optimizer in self._optimizers():
+            optimizer.flush()
+        for layer in graph.all_layers(self.model):
             if isinstance(layer, AccumulatingBatchNormalization):
                 layer.flush()

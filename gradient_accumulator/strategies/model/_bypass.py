@@ -1,0 +1,88 @@
+"""Tells when a wrapped model is trained in a way that passes by its accumulation."""
+
+import contextlib
+import warnings
+from collections.abc import Iterator
+from typing import Any
+
+import keras
+
+from gradient_accumulator._backends import backend
+from gradient_accumulator._checks import Warner
+from gradient_accumulator._keras import frames, graph
+from gradient_accumulator.strategies import _views
+from gradient_accumulator.strategies.model._settings import Settings
+
+
+class Bypass:
+    """Watches the calls of one wrapped model that its own windows don't make."""
+
+    def __init__(self, model: keras.Model, settings: Settings, warn: Warner) -> None:
+        self._model, self._settings, self._warn = model, settings, warn
+        self._is_watching = True
+
+    def watch(self, outputs: Any, training: Any) -> None:
+        """Warns if the caller trains the model through these outputs."""
+        # A gradient is taken for other reasons too, such as a saliency map.
+        if self._is_watching and (training is True or frames.running_step()):
+            for output in keras.tree.flatten(outputs):
+                backend.gradients.on_gradient(output, self._on_gradient)
+
+    def _on_gradient(self) -> None:
+        if self._is_watching and self._model.trainable_variables:
+            self._warn(
+                f"{self._model.name!r} accumulates only in its own `fit` and "
+                "`train_on_batch`, and here another model or a loop trains it. Pass "
+                'the outer model to `get_accumulator("model", ...)`; in a loop, use '
+                'the "layer" strategy with `micro_batch_size`. If it needs no '
+                "accumulation here, call `unwrap(model)`."
+            )
+            self._is_watching = False
+
+    @contextlib.contextmanager
+    def ignored(self) -> Iterator[None]:
+        """For the model's own windows, in which a loss may call the wrapped model."""
+        before, self._is_watching = self._is_watching, False
+        try:
+            yield
+        finally:
+            self._is_watching = before
+
+    def cover_inner_models(self) -> None:
+        """This model's windows serve the wrapped ones inside it, with its options."""
+        own = self._settings.training_options()
+        for layer in graph.all_layers(self._model):
+            state = _views.own(layer).state if _views.is_view(layer) else None
+            if (inner := getattr(state, "bypass", self)) is self:
+                continue
+            inner._is_watching = False  # noqa: SLF001
+            lost = [f"`{x}`" for x in state.settings.training_options() if x not in own]
+            if lost and layer.trainable_variables:
+                self._warn(
+                    f"{layer.name!r} is trained as a part of {self._model.name!r}, so "
+                    f"its {' and '.join(lost)} can have no effect. Give such options "
+                    "to the outer model."
+                )
+
+
+def warn_of_clone(model: keras.Model) -> None:
+    """Warns if `clone_model` is compiling a plain copy of the model."""
+    # It copies a subclassed model by serializing it, which keeps the settings.
+    if (
+        next(frames.callers("clone_model", "serialize_keras_object"), "")
+        != "clone_model"
+    ):
+        return
+    cause = f"`clone_model` gives a copy of {model.name!r} that doesn't accumulate"
+    owners = (fit.get("self") for fit in frames.running("fit") if fit.is_keras)
+    if estimator := next((x for x in owners if not isinstance(x, keras.Model)), None):
+        Warner()(
+            f"{cause}, and `{type(estimator).__name__}` trains that. As its `model`, "
+            "pass a function `(X, y)` that returns the wrapped model, compiled."
+        )
+    else:
+        warnings.warn(
+            f"{cause}. To train it, wrap it again. If a plain copy is what you need, "
+            "clone `unwrap(model)`.",
+            stacklevel=2,
+        )
