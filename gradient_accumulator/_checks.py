@@ -33,6 +33,15 @@ class Warner:
             self._given.add(cause)
 
 
+def warn_of_overfull(owner: str, pending: int, steps: int) -> None:
+    warnings.warn(
+        f"The state loaded into {owner!r} has {pending} pending micro-batches, which a "
+        f"window of steps={steps} cannot hold, so they are dropped. Load it with the "
+        "`steps` that it was saved with, or call `flush()` before saving.",
+        stacklevel=2,
+    )
+
+
 def check_integer(
     name: str, value: Any, least: int = 1, most: int | None = None, hint: str = ""
 ) -> int:

@@ -7,14 +7,23 @@ rescaled where Keras reduces it, so that it holds too. The user's code can
 therefore combine the terms as it likes.
 """
 
-from typing import Any
+import functools
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 import keras
 from keras import ops
 
 from gradient_accumulator import _kernel
 from gradient_accumulator._engine.plan import Totals
-from gradient_accumulator._keras import Hook, batch_norm, losses
+from gradient_accumulator._keras import (
+    Hook,
+    Sandbox,
+    batch_norm,
+    call_with,
+    calls,
+    losses,
+)
 from gradient_accumulator._kernel import Moments, Tensor
 from gradient_accumulator.normalization import AccumulatingBatchNormalization, _layers
 
@@ -27,6 +36,14 @@ _IRREGULAR = (
 
 class StopPass(BaseException):
     """Ends a pass early. Keras would rewrap an `Exception`."""
+
+
+class _Position(NamedTuple):
+    """How many calls of each kind a pass has made."""
+
+    terms: int = 0
+    added_losses: int = 0
+    moments: int = 0
 
 
 class ForwardPass:
@@ -58,14 +75,48 @@ class ForwardPass:
         # Those whose moments are pooled over the window, and the moments.
         self.pooled_layers: list[keras.Layer] = []
         self.moments: list[Moments] = []
+        # The indices of the pooled calls that the backward pass has run again.
+        self.repeats: list[int] = []
+        # Each move of the statistics that Keras would have made by now.
+        self._moves: list[tuple[keras.Layer, Tensor, Tensor]] = []
+        # For a layer that is run again, where its first run began.
+        self._start: _Position | None = None
 
     def hooks(self, add_loss: bool = True, norms: bool = True) -> list[Hook]:
-        on_norm = batch_norm.on_training_call(self._on_norm, self._mode == "frozen")
+        is_frozen = self._mode == "frozen"
+        otherwise = None if self._start is None else self._on_inference
+        on_norm = batch_norm.on_training_call(self._on_norm, is_frozen, otherwise)
         return [
             losses.on_term(self._on_term),
             *([losses.on_add_loss(self._on_add_loss)] if add_loss else []),
             *([on_norm] if norms else []),
+            calls.on_remat(functools.partial(self._repeatable, add_loss, norms)),
         ]
+
+    def _position(self) -> _Position:
+        made = map(len, (self.terms, self.added_losses, self.moments))
+        pairs = zip(made, self._start or _Position(), strict=True)
+        return _Position(*map(sum, pairs))
+
+    def _repeatable(
+        self, add_loss: bool, norms: bool, call: Callable[..., Any]
+    ) -> Callable[..., Any]:
+        """Has a rematerialized layer compute in the backward pass what it does now."""
+        # The recorded graph holds `run`, which so must hold none of its tensors.
+        given, has_run = (self.samples, self._mode, self._totals), False
+        carried = self._position(), self.repeats, self._moves
+
+        def run(*args: Any, **kwargs: Any) -> Any:
+            nonlocal has_run
+            if not has_run:
+                has_run = True
+                return call(*args, **kwargs)
+            again = ForwardPass(*given)
+            again._start, again.repeats, again._moves = carried
+            hooks = again.hooks(add_loss, norms)
+            return call_with(hooks, lambda: call(*args, **kwargs))
+
+        return run
 
     def denominators(self) -> list[Tensor]:
         return [t.denominator(self.samples, self.samples.dtype) for t in self.terms]
@@ -87,7 +138,7 @@ class ForwardPass:
         return value + added * self.inverse_share()
 
     def _on_term(self, term: losses.Term, value: Tensor) -> Tensor:
-        factor = self._factor(term, len(self.terms))
+        factor = self._factor(term, self._position().terms)
         self.terms.append(term)
         self.term_values.append(value if factor is None else _times(value, factor))
         return self.term_values[-1]
@@ -107,7 +158,7 @@ class ForwardPass:
 
     def _on_add_loss(self, layer: keras.Layer, value: Tensor) -> Tensor:
         is_summed = self._totals.is_summed if self._totals else None
-        index = len(self.added_losses)
+        index = self._position().added_losses
         if is_summed is not None and index < is_summed.shape[0]:
             # The factor is 1 for a mean, and the inverse share for a sum.
             value = _times(value, 1 + is_summed[index] * (self.inverse_share() - 1))
@@ -120,17 +171,32 @@ class ForwardPass:
         self.norm_layers.append(layer)
         if self._mode is None and not isinstance(layer, AccumulatingBatchNormalization):
             return batch_norm.stock_call(layer, inputs, mask, training=True)
-        index = len(self.moments)
+        index = self._position().moments
+        if self._start is not None:
+            self.repeats.append(index)
         self.pooled_layers.append(layer)
         if self._totals is None or self._totals.moments is None:
             outputs, moments = _layers.normalize_by_own_moments(layer, inputs, mask)
             self.moments.append(moments)
+            self._moves.append((layer, *map(ops.stop_gradient, moments[1:])))
             return outputs
         self.moments.append(_kernel.moments(inputs, layer.axis, mask))
         if index == self._stop_at:
             raise StopPass
         _, mean, variance = self._totals.moments[index]
+        self._moves.append((layer, mean, variance))
         return batch_norm.normalize(layer, inputs, mask, mean, variance)
+
+    def _on_inference(self, layer: keras.Layer, inputs: Tensor, mask: Any) -> Tensor:
+        """Keras 3.16 runs a rematerialized graph again without its `training`.
+
+        The large batch would by then have moved the statistics that it reads.
+        """
+        with Sandbox():
+            for moved, mean, variance in self._moves:
+                if moved is layer:
+                    batch_norm.advance(layer, mean, variance)
+            return batch_norm.stock_call(layer, inputs, mask, training=False)
 
 
 def _times(value: Tensor, factor: Tensor) -> Tensor:

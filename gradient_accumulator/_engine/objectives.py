@@ -52,6 +52,8 @@ class Objective(ABC):
         self.variables = dry_run.trainable if step.needs_gradients else []
         dtypes = (variable.dtype for variable in step.model.trainable_variables)
         self.dtype = _kernel.sum_dtype(*dtypes)
+        # Those of the last `ForwardPass`.
+        self.repeats: list[int] = []
         self.layers = graph.all_layers(step.model)
         self.has_half_precision = any("16" in x.compute_dtype for x in self.layers)
         is_quantized = any(layer.quantization_mode for layer in self.layers)
@@ -99,6 +101,7 @@ class Objective(ABC):
         seen = ForwardPass(self.samples(batch), mode, totals)
         norms = bool(self.calls.pooled_layers) or mode == "frozen"
         hooks = seen.hooks(bool(self.calls.add_loss_layers), norms)
+        self.repeats = seen.repeats
         return call_with(hooks, function, batch), seen
 
     def as_part(self, batch: Any, totals: Totals, function: Callable[[], T]) -> T:

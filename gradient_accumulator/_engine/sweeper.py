@@ -54,6 +54,7 @@ class Sweeper:
         # The loss has the last sum, so this is also its position.
         self._count = len(objective.variables)
         self._norm_layers = objective.calls.pooled_layers
+        self._repeats: list[int] = []
         self.sums = Sums([*objective.variables, keras.KerasTensor((), self._dtype)])
         self.moments = PooledMoments(self._norm_layers)
         self._own = [*self.sums.variables, *self.moments.variables]
@@ -190,6 +191,7 @@ class Sweeper:
             losses.clear_added_losses(self._step.model)
         self.sums.add([(self._count, outcome.loss)], outcome.weight, may_be_zero)
         self.moments.add(enumerate(outcome.moments))
+        self._repeats = objective.repeats
         # A metric's result is read once, when the window ends.
         own = {k: x for k, x in logs.items() if k not in objective.dry_run.metric_logs}
         return Contribution.of(own, given, self._count)._replace(kept=outcome.kept)
@@ -212,8 +214,11 @@ class Sweeper:
     def _finish(self, sums: Sums, use: Any, missing: Any, samples: Tensor) -> Any:
         means = sums.read([i for i in range(self._count + 1) if i not in missing])
         *gradients, loss = map(means.get, range(self._count + 1))
-        for layer, moments in zip(self._norm_layers, self.moments.take(), strict=True):
-            batch_norm.advance(layer, moments.mean, moments.variance)
+        pooled = self.moments.take()
+        # Keras moves the statistics again whenever it rematerializes the layer.
+        for call in (*range(len(pooled)), *self._repeats):
+            _, mean, variance = pooled[call]
+            batch_norm.advance(self._norm_layers[call], mean, variance)
         returned = use(gradients, loss, samples)
         sums.clear()
         return returned

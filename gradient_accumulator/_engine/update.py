@@ -1,5 +1,6 @@
 """Turns a window's gradient into one update: check, clip, apply."""
 
+import warnings
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -16,7 +17,7 @@ from gradient_accumulator._keras.optimizers import loss_scaler, report_overflow
 from gradient_accumulator._keras.saving import Arrays, export, restore
 from gradient_accumulator._kernel import Tensor, Variable
 from gradient_accumulator.clippers import ClipperLike, get_clipper
-from gradient_accumulator.clippers._contract import prepare
+from gradient_accumulator.clippers._contract import prepare, restart
 
 
 class Updater:
@@ -46,10 +47,18 @@ class Updater:
         return {**export("skipped", self._skipped), **export("clipper", clipper)}
 
     def restore(self, arrays: Arrays) -> None:
-        if self._skipped:
-            restore("skipped", self._skipped, arrays)
-        if self.clipper and self.clipper.variables:
-            restore("clipper", self.clipper.variables, arrays)
+        """What a file lacks starts anew, as the old state is of other weights."""
+        if self._skipped and not restore("skipped", self._skipped, arrays):
+            backend.buffers.clear(self._skipped)
+        clipper = self.clipper
+        if not (clipper and clipper.variables):
+            return
+        if not restore("clipper", clipper.variables, arrays) and restart(clipper):
+            warnings.warn(
+                f"The loaded weights come with no state for the clipper {clipper!r}, "
+                "so it starts anew.",
+                stacklevel=2,
+            )
 
     def get_config(self) -> dict[str, Any]:
         clipper = self.clipper and self.clipper.get_config()

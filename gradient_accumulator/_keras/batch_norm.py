@@ -9,23 +9,25 @@ from keras import ops
 from keras.layers import BatchNormalization as BatchNorm
 
 from gradient_accumulator._keras import frames, patching
-from gradient_accumulator._keras.guards import changed, imported, private
+from gradient_accumulator._keras.guards import changed, imported, private, set_private
 from gradient_accumulator._keras.patching import Hook
 from gradient_accumulator._keras.variables import Sandbox, get_global
 from gradient_accumulator._kernel import Tensor, Variable
 
+Handler = Callable[[BatchNorm, Tensor, Any], Tensor]
 # Whether Keras is only inferring shapes.
 is_symbolic = imported("backend.common.symbolic_scope:in_symbolic_scope")
 is_hooked = functools.partial(patching.is_hooked, BatchNorm, "call")
 
 
 def on_training_call(
-    handler: Callable[[BatchNorm, Tensor, Any], Tensor], ignores_moments: bool = False
+    handler: Handler, ignores_moments: bool = False, otherwise: Handler | None = None
 ) -> Hook:
     """Has `handler(layer, inputs, mask)` stand in for each call in training mode.
 
     A subclass with moments of its own is left alone, unless the handler ignores them.
-    It then counts as any other layer that mixes samples.
+    It then counts as any other layer that mixes samples. `otherwise` gets the calls
+    that aren't in training mode.
     """
     stock = private(BatchNorm, "_moments")
 
@@ -35,6 +37,8 @@ def on_training_call(
         is_known = ignores_moments or private(type(layer), "_moments") is stock
         if training and layer.trainable and is_known and not is_symbolic():
             return handler(layer, inputs, mask)
+        if otherwise and not training:
+            return otherwise(layer, inputs, mask)
         return original(layer, inputs, training, mask)
 
     return Hook(BatchNorm, "call", call)
@@ -59,7 +63,7 @@ def normalize(
 
 def advance(layer: BatchNorm, mean: Tensor, variance: Tensor) -> None:
     """Moves the statistics as one batch with these moments would."""
-    shape = [1] * layer.input_spec.ndim
+    shape = [1] * (layer.input_spec.ndim or layer.input_spec.min_ndim)
     shape[layer.axis] = mean.shape[0]
     _train(layer, ops.zeros(shape, mean.dtype), None, mean, variance)
 
@@ -67,6 +71,12 @@ def advance(layer: BatchNorm, mean: Tensor, variance: Tensor) -> None:
 def _train(layer: BatchNorm, inputs: Tensor, mask: Any, *moments: Tensor) -> Tensor:
     given = Hook(layer, "_moments", lambda *_, **__: moments, must_run=True)
     return patching.call_with([given], stock_call, layer, inputs, mask, True)
+
+
+def reduce_for(layer: BatchNorm, rank: int) -> None:
+    """Readies a built layer for inputs of this rank."""
+    axes = tuple(axis for axis in range(rank) if axis != layer.axis % rank)
+    set_private(layer, "_reduction_axes", axes)
 
 
 def count_call(layer: keras.Layer) -> int:

@@ -68,6 +68,17 @@ def no_remat(only: keras.Layer | None = None) -> Hook:
     return Hook(keras.Layer, "rematerialized_call", remat)
 
 
+def on_remat(wrap: Callable[[Callable[..., Any]], Callable[..., Any]]) -> Hook:
+    """Has Keras rematerialize `wrap(call)`, in place of a layer's `call`."""
+
+    def remat(
+        original: Any, layer: Any, call: Any, /, *args: Any, **kwargs: Any
+    ) -> Any:
+        return original(layer, functools.wraps(call)(wrap(call)), *args, **kwargs)
+
+    return Hook(keras.Layer, "rematerialized_call", remat)
+
+
 def on_no_call() -> list[Hook]:
     """Undoes `on_call`."""
     return [_as_it_is(keras.Layer, name) for name in _ENTRIES]

@@ -1,6 +1,7 @@
 """Finds running methods on the call stack, where Keras passes no word of them."""
 
 import inspect
+import sys
 from collections.abc import Iterator
 from types import FrameType
 from typing import Any, NamedTuple
@@ -52,9 +53,18 @@ def running_step() -> tuple[Any, Call] | None:
     return None
 
 
+def caller(depth: int) -> Call:
+    """The function that is `depth` calls further out than the one that asks."""
+    return _call(sys._getframe(depth + 1))
+
+
 def _calls(names: tuple[str, ...]) -> Iterator[Call]:
     frame = inspect.currentframe()
     while frame := frame and frame.f_back:
-        if (name := frame.f_code.co_name) in names:
-            module = frame.f_globals.get("__name__", "")
-            yield Call(name, module.startswith("keras."), frame)
+        if frame.f_code.co_name in names:
+            yield _call(frame)
+
+
+def _call(frame: FrameType) -> Call:
+    module = frame.f_globals.get("__name__", "")
+    return Call(frame.f_code.co_name, module.startswith("keras."), frame)

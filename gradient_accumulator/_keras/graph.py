@@ -1,5 +1,6 @@
 """Reads and rebuilds the graph of layers in a model."""
 
+import inspect
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -43,11 +44,25 @@ def rebuild(model: keras.Model, replace: Callable[[Any], Any]) -> keras.Model:
         copy = keras.Sequential([replace(x) for x in layers], name=model.name)
     else:
         run = private(model, "_run_through_graph")
-        outputs = run(model.input, operation_fn=replace)
+        outputs = run(model.input, operation_fn=lambda x: _in_place_of(x, replace(x)))
         copy = keras.Model(model.input, outputs, name=model.name)
     # The public setter would overwrite the flag of every layer inside.
     set_private(copy, "_trainable", model.trainable)
     return copy
+
+
+def _in_place_of(old: Any, new: Any) -> Any:
+    """Calls `new` as a graph would `old`, less the settings that it has no use for."""
+    if new is old:
+        return new
+    taken = inspect.signature(new.call).parameters
+
+    def call(*args: Any, **kwargs: Any) -> Any:
+        # Keras 3.15 notes `mask=None` in a graph, and passes it on to any layer.
+        kept = {k: x for k, x in kwargs.items() if k in taken or k != "mask"}
+        return new(*args, **kept)
+
+    return call
 
 
 def share_variables(layer: keras.Layer, source: keras.Layer) -> None:

@@ -56,6 +56,14 @@ def show_averages(optimizer: Any, averages: list[Variable]) -> None:
     vars(optimizer)[_AVERAGES] = averages
 
 
+def hide_from_swap(name: str) -> None:
+    """Raises from an attribute's lookup, if `SwapEMAWeights` asks what is inside."""
+    if name in ("inner_optimizer", "optimizers"):
+        asker = frames.caller(2).frame.f_globals.get("__name__")
+        if asker == keras.callbacks.SwapEMAWeights.__module__:
+            raise AttributeError(name)
+
+
 def show_through(outer: Any) -> None:
     """Lets callbacks, which look one wrapper deep, see the bottom of a stack."""
     for inner in list(stack(outer))[1:]:

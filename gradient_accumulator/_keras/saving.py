@@ -5,11 +5,13 @@ from typing import Any
 
 import numpy as np
 
-from gradient_accumulator._keras.guards import changed, imported
+from gradient_accumulator._keras import frames
+from gradient_accumulator._keras.guards import changed, imported, private
 from gradient_accumulator._keras.variables import get_global
 from gradient_accumulator._kernel import Variable
 
 Arrays = dict[str, np.ndarray[Any, Any]]
+_snake_case = imported("utils.naming:to_snake_case")
 _Saveable = imported("saving.keras_saveable:KerasSaveable")
 
 
@@ -19,6 +21,22 @@ def is_saving_h5() -> bool:
         if not get_global("use_legacy_config"):
             raise changed("`use_legacy_config` is gone")
     return bool(get_global("use_legacy_config"))
+
+
+def filed_as(stock: type, layer: Any) -> type:
+    """For a layer's `__class__` property: `stock` while a weight file lists the layer.
+
+    Keras lists a model's layers under the names of their classes, and has no hook for
+    that. A file of version 1.0.0 has the layer's own class there.
+    """
+    reader = frames.caller(2)
+    if reader.is_keras and reader.name == "_save_container_state":
+        return stock
+    if reader.is_keras and reader.name == "_load_container_state":
+        file, folder = reader.get("weights_store"), reader.get("inner_path")
+        own = f"{folder}/{_snake_case(type(layer).__name__)}"
+        return type(layer) if file and private(file, "has_path")(own) else stock
+    return type(layer)
 
 
 def name_torch_optimizers() -> None:

@@ -5,6 +5,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Self, TypeAlias
 
 import keras
+import numpy as np
 
 from gradient_accumulator._backends import backend
 from gradient_accumulator._checks import check_options
@@ -23,7 +24,8 @@ class Clipper:
 
     _name: str | None
     _options: dict[str, Any]
-    _state: list[Variable]
+    # Each variable, with its initializer.
+    _state: list[tuple[Variable, Any]]
     _built_for: list[Variable] | None
 
     def __new__(cls, *args: Any, **options: Any) -> Self:
@@ -54,13 +56,14 @@ class Clipper:
         name: str = "state",
     ) -> Variable:
         """Creates a ``keras.Variable`` that is saved and restored."""
-        self._state.append(state_variable(shape, dtype, name, initializer=initializer))
-        return self._state[-1]
+        variable = state_variable(shape, dtype, name, initializer=initializer)
+        self._state.append((variable, initializer))
+        return variable
 
     @property
     def variables(self) -> list[Variable]:
         """The state."""
-        return list(self._state)
+        return [variable for variable, _ in self._state]
 
     def __call__(
         self, gradients: Sequence[Tensor | None], variables: Sequence[Variable]
@@ -185,6 +188,17 @@ def prepare(clipper: Clipper, variables: Sequence[Variable]) -> None:
         with backend.compiling.outside_trace():
             clipper.build(list(variables))
         clipper._built_for = list(variables)
+
+
+def restart(clipper: Clipper) -> bool:
+    """Gives the state its initial values. Returns whether that changed any."""
+    has_changed = False
+    for variable, initializer in clipper._state:
+        shape, dtype = variable.shape, variable.dtype
+        initial = state_variable(shape, dtype, "initial", initializer=initializer)
+        has_changed |= not np.array_equal(variable.numpy(), initial.numpy())
+        variable.assign(initial.value)
+    return has_changed
 
 
 def serves_others(clipper: Clipper, variables: Sequence[Variable]) -> bool:

@@ -5,6 +5,8 @@ from typing import Any
 import keras
 
 from gradient_accumulator._checks import check_choice, check_steps, refuse_keras_2
+from gradient_accumulator._keras import batch_norm
+from gradient_accumulator._kernel import Tensor
 from gradient_accumulator._registry import PACKAGE
 from gradient_accumulator.normalization import AccumulatingBatchNormalization
 from gradient_accumulator.normalization._built_in import recast
@@ -13,7 +15,10 @@ from gradient_accumulator.strategies import get_accumulator
 
 @keras.saving.register_keras_serializable(PACKAGE)
 class AccumBatchNormalization(AccumulatingBatchNormalization):
-    """:class:`AccumulatingBatchNormalization`, with ``accum_steps`` for ``steps``."""
+    """:class:`AccumulatingBatchNormalization`, with ``accum_steps`` for ``steps``.
+
+    Unlike Keras's layer, one instance takes inputs of several ranks.
+    """
 
     def __init__(
         self,
@@ -27,6 +32,15 @@ class AccumBatchNormalization(AccumulatingBatchNormalization):
         kwargs.update(momentum=momentum, epsilon=epsilon, trainable=trainable)
         super().__init__(steps=steps, **kwargs)
         self.accum_steps = steps
+
+    def build(self, input_shape: Any) -> None:
+        super().build(input_shape)
+        least = max(self.axis + 1, -self.axis)
+        self.input_spec = keras.InputSpec(min_ndim=least, axes=self.input_spec.axes)
+
+    def call(self, inputs: Tensor, training: Any = None, mask: Any = None) -> Tensor:
+        batch_norm.reduce_for(self, len(inputs.shape))
+        return super().call(inputs, training=training, mask=mask)
 
     def get_config(self) -> dict[str, Any]:
         config = super().get_config()

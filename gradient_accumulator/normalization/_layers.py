@@ -12,6 +12,7 @@ from gradient_accumulator import _kernel
 from gradient_accumulator._backends import backend
 from gradient_accumulator._checks import check_steps
 from gradient_accumulator._keras import batch_norm, graph
+from gradient_accumulator._keras.saving import filed_as
 from gradient_accumulator._kernel import Tensor, Variable
 from gradient_accumulator._registry import PACKAGE
 from gradient_accumulator.normalization._window import LayerWindow
@@ -19,8 +20,18 @@ from gradient_accumulator.normalization._window import LayerWindow
 _built: "weakref.WeakSet[AccumulatingBatchNormalization]" = weakref.WeakSet()
 
 
+class _FiledAsStock(BatchNorm):
+    """Lets a model and its converted copy load each other's weight files."""
+
+    @property  # type: ignore[misc]
+    def __class__(self) -> type:
+        # A subclass of the user's may have other weights, so it keeps its name.
+        is_ours = type(self).__module__.startswith(f"{PACKAGE}.")
+        return filed_as(BatchNorm, self) if is_ours else type(self)
+
+
 @keras.saving.register_keras_serializable(PACKAGE)
-class AccumulatingBatchNormalization(BatchNorm):
+class AccumulatingBatchNormalization(_FiledAsStock):
     """Batch norm whose moving statistics are the large batch's.
 
     Each micro-batch is normalized by its own mean and variance, as in Keras's
@@ -85,7 +96,7 @@ class AccumulatingBatchNormalization(BatchNorm):
 
 
 @keras.saving.register_keras_serializable(PACKAGE)
-class FrozenBatchNormalization(BatchNorm):
+class FrozenBatchNormalization(_FiledAsStock):
     """Always normalizes by its moving statistics; its scale and offset still train."""
 
     def call(self, inputs: Tensor, training: Any = None, mask: Any = None) -> Tensor:

@@ -7,6 +7,7 @@ from keras import ops
 
 from gradient_accumulator import _kernel
 from gradient_accumulator._backends import backend
+from gradient_accumulator._checks import warn_of_overfull
 from gradient_accumulator._keras import batch_norm, only_if, state_variable
 from gradient_accumulator._keras.saving import Arrays, SavedState
 from gradient_accumulator._kernel import Moments, Tensor
@@ -79,6 +80,11 @@ class LayerWindow:
 
     def _restore(self, arrays: dict[str, Any]) -> None:
         self.clear()
-        if arrays:
+        if not arrays:
+            return
+        pending, layer = int(arrays["calls"][0, 0, 0]), self._layer
+        if pending >= layer.steps:
+            warn_of_overfull(layer.name, pending, layer.steps)
+        else:
             self._calls.assign(arrays["calls"])
             self._start.assign(arrays["start"])

@@ -1,5 +1,6 @@
 """A moving average of the weights, kept beside them."""
 
+import warnings
 from collections.abc import Iterable
 from typing import Any
 
@@ -71,7 +72,15 @@ class MovingAverage(OptimizerWrapper):
         counter = state_variable((), self.iterations.dtype, "averaged_at")
         self.__dict__.update(_averages=averages, _averaged_at=counter)
         optimizers.show_averages(self, averages)
-        optimizers.show_averages(self.inner_optimizer, averages)
+
+    # `SwapEMAWeights` looks for averages further in, if it sees anything there.
+    def __getattribute__(self, name: str) -> Any:
+        optimizers.hide_from_swap(name)
+        return super().__getattribute__(name)
+
+    def __getattr__(self, name: str) -> Any:
+        optimizers.hide_from_swap(name)
+        return super().__getattr__(name)
 
     def _state(self) -> list[Variable]:
         return [self._averaged_at, *self._averages]
@@ -80,7 +89,15 @@ class MovingAverage(OptimizerWrapper):
         return export("average", self._state())
 
     def _restore(self, arrays: Arrays) -> None:
-        restore("average", self._state(), arrays)
+        if restore("average", self._state(), arrays):
+            return
+        if self._averaged_at.numpy():
+            warnings.warn(
+                "The loaded weights come with no moving averages, so those start anew.",
+                stacklevel=2,
+            )
+        self._start()
+        self._averaged_at.assign(0)
 
     def _apply(
         self, grads: list[Tensor], variables: list[Variable], **rest: Any

@@ -9,6 +9,7 @@ import keras
 import numpy as np
 
 from gradient_accumulator._backends import protocols
+from gradient_accumulator._backends.jax.signals import holding_signals
 from gradient_accumulator._backends.protocols import Branch, Function
 from gradient_accumulator._keras.variables import Sandbox, assign, store, stored
 from gradient_accumulator._kernel import Tensor, Variable
@@ -19,6 +20,7 @@ def _jitted(function: Function) -> protocols.Compiled:
     others = {id(v): v for v in function.state if id(v) not in donated}
     variables = [*donated.values(), *others.values()]
     positions = {id(variable): index for index, variable in enumerate(variables)}
+    donates_weights = any(variable.trainable for variable in function.donated)
     is_sharded = keras.distribution.distribution() is not None
 
     def stateless(given: list[Tensor], lent: list[Tensor], *arguments: Any) -> Any:
@@ -40,16 +42,21 @@ def _jitted(function: Function) -> protocols.Compiled:
 
     jitted = jax.jit(stateless, donate_argnums=0)
 
-    def run(arguments: Sequence[Any], /, *shared: Any) -> list[Any]:
-        results = []
-        for argument in arguments:
-            values = stored(donated.values()), stored(others.values())
-            result, new = jitted(*values, argument, *shared)
-            store([variables[position] for position in new], new.values())
-            results.append(result)
-        return results
+    def run_one(*arguments: Any) -> Any:
+        given = stored(donated.values())
 
-    return run
+        def call() -> Any:
+            result, new = jitted(given, stored(others.values()), *arguments)
+            store([variables[position] for position in new], new.values())
+            return result
+
+        # Sums can be made again. Until the buffers are taken, as while compiling, an
+        # interrupt does no harm either.
+        if not donates_weights:
+            return call()
+        return holding_signals(lambda: any(x.is_deleted() for x in given), call)
+
+    return lambda items, /, *shared: [run_one(x, *shared) for x in items]
 
 
 class JaxCompiling(protocols.Compiling):

@@ -23,8 +23,16 @@ def _inline(compiled: Any, function: Any, *args: Any, **kwargs: Any) -> Any:
     owner: Any = getattr(python, "__self__", None)
     if hasattr(owner, "weakrefself_target__"):
         python = types.MethodType(python.__func__, owner.target)
+    if signature := function.input_signature:
+        args = (*map(_as_given, args, signature), *args[len(signature) :])
     if not tf.executing_eagerly():
         # As `tf.function` would, this turns Python's `if` and `for` into graph code.
         enabled = ag_ctx.ControlStatusCtx(ag_ctx.Status.ENABLED)
         python = tf.__internal__.autograph.tf_convert(python, enabled)
     return python(*args, **kwargs)
+
+
+def _as_given(argument: Any, spec: Any) -> Any:
+    """An argument as the function would get it, given its `input_signature`."""
+    is_raw = isinstance(spec, tf.TensorSpec) and not tf.is_tensor(argument)
+    return tf.convert_to_tensor(argument, spec.dtype) if is_raw else argument

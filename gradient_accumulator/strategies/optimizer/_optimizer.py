@@ -10,7 +10,12 @@ import numpy as np
 from keras import ops
 
 from gradient_accumulator._backends import backend
-from gradient_accumulator._checks import check_choice, check_number, check_steps
+from gradient_accumulator._checks import (
+    check_choice,
+    check_number,
+    check_steps,
+    warn_of_overfull,
+)
 from gradient_accumulator._engine.sums import Sums
 from gradient_accumulator._engine.update import Updater
 from gradient_accumulator._keras import optimizers, state_variable
@@ -265,6 +270,16 @@ class AccumulatingOptimizer(OptimizerWrapper):
         self._updater.restore(arrays)
         if not restore("window", self._window(), arrays):
             self._clear()
+        self._drop_overfull()
+
+    def set_weights(self, weights: Sequence[Any]) -> None:
+        super().set_weights(weights)
+        self._drop_overfull()
+
+    def _drop_overfull(self) -> None:
+        if (pending := int(self.pending_steps.numpy())) >= self.steps:
+            self._clear()
+            warn_of_overfull(self.name, pending, self.steps)
 
     def get_config(self) -> dict[str, Any]:
         own = {"steps": self.steps, "reduction": self.reduction}
