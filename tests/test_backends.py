@@ -9,6 +9,7 @@ import pytest
 
 import gradient_accumulator as ga
 from gradient_accumulator._backends import backend
+from gradient_accumulator._backends.protocols import Function, Replicas
 from gradient_accumulator._keras.variables import raw_values
 from tests.oracle import (
     BACKEND,
@@ -141,7 +142,7 @@ def test_train_on_batch_cuts_the_arrays_that_it_is_given():
 
 
 @JAX
-def test_a_write_to_a_variable_outside_the_model_is_refused():
+def test_a_write_to_a_variable_outside_the_model_is_dropped_as_in_keras():
     outside = keras.Variable(0.0, name="outside", trainable=False)
 
     def count(x):
@@ -151,11 +152,12 @@ def test_a_write_to_a_variable_outside_the_model_is_refused():
     def build():
         return mlp(keras.layers.Lambda(count, (4,)))
 
-    model = accumulating("model", build, coupled_loss=False)
-    with pytest.raises(ValueError, match="'outside', which is no part of the model"):
-        fit(model, regression(4), 4)
-    # A step that is sliced is Keras's own, which drops the write.
+    compare(build=build, steps=1, coupled_loss=False)
     compare(build=build)
+    assert outside.numpy() == 0
+    unlisted = Function(count, "XLA", Replicas(), state=[])
+    with pytest.raises(ValueError, match="'outside', which is no part of the model"):
+        backend.compiling.compile(unlisted)([0.0])
 
 
 @JAX

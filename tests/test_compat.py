@@ -10,6 +10,7 @@ from keras import layers, ops
 import gradient_accumulator as ga
 from tests.oracle import (
     assert_exact,
+    compare,
     fit,
     flat,
     fresh,
@@ -191,3 +192,25 @@ def test_errors_use_the_old_names():
         direct(2).accum_steps = 3
     with pytest.raises(ValueError, match="position='after'"):
         ga.replace_batchnorm_layers(normed(), 2, "after")
+
+
+@pytest.mark.parametrize("strategy", ["model", "optimizer"])
+@pytest.mark.filterwarnings("ignore::gradient_accumulator.InexactWarning")
+def test_one_batch_norm_at_two_ranks(strategy):
+    def build(norm, apply=lambda norm, x: norm(x)):
+        inputs = keras.Input((5,))
+        rows = layers.Reshape((2, 4))(layers.Dense(8)(inputs))
+        hidden = layers.Dense(4)(layers.Flatten()(norm(rows)))
+        return keras.Model(inputs, layers.Dense(2)(apply(norm, hidden)))
+
+    def at_one_rank(norm, x):
+        return norm(x[:, None])[:, 0]
+
+    def ours():
+        return build(ga.AccumBatchNormalization(1, momentum=0.5))
+
+    def stock():
+        return build(layers.BatchNormalization(momentum=0.5), at_one_rank)
+
+    exact = {"normalization": "exact_batch"} if strategy == "model" else {"steps": 1}
+    compare(strategy, ours, batch_size=12, reference=stock, **exact)

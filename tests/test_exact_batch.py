@@ -1,9 +1,12 @@
 """Batch norm with the large batch's gradients and moving statistics."""
 
+import contextlib
+
 import keras
 import pytest
 from keras import layers, ops
 
+import gradient_accumulator as ga
 from tests.oracle import (
     BACKEND,
     accumulating,
@@ -15,10 +18,12 @@ from tests.oracle import (
     mlp,
     normal,
     normed,
+    only_on,
     regression,
     tagger,
     tokens,
 )
+from tests.test_losses import Penalty
 from tests.test_normalization import Block
 
 pytestmark = pytest.mark.eager
@@ -148,3 +153,55 @@ def test_the_number_of_sweeps_is_logged_where_keras_logs(caplog, capsys):
         keras.config.enable_interactive_logging()
     assert "3 sweeps" in caplog.text
     assert not capsys.readouterr().out
+
+
+@only_on("torch", because="elsewhere, Keras can't rematerialize batch norm")
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"normalization": "exact_batch"},
+        {"normalization": "exact_batch", "coupled_loss": True},
+        {"normalization": "batch", "steps": 1},
+    ],
+)
+@pytest.mark.parametrize("inside", ["layers", "model"])
+def test_rematerialized_batch_norm(inside, options):
+    compare(build=lambda: rematerialized(inside, 1 + (inside == "layers")), **options)
+
+
+def rematerialized(inside, depth):
+    with keras.RematScope():
+        kinds = (lambda: layers.Dense(3, "tanh"), layers.BatchNormalization)
+        middle = [make() for make in kinds * depth]
+        if inside == "model":
+            return mlp(*middle)
+    return mlp(*middle)
+
+
+@only_on("torch", because="elsewhere, Keras can't rematerialize batch norm")
+def test_a_rematerialized_deep_model_is_exact_unless_keras_loses_training():
+    is_lost = not keras.__version__.startswith("3.15.")
+    told = pytest.raises(ga.InexactWarning, match="and the model outside it")
+    with told if is_lost else contextlib.nullcontext():
+        compare(build=lambda: rematerialized("model", 2), **EXACT_BATCH)
+
+
+@pytest.mark.parametrize("normalization", ["frozen", "group"])
+def test_other_normalizations_under_rematerialization(normalization):
+    def build(mode="list_of_layers"):
+        with keras.RematScope(mode, layer_names=["norm"]):
+            return normed()
+
+    def reference():
+        return ga.get_accumulator("layer", build(None), normalization=normalization)
+
+    compare(build=build, reference=reference, normalization=normalization)
+
+
+@only_on("torch", because="elsewhere, Keras can't rematerialize `add_loss`")
+def test_a_rematerialized_layer_that_adds_a_sum():
+    def build():
+        with keras.RematScope():
+            return mlp(Penalty(keras.ops.sum))
+
+    compare(build=build, coupled_loss=False)

@@ -1,3 +1,6 @@
+import concurrent.futures
+import signal
+
 import numpy as np
 import pytest
 from keras import callbacks, layers
@@ -20,6 +23,7 @@ from tests.oracle import (
     python,
     regression,
 )
+from tests.test_model import Extending
 from tests.test_precision import scale_of, scaled, without_second_window
 
 pytestmark = pytest.mark.eager
@@ -195,3 +199,43 @@ def test_a_killed_process_resumes_as_the_large_batch_does(tmp_path):
     assert int(models["large"].optimizer.iterations) == 6 + 8
     for kind in ("model", "optimizer"):
         assert_exact(models[kind], models["large"], flat(fresh(mlp)))
+
+
+@only_on("jax", because="only there does an update take the weights' buffers")
+@pytest.mark.parametrize("options", [{}, {"build": lambda: Extending(mlp().layers)}])
+def test_ctrl_c_during_the_update_leaves_the_weights_whole(options, monkeypatch):
+    from gradient_accumulator._backends.jax import compiling
+
+    build = options.get("build", mlp)
+    goal, model = large(build), accumulating("model", steps=3, **options)
+    handler, store = signal.getsignal(signal.SIGINT), compiling.store
+
+    def interrupted_store(variables, values):
+        if any(variable.trainable for variable in variables):
+            signal.raise_signal(signal.SIGINT)
+        store(variables, values)
+
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):  # noqa: PT012
+        patch.setattr(compiling, "store", interrupted_store)
+        fit(model, regression(24), 4)
+    assert signal.getsignal(signal.SIGINT) is handler
+    fit(goal, regression(12), 12)
+    assert_exact(model, goal, 0)
+    # Only the main thread gets signals, or may handle them.
+    with concurrent.futures.ThreadPoolExecutor(1) as pool:
+        pool.submit(fit, model, regression(12), 4).result()
+    fit(goal, regression(12), 12)
+    assert_exact(model, goal, 0)
+
+
+@only_on("jax", because="only there does an update take the weights' buffers")
+def test_ctrl_c_is_not_held_back_while_the_update_is_traced():
+    def clipper(gradients, variables):
+        signal.raise_signal(signal.SIGINT)
+        return gradients
+
+    model = accumulating("model", steps=3, clipper=clipper)
+    before = flat(model)
+    with pytest.raises(KeyboardInterrupt):
+        fit(model, regression(12), 4)
+    assert np.array_equal(flat(model), before)

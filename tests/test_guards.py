@@ -6,6 +6,7 @@ import pickle
 import re
 import runpy
 import sys
+import tempfile
 import textwrap
 import types
 
@@ -17,6 +18,7 @@ from keras.src.backend.common import global_state, variables
 from keras.src.layers import layer as layer_module
 from keras.src.legacy.saving import saving_options
 from keras.src.losses import loss as loss_module
+from keras.src.saving import saving_lib
 from keras.src.saving.serialization_lib import SerializableDict
 from keras.src.trainers import compile_utils
 from keras.src.trainers.data_adapters import array_data_adapter
@@ -155,6 +157,17 @@ def pickling():
     pickle.dumps(accumulating("model", steps=2))
 
 
+def reloading():
+    model = ga.get_accumulator("layer", normed(), steps=2)
+    with tempfile.TemporaryDirectory() as folder:
+        model.save_weights(f"{folder}/a.weights.h5")
+        model.load_weights(f"{folder}/a.weights.h5")
+
+
+def old_norm():
+    ga.AccumBatchNormalization()(DATA[0])
+
+
 plain = training()
 exact = training(build=normed, normalization="exact_batch")
 in_layer = training("optimizer", lambda: ga.get_accumulator("layer", normed(), steps=2))
@@ -216,6 +229,11 @@ NAMES = [
         training(build=two_outputs, data=(DATA[0], [DATA[1]] * 2), loss=["mse"] * 2),
     ),
     ("steps_per_execution", EpochIterator, plain),
+    ("steps_per_epoch", EpochIterator, plain),
+    ("data_adapter", EpochIterator, plain),
+    ("on_epoch_end", array_data_adapter.ArrayDataAdapter, plain),
+    ("has_path", saving_lib.H5IOStore, reloading),
+    ("_reduction_axes", layers.BatchNormalization, old_norm),
     ("catch_stop_iteration", ITERATOR, plain),
     ("_eval_epoch_iterator", keras.Model, training(fitting={"validation_data": DATA})),
     ("_unpickle_model", keras.Model, pickling),
@@ -371,6 +389,18 @@ REWRITES = [
         ("self._get_metrics_result_or_logs(logs)", "logs"),
         flushing,
         "no longer calls `_get_metrics_result_or_logs`",
+    ),
+    (
+        (TRAINER, "fit"),
+        ("epoch_iterator", "batches"),
+        flushing,
+        "no variable `epoch_it",
+    ),
+    (
+        (saving_lib, "_load_container_state"),
+        ("inner_path", "folder"),
+        reloading,
+        "no variable `inner_path`",
     ),
     pytest.param(
         (TRAINER, "train_step"),

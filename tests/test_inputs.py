@@ -11,6 +11,7 @@ from gradient_accumulator._engine.window import Window
 from gradient_accumulator._keras import loop
 from tests.oracle import (
     BACKEND,
+    STRATEGIES,
     accumulating,
     assert_exact,
     assert_same_logs,
@@ -304,3 +305,79 @@ def test_validation_batch_size_by_position():
     arguments = 4, 1, 0, None, 0.0, DATA, False, None, None, 0, None, None, 10
     found = model.fit(*DATA, *arguments).history["val_loss"][0]
     assert found == pytest.approx(ga.unwrap(model).evaluate(*DATA, 10, verbose=0), 1e-5)
+
+
+def aligned(array):
+    """A copy at a multiple of 64 bytes, where the frameworks share its memory."""
+    raw = np.zeros(array.nbytes + 64, "uint8")
+    copy = raw[-raw.ctypes.data % 64 :][: array.nbytes].view(array.dtype)
+    copy[:] = array.ravel()
+    return copy.reshape(array.shape)
+
+
+class Refills(Sequence):
+    """Gives the same two arrays every time."""
+
+    def __init__(self, size):
+        super().__init__(size)
+        self.batches = self.batches[: 40 // size]
+        self.buffers = tuple(map(aligned, self.batches[0]))
+
+    def __getitem__(self, index):
+        for buffer, values in zip(self.buffers, self.batches[index], strict=True):
+            buffer[:] = values
+        return self.buffers
+
+
+def test_a_loader_that_refills_one_buffer(monkeypatch):
+    if BACKEND == "tensorflow":
+        # Reading ahead would spoil the batches of a plain model too.
+        monkeypatch.setattr("tensorflow.data.Dataset.prefetch", lambda data, *_: data)
+    goal, model = large(), accumulating("model", steps=5)
+    fit(goal, (DATA[0][:40], DATA[1][:40]), 20)
+    fit(model, Refills(4), callbacks=[waiting()])
+    assert_exact(model, goal, 0)
+
+
+def waiting():
+    """On jax, even a plain model's step is still running as the next batch is read."""
+    return keras.callbacks.LambdaCallback(
+        on_train_batch_end=lambda batch, logs: float(logs["loss"])
+    )
+
+
+def test_train_on_batch_with_one_buffer():
+    goal, model, source = large(), accumulating("model", steps=5), Refills(4)
+    goal.train_on_batch(DATA[0][:20], DATA[1][:20])
+    for index in range(5):
+        model.train_on_batch(*source[index])
+    assert_exact(model, goal, 0)
+
+
+@pytest.mark.parametrize("options", [{}, {"steps_per_epoch": 12}])
+def test_the_datas_epoch_ends_after_its_last_window(options):
+    """A dataset may then shuffle in place, or mine with the trained weights."""
+    model, updates = accumulating("model", steps=5), []
+    model.optimizer.build(model.trainable_variables)
+
+    class Watches(Sequence):
+        def on_epoch_end(self):
+            updates.append(int(model.optimizer.iterations))
+
+    fit(model, Watches(4), epochs=2, **options)
+    assert sorted(set(updates)) == [0, 3, 6]
+    assert updates[-2:] == [3, 6]
+
+
+@STRATEGIES
+def test_steps_per_epoch_below_steps_warns(strategy):
+    model = accumulating(strategy, steps=3)
+    options = {"callbacks": [ga.FlushWindow()]}
+    with pytest.raises(ga.InexactWarning, match=r"steps_per_epoch=2.* pass 6 for 2"):
+        fit(model, endless(4), steps_per_epoch=2, **options)
+    goal = large()
+    fit(goal, DATA, 12, steps_per_epoch=2)
+    fit(model, endless(4), steps_per_epoch=6, **options)
+    assert_exact(model, goal, 0)
+    # If that is all the data, the large batch would be as short.
+    fit(model, regression(8), 4, steps_per_epoch=2, **options)

@@ -148,3 +148,33 @@ def test_a_weight_reaches_the_accumulator_inside():
     assert flat([variable]).tolist() == [-2]
     optimizer.swap_weights()
     assert flat([variable]).tolist() == [-1]
+
+
+@pytest.mark.parametrize("order", ["average outside", "average inside", "model"])
+def test_swap_ema_weights_finds_the_average_of_a_multi_optimizer(order):
+    def run(inner, size, wrap=lambda model, make: (model, make())):
+        model = fresh(mlp)
+        model, optimizer = wrap(model, lambda: inner(model))
+        model.compile(optimizer, "mse", run_eagerly=True)
+        swap = keras.callbacks.SwapEMAWeights(swap_on_epoch=True)
+        options = {"epochs": 2, "validation_data": regression(12), "callbacks": [swap]}
+        return model, fit(model, regression(24), size, **options)["val_loss"]
+
+    def groups(model):
+        multi = ga.MultiOptimizer([(sgd(), model.layers[0])], default=sgd())
+        if order == "average outside":
+            multi = ga.get_accumulator("optimizer", multi, steps=3)
+        return ga.MovingAverage(multi, 0.5)
+
+    def wrap(model, make):
+        if order == "model":
+            return ga.get_accumulator("model", model, steps=3), make()
+        if order == "average inside":
+            return model, ga.get_accumulator("optimizer", make(), steps=3)
+        return model, make()
+
+    goal, expected = run(lambda _: ga.MovingAverage(sgd(), 0.5), 12)
+    model, found = run(groups, 4, wrap)
+    np.testing.assert_allclose(found, expected, 1e-5)
+    assert distance(model, goal, flat(fresh(mlp))) <= EXACT
+    assert len(model.optimizer.optimizers) == 2

@@ -252,3 +252,17 @@ def test_a_direct_call_counts_as_a_forward_pass():
     for part in (x[:3], x[3:]):
         ours.call(part, training=True)
     np.testing.assert_allclose(flat(ours), flat(goal), 1e-5)
+
+
+@pytest.mark.parametrize("masks", [False, True])
+def test_a_layer_that_takes_no_mask_may_replace_batch_norm_in_a_graph(masks):
+    class Halves(layers.Layer):
+        def call(self, x):
+            return x / 2
+
+    inputs = keras.Input((3,), dtype="int32")
+    embedded = layers.Embedding(4, 8, mask_zero=masks)(inputs)
+    model, x = keras.Model(inputs, Stock()(embedded)), np.array([[1, 2, 0]])
+    halved = ga.get_accumulator("layer", model, normalization=lambda x, steps: Halves())
+    assert np.array_equal(flat([halved(x)]), flat([model.layers[1](x)]) / 2)
+    assert ga.get_accumulator("layer", model, normalization="group")(x).shape[-1] == 8

@@ -126,6 +126,8 @@ def test_resuming_in_a_new_process_on_any_backend(tmp_path):
         for s, c in [("model", 6), ("optimizer", 7)]
     }
     runs[tmp_path / "stock.keras"] = accumulating("model", optimizer=adam, steps=3), 6
+    converted = large(lambda: ga.get_accumulator("layer", normed(), steps=3), adam)
+    runs[tmp_path / "converted.keras"] = converted, 7
     for path, (model, cut) in runs.items():
         train(model, 0, cut).save(path)
     arguments = [item for path, (_, cut) in runs.items() for item in (path, cut)]
@@ -193,7 +195,8 @@ def test_weights_with_clipper_state_load_on_both_sides(tmp_path):
     plain.load_weights(tmp_path / "a.weights.h5")
     assert np.array_equal(flat(plain), flat(model))
     train(plain, 0, 1).save_weights(tmp_path / "b.weights.h5")
-    model.load_weights(tmp_path / "b.weights.h5")
+    with pytest.warns(UserWarning, match="no state for the clipper"):
+        model.load_weights(tmp_path / "b.weights.h5")
     assert np.array_equal(flat(plain), flat(model))
 
 

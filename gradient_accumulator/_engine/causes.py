@@ -261,3 +261,11 @@ def short_epochs(batches: int, steps: int) -> str:
         f"steps={steps} batches. `steps_per_epoch` counts batches, and not updates: "
         f"pass {batches * steps} for {batches} updates an epoch."
     )
+
+
+def rematerialized_graph() -> str:
+    return (
+        "Keras runs a model that was made in a `RematScope` again in inference mode, "
+        "which gives batch norm a wrong gradient even in the large batch. Make only "
+        "the layers inside the scope, and the model outside it."
+    )

@@ -15,6 +15,8 @@ import keras
 from keras import ops
 
 from gradient_accumulator import _kernel
+from gradient_accumulator._checks import Warner
+from gradient_accumulator._engine import causes
 from gradient_accumulator._engine.plan import Totals
 from gradient_accumulator._keras import (
     Hook,
@@ -94,7 +96,7 @@ class ForwardPass:
         ]
 
     def _position(self) -> _Position:
-        made = map(len, (self.terms, self.added_losses, self.moments))
+        made = len(self.terms), len(self.added_losses), len(self.moments)
         pairs = zip(made, self._start or _Position(), strict=True)
         return _Position(*map(sum, pairs))
 
@@ -192,10 +194,13 @@ class ForwardPass:
 
         The large batch would by then have moved the statistics that it reads.
         """
+        moves = [moments for moved, *moments in self._moves if moved is layer]
+        # A later batch norm then gets other inputs, whose moments no sweep has found.
+        if moves and len(self._moves) - len(self.repeats) > 1:
+            Warner()(causes.rematerialized_graph())
         with Sandbox():
-            for moved, mean, variance in self._moves:
-                if moved is layer:
-                    batch_norm.advance(layer, mean, variance)
+            for moments in moves:
+                batch_norm.advance(layer, *moments)
             return batch_norm.stock_call(layer, inputs, mask, training=False)
 
 

@@ -7,6 +7,7 @@ from types import FrameType
 from typing import Any, NamedTuple
 
 from gradient_accumulator._keras.guards import changed
+from gradient_accumulator._registry import PACKAGE
 
 
 class Call(NamedTuple):
@@ -56,6 +57,19 @@ def running_step() -> tuple[Any, Call] | None:
 def caller(depth: int) -> Call:
     """The function that is `depth` calls further out than the one that asks."""
     return _call(sys._getframe(depth + 1))
+
+
+def is_in_users_jit() -> bool:
+    """Whether jax traces a `jit` that began after the library's own code last ran."""
+    frame = inspect.currentframe()
+    while frame := frame and frame.f_back:
+        module = frame.f_globals.get("__name__", "")
+        if module.startswith("jax.") and frame.f_code.co_name == "cache_miss":
+            return True
+        # The hooks in this package only pass a call on.
+        if module.startswith(PACKAGE) and not module.startswith(__package__):
+            return False
+    return False
 
 
 def _calls(names: tuple[str, ...]) -> Iterator[Call]:

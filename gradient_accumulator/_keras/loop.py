@@ -130,7 +130,7 @@ class JaxLoop(WindowedLoop):
 
     def _purge_model_variables(self, *groups: bool, **named: bool) -> None:
         # The variables keep their values, so an interrupt has nothing to put back.
-        vars(self)["_jax_state"] = None
+        self._jax_state = None
 
     def _step_function(self, run: Run) -> Callable[..., Any]:
         stateful = super()._step_function(run)

@@ -57,7 +57,7 @@ def on_term(handler: Callable[[Term, Tensor], Tensor]) -> Hook:
         # Keras leaves the losses of an empty batch unreduced.
         return handler(term, ops.sum(value) if len(value.shape) else value)
 
-    return Hook(_module, "reduce_weighted_values", reduce)
+    return Hook(_module, "reduce_weighted_values", reduce).outside_jit()
 
 
 def on_loss(handler: Callable[[keras.Loss, Tensor], None]) -> Hook:
@@ -73,7 +73,7 @@ def on_loss(handler: Callable[[keras.Loss, Tensor], None]) -> Hook:
         handler(loss, y_pred)
         return value
 
-    return Hook(keras.Loss, "__call__", call)
+    return Hook(keras.Loss, "__call__", call).outside_jit()
 
 
 def on_add_loss(handler: Callable[[keras.Layer, Tensor], Tensor]) -> Hook:

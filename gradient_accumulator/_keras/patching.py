@@ -11,6 +11,7 @@ from collections.abc import Callable, Iterable
 from contextvars import ContextVar
 from typing import Any, NamedTuple, TypeVar
 
+from gradient_accumulator._keras import frames
 from gradient_accumulator._keras.guards import changed, private
 
 T = TypeVar("T")
@@ -27,6 +28,19 @@ class Hook(NamedTuple):
     must_run: bool = False
     # By default other threads, which may be training other models, get the original.
     all_threads: bool = False
+
+    def outside_jit(self) -> "Hook":
+        """This hook, except inside a `jax.jit` of the user's.
+
+        That would keep what the hook did in its trace, and let no value out to it.
+        """
+
+        def handler(original: Any, /, *args: Any, **kwargs: Any) -> Any:
+            if frames.is_in_users_jit():
+                return original(*args, **kwargs)
+            return self.handler(original, *args, **kwargs)
+
+        return self._replace(handler=handler)
 
 
 class _Patch(NamedTuple):

@@ -50,7 +50,7 @@ def no_randomness(applies: Callable[[], bool] = lambda: True) -> list[Hook]:
             return original(*args, **kwargs)
         return _quantile(name, _arguments(original, args, kwargs), None)
 
-    return [Hook(_module, name, functools.partial(draw, name)) for name in _SIMPLE]
+    return _on_draws(draw, _SIMPLE)
 
 
 def predictable(
@@ -86,7 +86,11 @@ def predictable(
         return _quantile(name, given, ramp.reshape(drawn.shape) if slope else None)
 
     names = (*_SIMPLE, "shuffle", "categorical", "beta", "gamma", "binomial")
-    return [Hook(_module, name, functools.partial(draw, name)) for name in names]
+    return _on_draws(draw, names)
+
+
+def _on_draws(draw: Callable[..., Tensor], names: tuple[str, ...]) -> list[Hook]:
+    return [Hook(_module, x, functools.partial(draw, x)).outside_jit() for x in names]
 
 
 def on_python_draw(handler: Callable[..., Any]) -> list[Hook]:

@@ -35,8 +35,11 @@ class AccumBatchNormalization(AccumulatingBatchNormalization):
 
     def build(self, input_shape: Any) -> None:
         super().build(input_shape)
-        least = max(self.axis + 1, -self.axis)
-        self.input_spec = keras.InputSpec(min_ndim=least, axes=self.input_spec.axes)
+        least, axes = (
+            max(self.axis + 1, -self.axis),
+            {self.axis: input_shape[self.axis]},
+        )
+        self.input_spec = keras.InputSpec(min_ndim=least, axes=axes)
 
     def call(self, inputs: Tensor, training: Any = None, mask: Any = None) -> Tensor:
         batch_norm.reduce_for(self, len(inputs.shape))

@@ -52,7 +52,7 @@ class Bypass:
         """This model's windows serve the wrapped ones inside it, with its options."""
         own = self._settings.training_options()
         for layer in graph.all_layers(self._model):
-            state = _views.own(layer).state if _views.is_view(layer) else None
+            state: Any = _views.own(layer).state if _views.is_view(layer) else None
             if (inner := getattr(state, "bypass", self)) is self:
                 continue
             inner._is_watching = False  # noqa: SLF001

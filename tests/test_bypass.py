@@ -1,0 +1,154 @@
+"""A wrapped model that is trained without its accumulation says so, and is freed."""
+
+import gc
+import warnings
+import weakref
+
+import keras
+import numpy as np
+import pytest
+from keras import layers, ops
+
+import gradient_accumulator as ga
+from gradient_accumulator._backends import backend
+from gradient_accumulator.strategies.model._wrapped import accumulation_of
+from tests.oracle import (
+    accumulating,
+    assert_exact,
+    compare,
+    fit,
+    fresh,
+    large,
+    mlp,
+    regression,
+    sgd,
+)
+from tests.own_losses import told
+from tests.test_model import functional
+
+pytestmark = pytest.mark.eager
+DATA = X, Y = regression(24)
+
+
+def in_sequence(inner):
+    return keras.Sequential([keras.Input((5,)), inner, layers.Dense(2)])
+
+
+def in_graph(inner):
+    """As in fine-tuning, which keeps the inner model in inference mode."""
+    inputs = keras.Input((5,))
+    return keras.Model(inputs, layers.Dense(2)(inner(inputs, training=False)))
+
+
+class InSubclass(keras.Model):
+    def __init__(self, inner):
+        super().__init__()
+        self.inner = inner
+
+    def call(self, x):
+        return self.inner(x)
+
+
+def wrapped(**options):
+    return ga.get_accumulator("model", mlp(), steps=3, **options)
+
+
+@pytest.mark.parametrize("nest", [in_sequence, in_graph, InSubclass])
+def test_a_nested_model_warns_once_and_only_in_training(nest):
+    outer = large(lambda: nest(wrapped()))
+    outer.evaluate(*DATA, verbose=0)
+    outer.predict(X, verbose=0)
+    (message,) = told(lambda: fit(outer, DATA, 4))
+    assert "accumulates only in its own `fit`" in message
+
+
+def test_wrapping_the_outer_model_is_the_remedy():
+    compare(build=lambda: in_graph(wrapped()), reference=lambda: in_graph(mlp()))
+
+
+def test_options_that_the_outer_model_lacks_are_named():
+    def build():
+        return in_graph(wrapped(clipper="value", skip_nonfinite=True))
+
+    outer = accumulating("model", build, steps=3, skip_nonfinite=True)
+    (message,) = told(lambda: fit(outer, DATA, 4))
+    assert "its `clipper` can have no effect" in message
+
+
+@pytest.mark.parametrize("remedy", ["frozen", "unwrapped"])
+def test_a_nested_model_that_needs_no_accumulation_is_quiet(remedy):
+    inner = wrapped()
+    inner.trainable = remedy != "frozen"
+    outer = large(lambda: in_graph(inner if remedy == "frozen" else ga.unwrap(inner)))
+    assert not told(lambda: fit(outer, DATA, 4))
+
+
+def differentiate(model, call):
+    variables = model.trainable_variables
+    backend.gradients.compute(lambda _: (ops.sum(call()), None), variables, [])
+
+
+def stateless(model):
+    values = [variable.value for variable in model.trainable_variables]
+    return model.stateless_call(values, [], ops.array(X), training=True)[0]
+
+
+@pytest.mark.parametrize("call", [lambda model: model(X, training=True), stateless])
+def test_a_loop_of_the_users_warns_and_other_calls_do_not(call):
+    model = wrapped()
+    # These are Monte Carlo dropout, and a saliency map.
+    assert not told(lambda: call(model))
+    assert not told(lambda: differentiate(model, lambda: model(X)))
+    (message,) = told(lambda: differentiate(model, lambda: call(model)))
+    assert '"layer" strategy with `micro_batch_size`' in message
+
+
+def test_its_own_loss_may_call_the_wrapped_model():
+    goal, model = fresh(mlp), fresh(wrapped)
+    for one, size in ((goal, 12), (model, 4)):
+
+        def loss(y, p, one=one):
+            return ops.square(one(ops.tile(y, (1, 3))[:, :5], training=True) - p)
+
+        one.compile(sgd(), loss)
+        fit(one, DATA, size)
+    assert_exact(model, goal, 0)
+
+
+@pytest.mark.parametrize("build", [mlp, functional])
+def test_a_compiled_clone_says_that_it_is_plain(build):
+    model = accumulating("model", build, steps=3)
+    with pytest.warns(UserWarning, match="copy of .* that doesn't accumulate"):
+        assert not hasattr(keras.models.clone_model(model), "steps")
+    with warnings.catch_warnings():
+        warnings.filterwarnings("error", ".*accumulate")
+        keras.models.clone_model(ga.unwrap(model))
+        keras.saving.serialize_keras_object(model)
+
+
+def test_scikit_learn_warns_of_its_clone_and_takes_a_function():
+    pytest.importorskip("sklearn")
+    estimator = keras.wrappers.SKLearnRegressor
+    options = {"shuffle": False, "verbose": 0}
+    given = estimator(accumulating("model", steps=3))
+    (message,) = told(lambda: given.fit(X, Y[:, 0], batch_size=4, **options))
+    assert "`SKLearnRegressor` trains that" in message
+    made = estimator(lambda X, y: accumulating("model", steps=3))
+    goal = large()
+    fit(goal, (X, Y[:, :1]), 12)
+    assert_exact(made.fit(X, Y[:, 0], batch_size=4, **options).model_, goal, 0)
+
+
+@pytest.mark.parametrize("strategy", ["model", "layer"])
+def test_a_wrapper_that_is_dropped_is_freed_with_its_sums(strategy):
+    base = large(run_eagerly=False)
+    model = ga.get_accumulator(strategy, base, micro_batch_size=4)
+    fit(model, DATA, 12, validation_data=DATA)
+    expected = model.predict(X, verbose=0)
+    parts = [model, *([accumulation_of(model)] if strategy == "model" else [])]
+    references = list(map(weakref.ref, parts))
+    del model, parts
+    gc.collect()
+    assert not any(reference() is not None for reference in references)
+    assert base.history.model is base
+    np.testing.assert_allclose(base.predict(X, verbose=0), expected, 1e-6, 1e-6)

@@ -1,0 +1,146 @@
+"""A wrapped keras-hub task does what the plain one does, and exports the same files."""
+
+import inspect
+import json
+import re
+import string
+from pathlib import Path
+
+import keras
+import pytest
+
+import gradient_accumulator as ga
+from tests.oracle import assert_exact, fresh, run_python
+from tests.test_like_plain import assert_alike
+
+# It imports only on Keras 3.15, which the extra `language` installs.
+hub = pytest.importorskip("keras_hub", exc_type=ImportError)
+pytestmark = pytest.mark.slow
+TEXTS = [
+    f"{a} is {b}." for a in ("One", "A window", "It") for b in ("full", "exact")
+] * 2
+LABELS = [0, 1, 1] * 4
+
+
+def language_model():
+    symbols = ["<|endoftext|>", "Ġ", "is", *string.ascii_letters, "."]
+    vocabulary = {symbol: index for index, symbol in enumerate(symbols)}
+    tokenizer = hub.models.GPT2Tokenizer(vocabulary, merges=["i s"])
+    backbone = hub.models.GPT2Backbone(len(symbols), 1, 2, 8, 8, 0.0, 16)
+    preprocessor = hub.models.GPT2CausalLMPreprocessor(tokenizer, sequence_length=16)
+    return hub.models.GPT2CausalLM(backbone, preprocessor)
+
+
+def classifier(change=lambda backbone: backbone):
+    words = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", "is", "full", "One", "."]
+    tokenizer = hub.models.BertTokenizer(words)
+    preprocessor = hub.models.BertTextClassifierPreprocessor(tokenizer, 8)
+    backbone = change(hub.models.BertBackbone(len(words), 1, 2, 8, 8, 0.0, 8))
+    return hub.models.BertTextClassifier(backbone, 2, preprocessor, dropout=0.0)
+
+
+def pair(build, prepare=lambda model: None, **compiling):
+    """The plain task and a wrapped one, each with its batch size."""
+    models = fresh(build), ga.get_accumulator("model", fresh(build), steps=3)
+    for model in models:
+        fresh(lambda model=model: prepare(model))
+        model.compile(keras.optimizers.SGD(0.1), run_eagerly=True, **compiling)
+    return list(zip(models, (6, 2), strict=True))
+
+
+def summary(model):
+    lines = []
+    model.summary(print_fn=lambda line, **_: lines.append(line))
+    return re.sub(r"[^\d,]+|_\d+", "", "".join(lines[-1:]))[-30:]
+
+
+def test_a_language_model():
+    results, models = [], pair(language_model, sampler="greedy")
+    for model, size in models:
+        options = {"batch_size": size, "verbose": 0}
+        history = model.fit(TEXTS, validation_split=0.25, **options).history
+        for start in range(0, 6, size):
+            model.train_on_batch(TEXTS[start : start + size])
+        x = model.preprocess_samples(TEXTS[:2])[0]
+        results.append(
+            [
+                history,
+                model.evaluate(TEXTS, **options),
+                model.test_on_batch(TEXTS),
+                model.predict(TEXTS, **options),
+                model.predict_on_batch(TEXTS),
+                model.score(x["token_ids"], x["padding_mask"]),
+                model.generate("One is", max_length=12),
+                model.make_generate_function() is model.generate_function,
+                model.has_task_weights(),
+                sorted(model.presets),
+                summary(model),
+            ]
+        )
+    assert_alike(*results)
+    assert_exact(models[1][0], models[0][0], 0)
+
+
+def files(folder):
+    found = {str(x.relative_to(folder)) for x in folder.rglob("*")}
+    return found, json.loads((folder / "metadata.json").read_text())["tasks"]
+
+
+LOAD = """
+import sys
+sys.modules["gradient_accumulator"] = None
+import keras_hub
+task = keras_hub.models.TextClassifier.from_preset(sys.argv[1])
+task.load_task_weights(sys.argv[2])
+task.backbone.load_lora_weights(sys.argv[3])
+print(*task.predict(["One is full."], verbose=0).ravel())
+"""
+
+
+def test_presets_and_lora_weights_open_without_the_library(tmp_path):
+    models = pair(classifier, lambda model: model.backbone.enable_lora(2))
+    for name, (model, size) in zip(("plain", "wrapped"), models, strict=True):
+        model.save_to_preset(tmp_path / name)
+        model.fit(TEXTS, LABELS, size, verbose=0, class_weight={0: 2.0, 1: 1.0})
+    assert_exact(model, models[0][0], 0)
+    assert files(tmp_path / "wrapped") == files(tmp_path / "plain")
+    paths = [tmp_path / x for x in ("wrapped", "task.weights.h5", "a.lora.h5")]
+    model.save_task_weights(paths[1])
+    model.backbone.save_lora_weights(paths[2])
+    found = list(map(float, run_python(LOAD, *paths).split()))
+    assert_alike(found, model.predict(["One is full."], verbose=0).ravel().tolist())
+    assert type(model.from_preset(paths[0])) is hub.models.BertTextClassifier
+
+
+@pytest.mark.parametrize("strategy", ["model", "layer"])
+def test_a_backbone_that_accumulates(strategy, tmp_path):
+    task = classifier(lambda x: ga.get_accumulator(strategy, x, micro_batch_size=2))
+    with pytest.warns(UserWarning, match="preset will need gradient_accumulator"):
+        task.save_to_preset(tmp_path / "task")
+    task.backbone.save_to_preset(tmp_path / "backbone")
+    assert "gradient_acc" not in (tmp_path / "backbone" / "config.json").read_text()
+    assert files(tmp_path / "backbone")[1]
+
+
+def test_a_task_is_saved_and_rebuilt_with_its_settings(tmp_path):
+    _, (model, _) = pair(classifier)
+    model.save(tmp_path / "a.keras")
+    rebuilt = type(model).from_config(model.get_config())
+    for one in (keras.saving.load_model(tmp_path / "a.keras"), rebuilt):
+        assert (one.steps, one.preprocessor.sequence_length) == (3, 8)
+
+
+def test_an_export_to_transformers_is_the_plain_models():
+    """So the exporter, which goes by the class, sees no wrapper."""
+    _, (model, _) = pair(language_model)
+    assert model.export_to_transformers == ga.unwrap(model).export_to_transformers
+
+
+def test_every_public_method_is_used_here():
+    classes = [x for x in hub.models.GPT2CausalLM.__mro__ if "hub" in x.__module__]
+    members = (item for cls in classes for item in vars(cls).items())
+    names = {name for name, x in members if inspect.isroutine(x) and name[0] != "_"}
+    used = set(re.findall(r"\.(\w+)", Path(__file__).read_text()))
+    inner = {"build", "call_with_cache", "generate_step"}
+    assert len(names) > 15
+    assert names - used == {*inner, "get_quantization_layer_structure"}
