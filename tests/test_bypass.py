@@ -24,6 +24,7 @@ from tests.oracle import (
     sgd,
 )
 from tests.own_losses import told
+from tests.test_losses import Penalty
 from tests.test_model import functional
 
 pytestmark = pytest.mark.eager
@@ -152,3 +153,17 @@ def test_a_wrapper_that_is_dropped_is_freed_with_its_sums(strategy):
     assert not any(reference() is not None for reference in references)
     assert base.history.model is base
     np.testing.assert_allclose(base.predict(X, verbose=0), expected, 1e-6, 1e-6)
+
+
+@pytest.mark.parametrize("options", [{}, {"coupled_loss": True}])
+def test_a_dropped_model_is_freed_after_it_was_sliced(options):
+    def build():
+        return mlp(Penalty(lambda x: ops.square(ops.mean(x))))
+
+    compiling = {"run_eagerly": False}
+    model = accumulating("model", build, compiling=compiling, steps=3, **options)
+    fit(model, DATA, 4)
+    references = list(map(weakref.ref, [accumulation_of(model), model.weights[0]]))
+    del model
+    gc.collect()
+    assert not any(reference() is not None for reference in references)

@@ -1,6 +1,7 @@
 """Code that the user has compiled, and state that Keras doesn't know of."""
 
 import contextlib
+import gc
 
 import keras
 import numpy as np
@@ -61,8 +62,8 @@ def with_compiled_call(dropout=0.0):
 @TENSORFLOW
 @BOTH_MODES
 def test_dropout_and_statistics_move_in_a_compiled_call(run_eagerly):
-    compiling = {"run_eagerly": run_eagerly}
-    compare(build=lambda: with_compiled_call(0.5), steps=1, compiling=compiling)
+    options = {"steps": 1, "compiling": {"run_eagerly": run_eagerly}}
+    compare(build=lambda: with_compiled_call(0.5), data=regression(8), **options)
 
 
 @TENSORFLOW
@@ -84,13 +85,17 @@ def test_a_trace_from_before_is_not_used_and_none_is_left():
 @pytest.mark.slow
 def test_a_keras_loss_in_a_compiled_function(run_eagerly, coupled_loss):
     inner = keras.losses.SparseCategoricalCrossentropy(ignore_class=0)
+
+    def loss(y, p):
+        return inner(y, p)
+
     # On jax nothing can be weighted inside, so it counts as any loss of the user's.
     is_told = BACKEND == "jax" and coupled_loss is False
     with pytest.raises(ga.InexactWarning) if is_told else contextlib.nullcontext():
         compare(
             build=lambda: tagger(mask_zero=False),
             data=tokens(),
-            loss=compiled(lambda y, p: inner(y, p)),
+            loss=compiled(loss),
             compiling={"run_eagerly": run_eagerly},
             coupled_loss=coupled_loss,
         )
@@ -181,3 +186,21 @@ def test_no_check_moves_torchs_statistics_or_its_generator():
     assert_exact(model, goal, 0)
     found, expected = (flat(one.layers[1].module.buffers()) for one in (model, goal))
     np.testing.assert_allclose(found, expected, 1e-5)
+
+
+@TENSORFLOW
+def test_a_trace_of_a_sliced_layer_keeps_its_gradient():
+    import tensorflow as tf
+
+    plain, x = mlp(), tf.constant(DATA[0])
+    sliced = ga.get_accumulator("layer", plain, micro_batch_size=5)
+    inner = compiled(lambda x: sliced(x))
+    # The inner trace is made for a function that is then dropped.
+    compiled(lambda x: inner(x))(x)
+    gc.collect()
+    found = []
+    for network in (plain, inner):
+        with tf.GradientTape() as tape:
+            loss = tf.reduce_sum(network(x) ** 2)
+        found.append(flat(tape.gradient(loss, plain.trainable_variables)))
+    np.testing.assert_allclose(*found, 1e-4, 1e-5)

@@ -398,9 +398,9 @@ REWRITES = [
     ),
     (
         (saving_lib, "_load_container_state"),
-        ("inner_path", "folder"),
+        ("weights_store", "file"),
         reloading,
-        "no variable `inner_path`",
+        "no variable `weights_store`",
     ),
     pytest.param(
         (TRAINER, "train_step"),

@@ -204,7 +204,8 @@ def exporting(model, size, folder):
     archive.add_endpoint("serve", model.call, [keras.InputSpec("float32", (None, 5))])
     archive.write_out(str(folder / "b"), verbose=False)
     tf.saved_model.save(model, folder / "c")
-    return [tf.saved_model.load(folder / x).serve(X) for x in "ab"], train(model, size)
+    loaded = [tf.saved_model.load(folder / name) for name in "ab"]
+    return [one.serve(X) for one in loaded], train(model, size)
 
 
 @pytest.mark.parametrize("program", USES)

@@ -32,6 +32,13 @@ class SlicedLayer:
     def micro_batch_size(self) -> int:
         return slicing_of(self).size
 
+    def __setattr__(self, name: str, value: Any) -> None:
+        # TensorFlow would list a step function, and so this view, in the plain model.
+        if name in _STEP_FUNCTIONS:
+            object.__setattr__(self, name, value)
+        else:
+            super().__setattr__(name, value)
+
     def call(self, /, *args: Any, **kwargs: Any) -> Any:
         size, mode, findings, warn = slicing_of(self)
         network = self.without_accumulation()

@@ -13,6 +13,9 @@ from tensorflow.python.ops import custom_gradient
 
 from gradient_accumulator._backends import slices
 from gradient_accumulator._backends.slices import Backward, Body, Tensors, each, present
+from gradient_accumulator._backends.tensorflow.custom_gradients import (
+    with_custom_gradient,
+)
 from gradient_accumulator._backends.tensorflow.inlining import inlining
 from gradient_accumulator._keras import Hook, attributes, call_with, calls
 from gradient_accumulator._keras.variables import stored
@@ -45,7 +48,7 @@ class TfSlices(slices.TapedSlices):
                 used.add(position)
                 return gradient
 
-            return tf.custom_gradient(lambda x: (tf.identity(x), report))(result)
+            return with_custom_gradient(lambda x: (tf.identity(x), report), result)
 
         def pull(*gradients: Tensor) -> Tensors:
             given = dict(zip(targets, gradients, strict=True))
@@ -57,11 +60,10 @@ class TfSlices(slices.TapedSlices):
             found = backward(dense, [i in sources for i in range(len(inputs))])
             return [*(found[i] for i in sources), *(None for _ in targets)]
 
-        @tf.custom_gradient
         def joined(*tensors: Tensor) -> Any:
             return [tf.identity(x) for x in tensors[len(sources) :]], pull
 
-        made = joined(*sources.values(), *targets.values())
+        made = with_custom_gradient(joined, *sources.values(), *targets.values())
         new = {i: reporting(i, x) for i, x in zip(targets, made, strict=True)}
         return [new.get(i, result) for i, result in enumerate(results)]
 
