@@ -127,5 +127,6 @@ def test_an_unknown_argument_of_apply_and_an_unknown_optimizer_class():
     with pytest.raises(TypeError, match="wieght"):
         optimizer.apply([variable.value], [variable], wieght=2)
     assert not optimizer.built
-    with pytest.raises(TypeError, match="Adamm"):
+    # The error is Keras's own, whose type depends on the version.
+    with pytest.raises((TypeError, ValueError), match="Adamm"):
         ga.get_accumulator("optimizer", {"class_name": "Adamm", "config": {}}, steps=2)

@@ -195,7 +195,7 @@ def test_other_normalizations_under_rematerialization(normalization):
     def reference():
         return ga.get_accumulator("layer", build(None), normalization=normalization)
 
-    # In a graph of TensorFlow's, Keras can't rematerialize a layer that takes `training`.
+    # In TensorFlow's graphs, Keras can't rematerialize a layer that takes `training`.
     options = {"compiling": {"run_eagerly": BACKEND == "tensorflow"}}
     compare(build=build, reference=reference, normalization=normalization, **options)
 

@@ -58,7 +58,7 @@ def test_a_language_model():
     results, models = [], pair(language_model, sampler="greedy")
     for model, size in models:
         options = {"batch_size": size, "verbose": 0}
-        history = model.fit(TEXTS, validation_split=0.25, **options).history
+        history = model.fit(TEXTS, validation_data=(TEXTS[:6],), **options).history
         for start in range(0, 6, size):
             model.train_on_batch(TEXTS[start : start + size])
         x = model.preprocess_samples(TEXTS[:2])[0]
@@ -109,7 +109,7 @@ def test_presets_and_lora_weights_open_without_the_library(tmp_path):
     model.backbone.save_lora_weights(paths[2])
     found = list(map(float, run_python(LOAD, *paths).split()))
     assert_alike(found, model.predict(["One is full."], verbose=0).ravel().tolist())
-    assert type(model.from_preset(paths[0])) is hub.models.BertTextClassifier
+    assert type(model.from_preset(str(paths[0]))) is hub.models.BertTextClassifier
 
 
 @pytest.mark.parametrize("strategy", ["model", "layer"])

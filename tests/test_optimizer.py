@@ -1,5 +1,7 @@
 """The optimizer strategy, in `fit` and in loops of the user's own."""
 
+import contextlib
+
 import keras
 import numpy as np
 import pytest
@@ -30,6 +32,7 @@ from tests.oracle import (
     tagger,
     tokens,
 )
+from tests.own_losses import told
 
 TAPE = only_on("tensorflow", because="GradientTape and tf.function are TensorFlow's")
 
@@ -391,6 +394,23 @@ def test_fit_warns_once_of_what_gradients_alone_cannot_fix(build, data, loss, ca
     with pytest.warns(ga.InexactWarning, match=cause) as caught:
         fit(model, data, 4, epochs=2)
     assert sum(w.category is ga.InexactWarning for w in caught) == 1
+
+
+@only_on("tensorflow", because="only there does one trace serve every batch size")
+@pytest.mark.parametrize(("samples", "count"), [(24, 0), (22, 1)])
+@pytest.mark.parametrize("replicas", [1, 2])
+def test_a_short_batch_is_told_when_the_trace_has_no_size(
+    samples, count, replicas, mirrored
+):
+    import tensorflow as tf
+
+    data = tf.data.Dataset.from_tensor_slices(regression(samples)).batch(4)
+    # Keras's loop over several steps fails on replicas, where 3.15 has no size anyway.
+    compiling = {"steps_per_execution": 2 // replicas, "run_eagerly": False}
+    with mirrored.scope() if replicas > 1 else contextlib.nullcontext():
+        model = accumulating("optimizer", compiling=compiling, steps=3)
+    messages = told(lambda: fit(model, data, epochs=2))
+    assert ["sizes differ" in message for message in messages] == [True] * count
 
 
 def test_flush_window_in_a_loop_that_drives_callbacks_itself():

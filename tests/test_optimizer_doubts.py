@@ -115,7 +115,7 @@ def test_a_step_under_another_name_or_compiled_by_the_user(is_compiled):
 
         _, grads = gradients(loss, model.trainable_variables)
         apply(model.optimizer, grads, model.trainable_variables)
-        return {}
+        return {"loss": 0.0}
 
     is_graph = is_compiled and BACKEND == "tensorflow"
     step = framework.function(descend) if is_graph else descend

@@ -17,7 +17,9 @@ from gradient_accumulator._kernel import Moments, Tensor, Variable, sum_dtype
 Pairs = Iterable[tuple[int, Tensor | None]]
 _LOWEST = float(np.finfo("float32").min)
 # Each replica adds to such a variable on its own, and the host reads their sum.
-_local = functools.partial(state_variable, synchronization="on_read", aggregation="sum")
+local_variable = functools.partial(
+    state_variable, synchronization="on_read", aggregation="sum"
+)
 
 
 def is_overwritten(variable: Any) -> bool:
@@ -35,14 +37,14 @@ class Sums:
         self._peaks = {i for i, x in enumerate(templates) if is_overwritten(x)}
         self._totals = [self._create(template) for template in templates]
         self.dtype = sum_dtype(*(x.dtype for x in templates))
-        self._weight = _local((), self.dtype, "total_weight")
+        self._weight = local_variable((), self.dtype, "total_weight")
         self.variables = [self._weight, *self._totals]
 
     @staticmethod
     def _create(template: Any) -> Variable:
         shape, dtype = template.shape, sum_dtype(template.dtype)
         if not is_overwritten(template):
-            return _local(shape, dtype, "sum")
+            return local_variable(shape, dtype, "sum")
         lowest = initializers.Constant(_LOWEST)
         return state_variable(shape, dtype, "peak", initializer=lowest)
 
@@ -92,7 +94,9 @@ class PooledMoments:
 
     def __init__(self, layers: Sequence[keras.Layer]) -> None:
         self.variables = [
-            _local((3, *x.moving_mean.shape), sum_dtype(x.compute_dtype), "moments")
+            local_variable(
+                (3, *x.moving_mean.shape), sum_dtype(x.compute_dtype), "moments"
+            )
             for x in layers
         ]
 

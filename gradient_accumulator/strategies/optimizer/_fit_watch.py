@@ -8,10 +8,12 @@ import weakref
 from typing import Any
 
 import keras
+from keras import ops
 
 from gradient_accumulator._backends import backend
 from gradient_accumulator._checks import Warner
 from gradient_accumulator._engine import causes
+from gradient_accumulator._engine.sums import local_variable
 from gradient_accumulator._keras import (
     compiled,
     frames,
@@ -33,8 +35,13 @@ class FitWatch:
         self._wrapped: Any = None
         self._open_fit: Any = None
         self._batch_size: int | None = None
+        self._is_size_traced = False
         self._checked: set[int] = set()
         self._warn = Warner()
+
+    def build(self) -> None:
+        # These are the last batch's size, and whether a size has ever changed.
+        self._sizes = local_variable((2,), "float32", "sizes")
 
     def layers(self) -> list[AccumulatingBatchNormalization]:
         """The accumulating layers whose windows follow the optimizer's."""
@@ -78,11 +85,26 @@ class FitWatch:
         self._open_fit = history
 
     def _check_batch(self, x: Any) -> None:
-        size = next(leaf for leaf in keras.tree.flatten(x) if leaf is not None).shape[0]
-        is_even = self._batch_size in (None, size) or self._optimizer.reduction == "sum"
-        if not is_even and self._optimizer.steps > 1:
+        if self._optimizer.reduction == "sum" or self._optimizer.steps == 1:
+            return
+        leaf = next(leaf for leaf in keras.tree.flatten(x) if leaf is not None)
+        if self._batch_size not in (None, leaf.shape[0]):
             self._warn(causes.unequal_sizes())
-        self._batch_size = self._batch_size or size
+        self._batch_size = self._batch_size or leaf.shape[0]
+        if self._batch_size is None:
+            # One trace serves all sizes, so it must note a change for `check_sizes`.
+            size = ops.cast(ops.shape(leaf)[0], "float32")
+            last, has_changed = ops.unstack(self._sizes.value)
+            has_changed = ops.maximum(has_changed, last * ops.abs(size - last))
+            self._sizes.assign(ops.stack([size, has_changed]))
+            self._is_size_traced = True
+
+    def check_sizes(self) -> None:
+        """Warns of a change of the batch size that only the running graph could see."""
+        if self._is_size_traced:
+            sizes = backend.compiling.concrete(self._sizes)
+            if sizes is not None and sizes[1]:
+                self._warn(causes.unequal_sizes())
 
     def _check_model(self, model: keras.Model, step: frames.Call) -> None:
         trained = _layers.trained_norms(model)

@@ -207,6 +207,7 @@ class AccumulatingOptimizer(OptimizerWrapper):
 
         if backend.compiling.concrete(self.pending_steps) != 0:
             self._replicas.run(close)
+        self._watch.check_sizes()
 
     def reset(self) -> None:
         """Drops a partial window, without an update."""
@@ -242,6 +243,7 @@ class AccumulatingOptimizer(OptimizerWrapper):
     def _build(self, variables: list[Variable]) -> None:
         self._sums = Sums(variables)
         self._updater.build(variables)
+        self._watch.build()
         # This marks the variables that have had a gradient in this window.
         self.__dict__["_given"] = state_variable([len(variables)], "float32", "given")
 
