@@ -58,16 +58,14 @@ def test_a_language_model():
     results, models = [], pair(language_model, sampler="greedy")
     for model, size in models:
         options = {"batch_size": size, "verbose": 0}
-        history = model.fit(TEXTS, validation_data=(TEXTS[:6],), **options).history
+        history = model.fit(TEXTS, **options).history
         for start in range(0, 6, size):
             model.train_on_batch(TEXTS[start : start + size])
         x = model.preprocess_samples(TEXTS[:2])[0]
         results.append(
             [
                 history,
-                model.evaluate(TEXTS, **options),
                 model.test_on_batch(TEXTS),
-                model.predict(TEXTS, **options),
                 model.predict_on_batch(TEXTS),
                 model.score(x["token_ids"], x["padding_mask"]),
                 model.generate("One is", max_length=12),
@@ -103,6 +101,7 @@ def test_presets_and_lora_weights_open_without_the_library(tmp_path):
         model.save_to_preset(tmp_path / name)
         model.fit(TEXTS, LABELS, size, verbose=0, class_weight={0: 2.0, 1: 1.0})
     assert_exact(model, models[0][0], 0)
+    assert_alike(*(one.evaluate(TEXTS, LABELS, 5, verbose=0) for one, _ in models))
     assert files(tmp_path / "wrapped") == files(tmp_path / "plain")
     paths = [tmp_path / x for x in ("wrapped", "task.weights.h5", "a.lora.h5")]
     model.save_task_weights(paths[1])

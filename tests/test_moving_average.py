@@ -171,6 +171,9 @@ def test_swap_ema_weights_finds_the_average_of_a_multi_optimizer(order):
             return ga.get_accumulator("model", model, steps=3), make()
         if order == "average inside":
             return model, ga.get_accumulator("optimizer", make(), steps=3)
+        if order == "scaled inside":
+            scaled = keras.optimizers.LossScaleOptimizer(make())
+            return model, ga.get_accumulator("optimizer", scaled, steps=3)
         return model, make()
 
     goal, expected = run(lambda _: ga.MovingAverage(sgd(), 0.5), 12)

@@ -64,10 +64,16 @@ def hide_from_swap(name: str) -> None:
             raise AttributeError(name)
 
 
-def show_through(outer: Any) -> None:
+def show_through(outer: Any, is_wrapped: bool = True) -> None:
     """Lets callbacks, which look one wrapper deep, see the bottom of a stack."""
-    for inner in list(stack(outer))[1:]:
-        if not hasattr(outer, "optimizers") and hasattr(inner, "optimizers"):
+    inners = list(stack(outer))[1:]
+    # `SwapEMAWeights` would look for averages in the groups, and not around them.
+    hides_groups = is_wrapped and any(_AVERAGES in vars(x) for x in inners)
+    if hides_groups:
+        vars(outer).pop("optimizers", None)
+    for inner in inners:
+        shows_groups = not hides_groups and hasattr(inner, "optimizers")
+        if shows_groups and not hasattr(outer, "optimizers"):
             vars(outer)["optimizers"] = inner.optimizers
         is_innermost = len(list(stack(inner))) == 1
         if is_innermost and inner.built and inner.use_ema:

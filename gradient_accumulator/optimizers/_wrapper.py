@@ -228,7 +228,7 @@ class OptimizerWrapper(optimizers.ScaledInside):
         outer = optimizers.scaler_around(self)
         if outer is not None:
             self._check_may_be_scaled()
-            optimizers.show_through(outer)
+            optimizers.show_through(outer, is_wrapped=False)
         self.inner_optimizer.loss_scale_factor = factor
 
     def __setattr__(self, name: str, value: Any) -> None:
