@@ -150,7 +150,9 @@ def test_a_weight_reaches_the_accumulator_inside():
     assert flat([variable]).tolist() == [-1]
 
 
-@pytest.mark.parametrize("order", ["average outside", "average inside", "model"])
+@pytest.mark.parametrize(
+    "order", ["average outside", "average inside", "scaled inside", "model"]
+)
 def test_swap_ema_weights_finds_the_average_of_a_multi_optimizer(order):
     def run(inner, size, wrap=lambda model, make: (model, make())):
         model = fresh(mlp)
