@@ -1,5 +1,6 @@
 """A wrapped model that is trained without its accumulation says so, and is freed."""
 
+import functools
 import gc
 import warnings
 import weakref
@@ -20,6 +21,7 @@ from tests.oracle import (
     fresh,
     large,
     mlp,
+    only_on,
     regression,
     sgd,
 )
@@ -102,6 +104,88 @@ def test_a_loop_of_the_users_warns_and_other_calls_do_not(call):
     assert not told(lambda: differentiate(model, lambda: model(X)))
     (message,) = told(lambda: differentiate(model, lambda: call(model)))
     assert '"layer" strategy with `micro_batch_size`' in message
+
+
+@only_on("tensorflow", because="AutoGraph is TensorFlow's.")
+def test_a_loop_over_train_step_warns_and_keeps_autograph():
+    import tensorflow as tf
+
+    class Branching(InSubclass):
+        def train_step(self, batch):
+            if ops.sum(batch) > 0:
+                batch = -batch
+            return ops.sum(self.inner(batch))
+
+    plain, batch, results = Branching(mlp()), ops.abs(X), []
+    step = tf.function(ga.get_accumulator("model", plain, steps=3).train_step)
+    (message,) = told(lambda: results.append(step(batch)))
+    assert "accumulates only in its own `fit`" in message
+    np.testing.assert_allclose(results[0], ops.sum(plain(-batch)), 1e-5)
+
+
+class Delegating(InSubclass):
+    def fit(self, *args, **kwargs):
+        self.inner.compile(sgd(), "mse")
+        return self.inner.fit(*args, **kwargs)
+
+
+def test_a_fit_that_fits_an_inner_model_warns_before_it_trains():
+    model = ga.get_accumulator("model", Delegating(mlp()), steps=3)
+    with warnings.catch_warnings():
+        warnings.simplefilter("error", ga.InexactWarning)
+        with pytest.raises(ga.InexactWarning, match=r"`Delegating\.fit` trains"):
+            fit(model, DATA, 4)
+    assert int(model.inner.optimizer.iterations.numpy()) == 0
+    assert len(told(lambda: fit(model, DATA, 4))) == 1
+
+
+def test_wrapping_the_inner_model_is_the_remedy():
+    goal, model = Delegating(fresh(mlp)), Delegating(fresh(wrapped))
+    fit(goal, DATA, 12)
+    assert not told(lambda: fit(model, DATA, 4))
+    assert_exact(model.inner, goal.inner, 0)
+
+
+def test_a_fit_that_is_a_loop_warns():
+    class Looping(InSubclass):
+        def fit(self, x):
+            differentiate(self, lambda: self.inner(x, training=True))
+
+    model = ga.get_accumulator("model", Looping(mlp()), steps=3)
+    (message,) = told(lambda: model.fit(X))
+    assert "`Looping.fit` called neither" in message
+
+
+def test_a_fit_may_compile_the_model_and_fit_an_unrelated_one():
+    class Compiling(InSubclass):
+        def fit(self, *args, **kwargs):
+            fit(large(), DATA, 12)
+            self.compile(sgd(), "mse")
+            return super().fit(*args, **kwargs)
+
+    goal = Compiling(fresh(mlp))
+    model = ga.get_accumulator("model", Compiling(fresh(mlp)), steps=3)
+    fit(goal, DATA, 12)
+    assert not told(lambda: fit(model, DATA, 4))
+    assert_exact(model, goal, 0)
+
+
+@pytest.mark.parametrize("method", ["fit", "evaluate", "train_on_batch"])
+def test_a_model_that_is_not_compiled_gets_the_error_of_keras(method):
+    with pytest.raises(ValueError, match="You must call `compile"):
+        getattr(wrapped(), method)(*DATA)
+
+
+@pytest.mark.parametrize("name", ["fit", "learn"])
+def test_a_stored_fit_warns_unless_it_is_stored_after_wrapping(name):
+    early, late, goal = large(), accumulating("model", steps=3), large()
+    for model in (early, late):
+        setattr(model, name, functools.partial(model.fit, shuffle=False, verbose=0))
+    (message,) = told(lambda: ga.get_accumulator("model", early, steps=3))
+    assert f"The attribute `{name}`" in message
+    getattr(late, name)(*DATA, batch_size=4)
+    goal.fit(*DATA, batch_size=12, shuffle=False, verbose=0)
+    assert_exact(late, goal, 0)
 
 
 def test_its_own_loss_may_call_the_wrapped_model():

@@ -92,7 +92,8 @@ class Accumulation:
 
     def before_fit(self) -> None:
         # This can't wait, as on jax and torch `fit` starts by building the optimizer.
-        refuse_accumulating("optimizer", self.model.optimizer)
+        # There is no optimizer yet if the model's own `fit` is what compiles it.
+        refuse_accumulating("optimizer", getattr(self.model, "optimizer", None))
         if self._held:
             self.refresh(force=False, for_training=True)
             self._flush_held()

@@ -1,17 +1,21 @@
 """Tells when a wrapped model is trained in a way that passes by its accumulation."""
 
 import contextlib
+import functools
+import inspect
 import warnings
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import keras
 
 from gradient_accumulator._backends import backend
 from gradient_accumulator._checks import Warner
-from gradient_accumulator._keras import frames, graph
+from gradient_accumulator._keras import Hook, call_with, compiled, frames, graph
 from gradient_accumulator.strategies import _views
 from gradient_accumulator.strategies.model._settings import Settings
+
+_WAYS_TO_TRAIN = ("fit", "train_on_batch")
 
 
 class Bypass:
@@ -20,15 +24,18 @@ class Bypass:
     def __init__(self, model: keras.Model, settings: Settings, warn: Warner) -> None:
         self._model, self._settings, self._warn = model, settings, warn
         self._is_watching = True
+        # Whether the last `fit` has reached the accumulation, or been warned of.
+        self.is_reached = False
 
     def watch(self, outputs: Any, training: Any) -> None:
         """Warns if the caller trains the model through these outputs."""
         # A gradient is taken for other reasons too, such as a saliency map.
         if self._is_watching and (training is True or frames.running_step()):
             for output in keras.tree.flatten(outputs):
-                backend.gradients.on_gradient(output, self._on_gradient)
+                backend.gradients.on_gradient(output, self.on_training)
 
-    def _on_gradient(self) -> None:
+    @backend.compiling.verbatim
+    def on_training(self) -> None:
         if self._is_watching and self._model.trainable_variables:
             self._warn(
                 f"{self._model.name!r} accumulates only in its own `fit` and "
@@ -38,6 +45,34 @@ class Bypass:
                 "accumulation here, call `unwrap(model)`."
             )
             self._is_watching = False
+
+    def watch_fit(self, fit: Callable[[], Any]) -> Any:
+        """Runs `fit`. A subclass's may train a part of the model, or in a loop."""
+        model = self._model
+        if not compiled.overrides(model, "fit"):
+            return fit()
+        owner = f"`{type(model).__name__}.fit`"
+
+        def on_other_model(original: Any, other: Any, *args: Any, **kwargs: Any) -> Any:
+            own = set(map(id, model.trainable_variables))
+            if not own.isdisjoint(map(id, other.trainable_variables)):
+                self._warn(
+                    f"{owner} trains {other.name!r}, which doesn't accumulate. Wrap "
+                    "that model in place of the outer one."
+                )
+                self.is_reached = True
+            return original(other, *args, **kwargs)
+
+        self.is_reached = False
+        hook = Hook(keras.Model, "make_train_function", on_other_model)
+        result = call_with([hook], fit)
+        if self._is_watching and not self.is_reached:
+            self._warn(
+                f"{owner} called neither `super().fit` nor `self.train_on_batch`, so "
+                "it didn't accumulate. Wrap the model that it fits; for a loop, use "
+                'the "layer" strategy with `micro_batch_size`.'
+            )
+        return result
 
     @contextlib.contextmanager
     def ignored(self) -> Iterator[None]:
@@ -63,6 +98,19 @@ class Bypass:
                     f"its {' and '.join(lost)} can have no effect. Give such options "
                     "to the outer model."
                 )
+
+
+def warn_of_stored_methods(model: keras.Model) -> None:
+    """A method that is stored in an attribute stays bound to the plain model."""
+    for name, value in vars(model).items():
+        method = value.func if isinstance(value, functools.partial) else value
+        is_bound = inspect.ismethod(method) and method.__self__ is model
+        if name in _WAYS_TO_TRAIN or (is_bound and method.__name__ in _WAYS_TO_TRAIN):
+            Warner()(
+                f"The attribute `{name}` of {model.name!r} was set before wrapping, so "
+                "calling it trains the plain model. Set it on the wrapped model, or "
+                "define it as a method of the class."
+            )
 
 
 def warn_of_clone(model: keras.Model) -> None:

@@ -20,7 +20,10 @@ from gradient_accumulator.normalization import convert
 from gradient_accumulator.strategies import _views
 from gradient_accumulator.strategies._contract import refuse_accumulating
 from gradient_accumulator.strategies.model._accumulation import Accumulation
-from gradient_accumulator.strategies.model._bypass import warn_of_clone
+from gradient_accumulator.strategies.model._bypass import (
+    warn_of_clone,
+    warn_of_stored_methods,
+)
 from gradient_accumulator.strategies.model._settings import Settings
 
 # The plain model keeps what these make, which must not keep a wrapped one alive.
@@ -50,7 +53,11 @@ class AccumulatingModel(backend.trainer.loop):  # type: ignore[name-defined]
     test_function = _views.OwnFunction()
     history = _views.OwnHistory()
 
-    # The accumulation runs the plain model, so these two are called only from outside.
+    # The accumulation runs the plain model, so these are called only from outside.
+    def train_step(self, *args: Any, **kwargs: Any) -> Any:
+        accumulation_of(self).bypass.on_training()
+        return super().train_step(*args, **kwargs)
+
     @backend.compiling.verbatim
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         outputs = super().__call__(*args, **kwargs)
@@ -78,7 +85,8 @@ class AccumulatingModel(backend.trainer.loop):  # type: ignore[name-defined]
 
     def fit(self, *args: Any, **kwargs: Any) -> Any:
         accumulation_of(self).before_fit()
-        return super().fit(*args, **kwargs)
+        fit = functools.partial(super().fit, *args, **kwargs)
+        return accumulation_of(self).bypass.watch_fit(fit)
 
     def _steps_per_update(self) -> int:
         return accumulation_of(self).steps
@@ -101,6 +109,7 @@ class AccumulatingModel(backend.trainer.loop):  # type: ignore[name-defined]
     def make_train_function(self, force: bool = False) -> Any:
         accumulation = accumulation_of(self)
         is_new = force or self.train_function is None
+        accumulation.bypass.is_reached = True
         accumulation.refresh(is_new, for_training=True)
         if is_new:
             self.train_function = self._step_function(accumulation.train)
@@ -197,4 +206,5 @@ def accumulate(model: keras.Model, settings: Settings) -> keras.Model:
         refuse_accumulating("target", model.optimizer)
     if settings.normalization and not settings.batch_norm_mode:
         model = convert(model, settings.normalization, settings.steps)
+    warn_of_stored_methods(model)
     return wrap(model, settings)
