@@ -128,6 +128,9 @@ class Delegating(InSubclass):
         self.inner.compile(sgd(), "mse")
         return self.inner.fit(*args, **kwargs)
 
+    def train_on_batch(self, *args):
+        return self.inner.train_on_batch(*args)
+
 
 def test_a_fit_that_fits_an_inner_model_warns_before_it_trains():
     model = ga.get_accumulator("model", Delegating(mlp()), steps=3)
@@ -137,6 +140,22 @@ def test_a_fit_that_fits_an_inner_model_warns_before_it_trains():
             fit(model, DATA, 4)
     assert int(model.inner.optimizer.iterations.numpy()) == 0
     assert len(told(lambda: fit(model, DATA, 4))) == 1
+
+
+def test_so_does_a_train_on_batch():
+    model = ga.get_accumulator("model", Delegating(large()), steps=3)
+    (message,) = told(lambda: [model.train_on_batch(*DATA) for _ in range(2)])
+    assert "`Delegating.train_on_batch` trains" in message
+
+
+@pytest.mark.parametrize(("kind", "method"), [("train", "fit"), ("test", "evaluate")])
+def test_a_maker_of_step_functions_that_is_not_called_is_named(kind, method):
+    maker = f"make_{kind}_function"
+    own = type("Own", (InSubclass,), {maker: lambda self: pytest.fail("It ran.")})
+    model = accumulating("model", lambda: own(mlp()), steps=3)
+    (message,) = told(lambda: getattr(model, method)(*DATA, verbose=0))
+    assert f"`Own.{maker}` is not called" in message
+    assert f"`{kind}_step`" in message
 
 
 def test_wrapping_the_inner_model_is_the_remedy():
@@ -153,7 +172,7 @@ def test_a_fit_that_is_a_loop_warns():
 
     model = ga.get_accumulator("model", Looping(mlp()), steps=3)
     (message,) = told(lambda: model.fit(X))
-    assert "`Looping.fit` called neither" in message
+    assert "`Looping.fit` never called" in message
 
 
 def test_a_fit_may_compile_the_model_and_fit_an_unrelated_one():

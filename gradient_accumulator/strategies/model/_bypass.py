@@ -24,7 +24,7 @@ class Bypass:
     def __init__(self, model: keras.Model, settings: Settings, warn: Warner) -> None:
         self._model, self._settings, self._warn = model, settings, warn
         self._is_watching = True
-        # Whether the last `fit` has reached the accumulation, or been warned of.
+        # Whether the watched method has reached the accumulation, or been warned of.
         self.is_reached = False
 
     def watch(self, outputs: Any, training: Any) -> None:
@@ -46,12 +46,20 @@ class Bypass:
             )
             self._is_watching = False
 
-    def watch_fit(self, fit: Callable[[], Any]) -> Any:
-        """Runs `fit`. A subclass's may train a part of the model, or in a loop."""
+    def on_replacing(self, maker: str, step: str) -> None:
+        """Learns that the strategy makes a step function, in place of `maker`."""
+        if compiled.overrides(self._model, maker):
+            self._warn(
+                f"`{type(self._model).__name__}.{maker}` is not called, as the model "
+                f"strategy makes that function itself. Move your code to `{step}`."
+            )
+
+    def watch_method(self, name: str, train: Callable[[], Any]) -> Any:
+        """Runs a method that trains. A subclass's may fit a part, or be a loop."""
         model = self._model
-        if not compiled.overrides(model, "fit"):
-            return fit()
-        owner = f"`{type(model).__name__}.fit`"
+        if not compiled.overrides(model, name):
+            return train()
+        owner = f"`{type(model).__name__}.{name}`"
 
         def on_other_model(original: Any, other: Any, *args: Any, **kwargs: Any) -> Any:
             own = set(map(id, model.trainable_variables))
@@ -65,12 +73,12 @@ class Bypass:
 
         self.is_reached = False
         hook = Hook(keras.Model, "make_train_function", on_other_model)
-        result = call_with([hook], fit)
+        result = call_with([hook], train)
         if self._is_watching and not self.is_reached:
             self._warn(
-                f"{owner} called neither `super().fit` nor `self.train_on_batch`, so "
-                "it didn't accumulate. Wrap the model that it fits; for a loop, use "
-                'the "layer" strategy with `micro_batch_size`.'
+                f"{owner} never called `super().{name}`, and didn't accumulate. Wrap "
+                'the model that it trains; for a loop, use the "layer" strategy with '
+                "`micro_batch_size`."
             )
         return result
 

@@ -86,7 +86,11 @@ class AccumulatingModel(backend.trainer.loop):  # type: ignore[name-defined]
     def fit(self, *args: Any, **kwargs: Any) -> Any:
         accumulation_of(self).before_fit()
         fit = functools.partial(super().fit, *args, **kwargs)
-        return accumulation_of(self).bypass.watch_fit(fit)
+        return accumulation_of(self).bypass.watch_method("fit", fit)
+
+    def train_on_batch(self, *args: Any, **kwargs: Any) -> Any:
+        train = functools.partial(super().train_on_batch, *args, **kwargs)
+        return accumulation_of(self).bypass.watch_method("train_on_batch", train)
 
     def _steps_per_update(self) -> int:
         return accumulation_of(self).steps
@@ -112,6 +116,7 @@ class AccumulatingModel(backend.trainer.loop):  # type: ignore[name-defined]
         accumulation.bypass.is_reached = True
         accumulation.refresh(is_new, for_training=True)
         if is_new:
+            accumulation.bypass.on_replacing("make_train_function", "train_step")
             self.train_function = self._step_function(accumulation.train)
         return self.train_function
 
@@ -122,6 +127,7 @@ class AccumulatingModel(backend.trainer.loop):  # type: ignore[name-defined]
         if not self._runs_tests():
             return super().make_test_function(force)
         if is_new:
+            accumulation.bypass.on_replacing("make_test_function", "test_step")
             self.test_function = self._step_function(accumulation.test)
         return self.test_function
 
