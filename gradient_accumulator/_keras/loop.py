@@ -11,6 +11,7 @@ import keras
 from gradient_accumulator._keras import frames
 from gradient_accumulator._keras.compiled import overrides
 from gradient_accumulator._keras.guards import changed, imported, private, set_private
+from gradient_accumulator._keras.patching import Hook
 from gradient_accumulator._keras.variables import store, stored
 from gradient_accumulator._kernel import Logs, Variable
 
@@ -219,6 +220,16 @@ def tell(message: str) -> None:
         print(message, flush=True)
     else:
         logging.getLogger("absl").info(message)
+
+
+def on_training(notify: Callable[[keras.Model], None]) -> Hook:
+    """Tells of each model that is about to train with Keras's own step function."""
+
+    def handler(original: Any, model: keras.Model, *args: Any, **kwargs: Any) -> Any:
+        notify(model)
+        return original(model, *args, **kwargs)
+
+    return Hook(keras.Model, "make_train_function", handler)
 
 
 def on_new_fit(model: keras.Model, action: Callable[[Any], None]) -> Any:

@@ -11,7 +11,7 @@ import keras
 
 from gradient_accumulator._backends import backend
 from gradient_accumulator._checks import Warner
-from gradient_accumulator._keras import Hook, call_with, compiled, frames, graph
+from gradient_accumulator._keras import call_with, compiled, frames, graph, loop
 from gradient_accumulator.strategies import _views
 from gradient_accumulator.strategies.model._settings import Settings
 
@@ -61,7 +61,7 @@ class Bypass:
             return train()
         owner = f"`{type(model).__name__}.{name}`"
 
-        def on_other_model(original: Any, other: Any, *args: Any, **kwargs: Any) -> Any:
+        def on_other_model(other: keras.Model) -> None:
             own = set(map(id, model.trainable_variables))
             if not own.isdisjoint(map(id, other.trainable_variables)):
                 self._warn(
@@ -69,11 +69,9 @@ class Bypass:
                     "that model in place of the outer one."
                 )
                 self.is_reached = True
-            return original(other, *args, **kwargs)
 
         self.is_reached = False
-        hook = Hook(keras.Model, "make_train_function", on_other_model)
-        result = call_with([hook], train)
+        result = call_with([loop.on_training(on_other_model)], train)
         if self._is_watching and not self.is_reached:
             self._warn(
                 f"{owner} never called `super().{name}`, and didn't accumulate. Wrap "
