@@ -130,6 +130,25 @@ def test_a_models_own_loss_and_step(build, data, mirrored):
     compare(build=build, data=data, loss=None, batch_size=3, scope=mirrored.scope)
 
 
+class OwnTestStep(keras.Sequential):
+    def test_step(self, data):
+        x, y = data
+        return self.compute_metrics(x, y, 2 * self(x))
+
+
+def test_a_models_own_test_step_runs_as_on_the_plain_model(mirrored):
+    def build():
+        return OwnTestStep([keras.Input((5,)), *mlp().layers])
+
+    compiling = {"metrics": ["mae"]}
+    with mirrored.scope():
+        model = accumulating("model", build, compiling=compiling, micro_batch_size=2)
+    x, y = regression(24)
+    found = model.evaluate(x, y, batch_size=8, verbose=0, return_dict=True)
+    doubled = 2 * fresh(build).predict_on_batch(x)
+    assert found["mae"] == pytest.approx(np.abs(doubled - y).mean(), 1e-5)
+
+
 @pytest.mark.filterwarnings("ignore::gradient_accumulator.InexactWarning")
 def test_the_layer_strategy_pools_over_replicas(two_devices):
     goal = large(shared_on_inputs)

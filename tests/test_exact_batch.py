@@ -161,7 +161,7 @@ def test_the_number_of_sweeps_is_logged_where_keras_logs(caplog, capsys):
     [
         {"normalization": "exact_batch"},
         {"normalization": "exact_batch", "coupled_loss": True},
-        {"normalization": "batch", "steps": 1},
+        {"normalization": "batch", "steps": 1, "batch_size": 12},
     ],
 )
 @pytest.mark.parametrize("inside", ["layers", "model"])

@@ -176,6 +176,47 @@ def test_sparse_and_ragged_inputs_are_cut(kind, coupled_loss):
     assert_exact(model, goal, start)
 
 
+class TakesOptional(keras.Model):
+    def __init__(self):
+        super().__init__()
+        self.net = mlp()
+
+    def call(self, inputs):
+        x, shift = inputs
+        return self.net(x if shift is None else x + shift)
+
+
+@pytest.mark.parametrize("coupled_loss", ["auto", True])
+def test_an_input_that_a_generator_gives_as_none(coupled_loss):
+    def data(size):
+        return (((x, None), y) for x, y in batches(regression(24), size))
+
+    goal = large(TakesOptional)
+    model = accumulating("model", TakesOptional, steps=3, coupled_loss=coupled_loss)
+    start = flat(goal)
+    expected = fit(goal, data(12), steps_per_epoch=2)
+    assert_same_logs(fit(model, data(4), steps_per_epoch=6), expected)
+    assert_exact(model, goal, start)
+
+
+@only_on("tensorflow", because="its tensors may share the memory of a loader")
+def test_sparse_batches_are_held_until_their_window_ends():
+    import tensorflow as tf
+
+    def build():
+        return keras.Sequential([keras.Input((5,), sparse=True), *mlp().layers])
+
+    def data(size):
+        x, y = regression(24)
+        sparse = tf.sparse.from_dense(np.maximum(x, 0))
+        return tf.data.Dataset.from_tensor_slices((sparse, y)).batch(size)
+
+    goal, model = large(build), accumulating("model", build, steps=3)
+    start = flat(goal)
+    assert_same_logs(fit(model, data(4)), fit(goal, data(12)))
+    assert_exact(model, goal, start)
+
+
 def test_a_batch_that_cannot_be_cut_is_refused():
     model = accumulating("model", micro_batch_size=2)
     model.train_on_batch(*regression(4))

@@ -10,6 +10,7 @@ from tests.oracle import (
     assert_exact,
     batches,
     densified,
+    distance,
     fit,
     flat,
     fresh,
@@ -117,6 +118,19 @@ def test_resuming_inside_a_window_and_before_any(through, cut, tmp_path):
         for batch in parts[cut:]:
             one.train_on_batch(*batch)
     assert_exact(resumed, model, flat(fresh(twins)))
+
+
+def test_a_config_can_be_copied_again_before_the_copy_is_built():
+    goal, model = by_hand(), grouped(None)
+    optimizer = model.optimizer
+    optimizer.build(model.trainable_variables)
+    for _ in range(2):
+        optimizer = ga.MultiOptimizer.from_config(optimizer.get_config())
+    model.compile(optimizer, "mse")
+    start = flat(goal)
+    for one in (goal, model):
+        one.train_on_batch(*regression(12))
+    assert distance(model, goal, start) <= EXACT
 
 
 def test_unclaimed_variables_are_named_and_left_alone_unless_there_is_a_default():

@@ -197,6 +197,21 @@ def test_the_default_groups_hold_four_channels_or_more(channels, groups):
     assert ga.get_normalization("group", groups=1)(source).groups == 1
 
 
+def test_a_normalization_takes_further_options_and_keeps_its_own():
+    def scaled(layer, steps, *, first=1.0, second=1.0):
+        return layers.Rescaling(first, second)
+
+    earlier = ga.get_normalization(scaled, first=2.0)
+    later = ga.get_normalization(earlier, second=3.0)
+    made = [normalization(Stock()) for normalization in (earlier, later)]
+    assert [(layer.scale, layer.offset) for layer in made] == [(2, 1), (2, 3)]
+
+
+def test_an_unbuilt_batch_norm_becomes_one_group():
+    layer = ga.get_normalization("group")(Stock())
+    assert (layer.groups, layer.built) == (1, False)
+
+
 class Block(layers.Layer):
     def __init__(self):
         super().__init__(name="block")
