@@ -142,7 +142,7 @@ def test_a_fit_that_fits_an_inner_model_warns_before_it_trains():
     assert len(told(lambda: fit(model, DATA, 4))) == 1
 
 
-def test_so_does_a_train_on_batch():
+def test_a_train_on_batch_that_trains_an_inner_model_warns_once():
     model = ga.get_accumulator("model", Delegating(large()), steps=3)
     (message,) = told(lambda: [model.train_on_batch(*DATA) for _ in range(2)])
     assert "`Delegating.train_on_batch` trains" in message

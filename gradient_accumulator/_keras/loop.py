@@ -222,7 +222,7 @@ def tell(message: str) -> None:
         logging.getLogger("absl").info(message)
 
 
-def on_training(notify: Callable[[keras.Model], None]) -> Hook:
+def on_plain_training(notify: Callable[[keras.Model], None]) -> Hook:
     """Tells of each model that is about to train with Keras's own step function."""
 
     def handler(original: Any, model: keras.Model, *args: Any, **kwargs: Any) -> Any:

@@ -24,18 +24,18 @@ class Bypass:
     def __init__(self, model: keras.Model, settings: Settings, warn: Warner) -> None:
         self._model, self._settings, self._warn = model, settings, warn
         self._is_watching = True
-        # Whether the watched method has reached the accumulation, or been warned of.
-        self.is_reached = False
+        # Whether the method in `watch_method` has accumulated, or been warned of.
+        self._is_accounted_for = False
 
     def watch(self, outputs: Any, training: Any) -> None:
         """Warns if the caller trains the model through these outputs."""
         # A gradient is taken for other reasons too, such as a saliency map.
         if self._is_watching and (training is True or frames.running_step()):
             for output in keras.tree.flatten(outputs):
-                backend.gradients.on_gradient(output, self.on_training)
+                backend.gradients.on_gradient(output, self.warn_of_outside_training)
 
     @backend.compiling.verbatim
-    def on_training(self) -> None:
+    def warn_of_outside_training(self) -> None:
         if self._is_watching and self._model.trainable_variables:
             self._warn(
                 f"{self._model.name!r} accumulates only in its own `fit` and "
@@ -46,13 +46,17 @@ class Bypass:
             )
             self._is_watching = False
 
-    def on_replacing(self, maker: str, step: str) -> None:
-        """Learns that the strategy makes a step function, in place of `maker`."""
+    def warn_of_own_maker(self, maker: str, step: str) -> None:
+        """Warns if the model overrides `maker`, which the strategy never calls."""
         if compiled.overrides(self._model, maker):
             self._warn(
                 f"`{type(self._model).__name__}.{maker}` is not called, as the model "
                 f"strategy makes that function itself. Move your code to `{step}`."
             )
+
+    def on_accumulating(self) -> None:
+        """Learns that the model is about to train in its own windows."""
+        self._is_accounted_for = True
 
     def watch_method(self, name: str, train: Callable[[], Any]) -> Any:
         """Runs a method that trains. A subclass's may fit a part, or be a loop."""
@@ -68,11 +72,11 @@ class Bypass:
                     f"{owner} trains {other.name!r}, which doesn't accumulate. Wrap "
                     "that model in place of the outer one."
                 )
-                self.is_reached = True
+                self._is_accounted_for = True
 
-        self.is_reached = False
-        result = call_with([loop.on_training(on_other_model)], train)
-        if self._is_watching and not self.is_reached:
+        self._is_accounted_for = False
+        result = call_with([loop.on_plain_training(on_other_model)], train)
+        if self._is_watching and not self._is_accounted_for:
             self._warn(
                 f"{owner} never called `super().{name}`, and didn't accumulate. Wrap "
                 'the model that it trains; for a loop, use the "layer" strategy with '

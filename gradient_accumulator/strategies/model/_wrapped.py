@@ -55,7 +55,7 @@ class AccumulatingModel(backend.trainer.loop):  # type: ignore[name-defined]
 
     # The accumulation runs the plain model, so these are called only from outside.
     def train_step(self, *args: Any, **kwargs: Any) -> Any:
-        accumulation_of(self).bypass.on_training()
+        accumulation_of(self).bypass.warn_of_outside_training()
         return super().train_step(*args, **kwargs)
 
     @backend.compiling.verbatim
@@ -113,10 +113,10 @@ class AccumulatingModel(backend.trainer.loop):  # type: ignore[name-defined]
     def make_train_function(self, force: bool = False) -> Any:
         accumulation = accumulation_of(self)
         is_new = force or self.train_function is None
-        accumulation.bypass.is_reached = True
+        accumulation.bypass.on_accumulating()
         accumulation.refresh(is_new, for_training=True)
         if is_new:
-            accumulation.bypass.on_replacing("make_train_function", "train_step")
+            accumulation.bypass.warn_of_own_maker("make_train_function", "train_step")
             self.train_function = self._step_function(accumulation.train)
         return self.train_function
 
@@ -127,7 +127,7 @@ class AccumulatingModel(backend.trainer.loop):  # type: ignore[name-defined]
         if not self._runs_tests():
             return super().make_test_function(force)
         if is_new:
-            accumulation.bypass.on_replacing("make_test_function", "test_step")
+            accumulation.bypass.warn_of_own_maker("make_test_function", "test_step")
             self.test_function = self._step_function(accumulation.test)
         return self.test_function
 
