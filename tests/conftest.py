@@ -145,3 +145,23 @@ def _own_registries(monkeypatch):
     for package in (clippers, normalization, strategies):
         registry = vars(package)["_contract"].registry
         monkeypatch.setattr(registry, "_plugins", dict(vars(registry)["_plugins"]))
+
+
+@pytest.fixture
+def cuts(monkeypatch):
+    """For each window that runs, the lengths that its micro-batches' inputs have."""
+    from gradient_accumulator._engine.sweeper import Sweeper
+
+    found, accumulate = [], Sweeper.accumulate
+
+    def length(batch):
+        x = keras.utils.unpack_x_y_sample_weight(batch)[0]
+        x = next(iter(x.inputs.values())) if hasattr(x, "inputs") else x
+        return max(a.shape[1] for a in keras.tree.flatten(x) if len(a.shape) > 1)
+
+    def noting(sweeper, objective, window, plan):
+        found.append(list(map(length, window.micro_batches)))
+        return accumulate(sweeper, objective, window, plan)
+
+    monkeypatch.setattr(Sweeper, "accumulate", noting)
+    return found

@@ -264,6 +264,10 @@ class Buffers(Protocol):
         ends = np.cumsum(sizes).tolist()
         return [value[end - size : end] for size, end in zip(sizes, ends, strict=True)]
 
+    def from_array(self, array: np.ndarray[Any, Any], like: Tensor) -> Tensor:
+        """A part of a batch, with the dtype of `like` and spread as that is."""
+        return ops.convert_to_tensor(array, ops.dtype(like))
+
     def has_bytes(self, value: Tensor) -> bool:
         """Whether `to_bytes` can take this dense tensor."""
         return True

@@ -89,7 +89,9 @@ class LossCheck:
             for part, share, size in zip(parts, shares, window.sizes, strict=True)
             if size
         ]
-        joined = self._objective.step.replicas.gather(np.concatenate([[], *found]))
+        local = np.concatenate([[], *found])
+        local = local if window.order is None else local[np.argsort(window.order)]
+        joined = self._objective.step.replicas.gather(local)
         norm = on_host(goal.norm) if goal and len(goal.sketch.shape) else 0.0
         return Gap.of(np.asarray(joined), wanted, norm)
 

@@ -35,7 +35,7 @@ class WindowLoss:
         """
         step, replicas = self._step, self._step.replicas
         gather = replicas.gather if replicas.workers > 1 else None
-        joiner = Joiner(window.sizes, window.samples, gather)
+        joiner = Joiner(window.sizes, window.samples, gather, window.order)
         whole = joiner.predictions(parts)
         parts.clear()
         is_padded, needs_x = (
@@ -119,7 +119,7 @@ class OutputGradients:
         """Each local micro-batch's part of an output's gradient, in its own shape."""
         if gradient is None or not len(gradient.shape):
             return [gradient] * len(window.sizes)
-        parts = joining.rows(gradient, window.offset, window.sizes)
+        parts = joining.rows(gradient, window)
         if not is_padded:
             return parts
         is_read = any(map(joining.reaches_padding, parts, shapes))

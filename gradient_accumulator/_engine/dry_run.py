@@ -69,6 +69,8 @@ class DryRun(NamedTuple):
     has_shared_output: bool = False
     # Whether a warning has been given of a layer, whose fault any check would find too.
     is_told: bool = False
+    # Why a layer needs the whole window, though the step is summed. It ends "it ...".
+    obstacle: str | None = None
 
     @property
     def terms_in_loss(self) -> list[TermKind]:
@@ -89,7 +91,7 @@ class DryRun(NamedTuple):
 
     def output_bytes(self, window: Window) -> int:
         """An estimate, which takes the outputs to grow with the samples' length."""
-        longest = max(map(elements_of, window.micro_batches))
+        longest = max(map(elements_of, window.plain.micro_batches))
         return int(self.bytes_per_element * longest * window.samples)
 
 

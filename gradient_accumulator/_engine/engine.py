@@ -31,6 +31,7 @@ from gradient_accumulator._engine.spot_check import SpotCheck
 from gradient_accumulator._engine.step import Step
 from gradient_accumulator._engine.sweeper import Snapshot, Sweeper, WindowResult
 from gradient_accumulator._engine.trial import Trial
+from gradient_accumulator._engine.trimming.trimmer import Arrange, Trimmer, hint
 from gradient_accumulator._engine.window import Window
 from gradient_accumulator._keras.guards import KerasChanged
 
@@ -79,8 +80,27 @@ class Engine:
         # Whether the latest window had its loss taken on all of its outputs at once.
         self.has_joined = False
         self._state = Snapshot(step, [*found.written, *step.model.metrics_variables])
+        self._trimmer = Trimmer(objective, self._tell) if step.trim_padding else None
+        self._may_hint = step.needs_gradients and not step.trim_padding
+        self._arrange: Arrange | None = None
 
-    def run(self, window: Window) -> WindowResult:
+    def run(self, window: Window, may_trim: bool = True) -> WindowResult:
+        if self._may_hint and window.is_divided:
+            self._may_hint = False
+            hint(self.objective, window, self._tell)
+        # This comes ahead of all routes, as they may take an error for a finding.
+        self._arrange = self._trimmer(window) if self._trimmer and may_trim else None
+        try:
+            return self._run_in_store(window)
+        finally:
+            self._arrange = None
+
+    def _run_route(self, route: Route, window: Window) -> WindowResult:
+        if self._arrange:
+            window = self._arrange(route.objective.joins_outputs)
+        return run_window(route, window, self.sweeper)
+
+    def _run_in_store(self, window: Window) -> WindowResult:
         if not self.objective.is_exact_batch:
             return self._run(window)
         before = self._state.save()
@@ -95,7 +115,7 @@ class Engine:
     def _run(self, window: Window) -> WindowResult:
         self.has_joined = False
         if not (self._checks and window.is_divided):
-            return run_window(self._unchecked, window, self.sweeper)
+            return self._run_route(self._unchecked, window)
         kept = self._step.replicas.most(self._found.output_bytes(window))
         if self._joins and kept <= self._budget:
             return self._run_joined(window, kept)
@@ -108,7 +128,7 @@ class Engine:
                 f"{loss} is checked on only a few samples of each. To take it on whole "
                 "windows, pass `coupled_loss=True`."
             )
-        return run_window(self._spot_checked, window, self.sweeper)
+        return self._run_route(self._spot_checked, window)
 
     def _run_joined(self, window: Window, kept: int) -> WindowResult:
         # Without gradients, the one sweep of a coupled loss is all that there is to do.
@@ -136,7 +156,7 @@ class Engine:
         """Returns the result, or else the error once all state is as it was."""
         before = self._state.save()
         try:
-            result = run_window(route, window, self.sweeper)
+            result = self._run_route(route, window)
         except (Warning, KerasChanged, StoreError):
             raise
         except Exception as error:
@@ -162,7 +182,7 @@ class Engine:
         if is_full:
             self._spot_budget = self._found.output_bytes(window) // 2
         route = self._spot_checked if is_full else self._unchecked
-        result = run_window(route, window, self.sweeper)
+        result = self._run_route(route, window)
         self._joins, self._checks = False, is_full
         return result
 

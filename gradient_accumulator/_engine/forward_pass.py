@@ -56,6 +56,7 @@ class ForwardPass:
         batch_norm_mode: As in `Step`.
         totals: The window's; None leaves every term and batch norm call as it is.
         stop_at: The index of the batch norm call at which to raise `StopPass`.
+        share: As in `Trimmed`.
     """
 
     def __init__(
@@ -64,11 +65,13 @@ class ForwardPass:
         batch_norm_mode: str | None,
         totals: Totals | None = None,
         stop_at: int | None = None,
+        share: Tensor | None = None,
     ) -> None:
         self.samples = samples
         self._mode = batch_norm_mode
         self._totals = totals
         self._stop_at = stop_at
+        self._share = share
         self.terms: list[losses.Term] = []
         self.term_values: list[Tensor] = []
         self.added_losses: list[tuple[keras.Layer, Tensor]] = []
@@ -140,6 +143,11 @@ class ForwardPass:
         return value + added * self.inverse_share()
 
     def _on_term(self, term: losses.Term, value: Tensor) -> Tensor:
+        if self._share is not None and not (
+            term.is_weighted or term.reduction == "sum"
+        ):
+            # The large batch divides by its padded positions too.
+            term, value = term._replace(share=self._share), _times(value, self._share)
         factor = self._factor(term, self._position().terms)
         self.terms.append(term)
         self.term_values.append(value if factor is None else _times(value, factor))

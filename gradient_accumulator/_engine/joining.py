@@ -9,13 +9,14 @@ gradient shows.
 from collections.abc import Callable, Sequence
 from typing import Any
 
-import keras
 import numpy as np
 import optree
 from keras import ops
 
 from gradient_accumulator._backends import backend
 from gradient_accumulator._engine.prediction import Prediction
+from gradient_accumulator._engine.trimmed import for_loss
+from gradient_accumulator._engine.window import Window
 from gradient_accumulator._kernel import Tensor, is_float
 
 Shape = tuple[int, ...]
@@ -32,6 +33,7 @@ class Joiner:
         sizes: The number of samples in each part.
         samples: Their number on all workers.
         gather: As in `Replicas`, if there are several workers.
+        order: As in `Window`. The result has the order in which the data was given.
     """
 
     def __init__(
@@ -39,13 +41,15 @@ class Joiner:
         sizes: Sequence[int],
         samples: int,
         gather: Callable[[Tensor], Tensor] | None = None,
+        order: Any = None,
     ) -> None:
         self._sizes, self._samples, self._gather = list(sizes), samples, gather
+        self._order = order
         self.has_padded = False
 
     def data(self, batches: Sequence[Any], needs_x: bool) -> Any:
         """Keras's own loss and metrics don't read the inputs, which spares a copy."""
-        data = map(keras.utils.unpack_x_y_sample_weight, batches)
+        data = map(for_loss, batches)
         parts = [(x if needs_x else None, y, weight) for x, y, weight in data]
         return optree.tree_map(lambda *xs: self._join(xs, _with_padding_value), *parts)
 
@@ -73,6 +77,8 @@ class Joiner:
             arrays = [np.asarray(ops.convert_to_numpy(leaf)) for leaf in leaves]
             padded = pad(arrays, np.max(shapes, 0)[1:])
             whole = ops.convert_to_tensor(np.concatenate(padded))
+        if self._order is not None:
+            whole = ops.take(whole, np.argsort(self._order), axis=0)
         return whole if self._gather is None else self._gather(whole)
 
     def _mean(self, values: Sequence[Tensor]) -> Tensor:
@@ -119,7 +125,10 @@ def cropped(gradient: Tensor, shape: Shape) -> Tensor:
     return ops.convert_to_tensor(array[tuple(map(slice, shape))])
 
 
-def rows(gradient: Tensor, offset: int, sizes: Sequence[int]) -> list[Tensor]:
-    """The parts that have these sizes, from the row `offset` on."""
+def rows(gradient: Tensor, window: Window) -> list[Tensor]:
+    """Each local micro-batch's rows of what the joined outputs have got."""
+    offset, sizes = window.offset, window.sizes
+    if window.order is not None:
+        gradient, offset = ops.take(gradient, offset + window.order, axis=0), 0
     after = gradient.shape[0] - offset - sum(sizes)
     return backend.buffers.split(gradient, [offset, *sizes, after])[1:-1]

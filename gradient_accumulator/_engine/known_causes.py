@@ -36,7 +36,7 @@ class KnownCauses:
             for cause in known_causes(objective):
                 self._warn(cause)
             replays = objective.is_exact_batch or objective.is_coupled
-            if replays and not _repeats(objective, window):
+            if replays and not _repeats(objective, window.plain):
                 self._warn(causes.unreplayable())
             self._is_told = True
         if self._counts_padding and window.has_uneven_targets():

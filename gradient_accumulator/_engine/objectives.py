@@ -17,6 +17,7 @@ from gradient_accumulator._engine.plan import MicroBatch, Totals
 from gradient_accumulator._engine.prediction import Prediction
 from gradient_accumulator._engine.sketch import sketches
 from gradient_accumulator._engine.step import Step
+from gradient_accumulator._engine.trimmed import share_of
 from gradient_accumulator._engine.window import size_of
 from gradient_accumulator._keras import Sandbox, call_with, graph, losses, only_if
 from gradient_accumulator._kernel import Logs, Moments, Tensor
@@ -63,7 +64,7 @@ class Objective(ABC):
         self.layers = graph.all_layers(step.model)
         self.has_half_precision = any("16" in x.compute_dtype for x in self.layers)
         is_quantized = any(layer.quantization_mode for layer in self.layers)
-        self._is_narrow = self.has_half_precision or is_quantized
+        self.is_narrow = self.has_half_precision or is_quantized
         has_metrics = len(step.model.metrics) > 1 or bool(dry_run.written_by_loss)
         self._has_trackers = step.has_own_step or has_metrics
         is_preview = step.training and not step.needs_gradients
@@ -94,7 +95,7 @@ class Objective(ABC):
                 lambda _: self.scalar(batch, totals),
                 self.variables,
                 add,
-                self._is_narrow,
+                self.is_narrow,
             )
         else:
             outcome = self._add_from_boundary(batch, totals, add)
@@ -131,7 +132,7 @@ class Objective(ABC):
     ) -> tuple[T, ForwardPass]:
         """Runs `function(batch)` as a `ForwardPass`, with only the hooks it needs."""
         mode = self.step.batch_norm_mode
-        seen = ForwardPass(self.samples(batch), mode, totals)
+        seen = ForwardPass(self.samples(batch), mode, totals, share=share_of(batch))
         norms = bool(self.calls.pooled_layers) or mode == "frozen"
         hooks = seen.hooks(bool(self.calls.add_loss_layers), norms)
         self.repeats = seen.repeats
@@ -147,8 +148,13 @@ class Objective(ABC):
             return function()
         samples = totals.samples if batch is None else self.samples(batch)
         if self._has_trackers:
-            share = samples / totals.samples
-            hooks = [losses.weighting_means(step.output_loss_trackers, samples, share)]
+            shares = (
+                samples / totals.samples,
+                None if batch is None else share_of(batch),
+            )
+            hooks = [
+                losses.weighting_means(step.output_loss_trackers, samples, *shares)
+            ]
         if step.replicas.total == 1:
             return call_with(hooks, function)
         # A replica that got no samples must leave no trace, and the metrics must count

@@ -24,6 +24,7 @@ from gradient_accumulator._engine.plan import Plan, Totals
 from gradient_accumulator._engine.prediction import Prediction
 from gradient_accumulator._engine.sketch import Gap, Goal, on_host
 from gradient_accumulator._engine.sweeper import Sweeper, WindowResult
+from gradient_accumulator._engine.trimmed import for_loss
 from gradient_accumulator._engine.window import Window, size_of, some_rows
 from gradient_accumulator._keras import Sandbox, call_with, losses, random
 from gradient_accumulator._kernel import Tensor
@@ -83,7 +84,8 @@ class SpotCheck:
                     return None
                 unusual.append(index)
             with self._telling_of_failure():
-                return self._part(window.micro_batches[index], prediction, count, run)
+                data = for_loss(window.micro_batches[index])
+                return self._part(data, prediction, count, run)
             return None
 
         return plan._replace(keep=keep)
@@ -91,7 +93,9 @@ class SpotCheck:
     def _part(self, data: Any, prediction: Prediction, count: int, run: Run) -> _Part:
         goals = run(self._goals, (data, prediction)) if self._checks_loss else {}
         sketches = {i: on_host(goal.sketch) for i, goal in goals.items()}
-        sizes = sum((abs(x) for x in sketches.values()), np.zeros(size_of(data)))
+        sizes = sum(
+            (abs(x) for x in sketches.values()), np.zeros(size_of((data, prediction)))
+        )
         # NumPy sorts NaN last, so such rows are taken first.
         rows = np.sort(np.argsort(sizes)[-count:])
         # A scalar output's gradient belongs to all rows, so it can't be compared.
@@ -131,7 +135,7 @@ class SpotCheck:
         self._warn(cause)
 
     def _compare(self, parts: list[_Part], run: Run) -> None:
-        step, sizes = self._step, [size_of(part.data) for part in parts]
+        step, sizes = self._step, [size_of(part[:2]) for part in parts]
         joiner = Joiner(sizes, sum(sizes))
         needs_x = step.has_own_loss or step.has_own_metrics
         data = joiner.data([part.data for part in parts], needs_x)
@@ -153,7 +157,7 @@ class SpotCheck:
         outputs, goals, gaps = whole[1].floats(), run(self._goals, whole), []
         positions = [i for i, output in enumerate(outputs) if len(output.shape)]
         for i in positions:
-            found = [x.sketches.get(i, np.zeros(size_of(x.data))) for x in parts]
+            found = [x.sketches.get(i, np.zeros(size_of(x[:2]))) for x in parts]
             goal = map(on_host, goals.get(i, Goal(0.0, 0.0)))
             gaps.append(Gap.of(np.concatenate(found), *goal))
         if any(gap.shows_nothing(self._objective.has_half_precision) for gap in gaps):
@@ -187,7 +191,7 @@ class SpotCheck:
         (data, prediction), functions = pair, self._step.metric_functions()
         found = {}
 
-        def note(metric: Any, values: Tensor) -> None:
+        def note(metric: Any, values: Tensor, _: Any) -> None:
             if any(metric is function for function in functions):
                 count = ops.size(values) if len(values.shape) else size_of(pair)
                 both = ops.mean(ops.cast(values, "float32")), ops.cast(count, "float32")

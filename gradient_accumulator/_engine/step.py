@@ -1,5 +1,6 @@
 """All that the engine knows of the model that it runs."""
 
+from collections.abc import Callable
 from typing import Any, Literal, Protocol
 
 import keras
@@ -22,6 +23,7 @@ class Step(Protocol):
     # Where "exact_batch" keeps tensors between levels, as its option of that name says.
     store: str | None
     coupled_loss: bool | Literal["auto"]
+    trim_padding: bool | Callable[[Any], Any]
     # Which parts are the user's code, so that nothing about them can be assumed.
     has_own_step: bool
     has_own_loss: bool

@@ -57,7 +57,7 @@ class Trial:
             count = self._windows + 1
             is_due = (self._warns or count == 1) and count.bit_count() == 1
             if is_due or self._is_blank:
-                self._run(window, is_due)
+                self._run(window.plain, is_due)
             self._windows = count
         if not any(self._is_summed):
             return plan
@@ -276,7 +276,7 @@ def _gradients(objective: Objective, batch: Any, seen: ForwardPass) -> list[Any]
     return backend.gradients.compute(scalar, variables, [])[1]
 
 
-def _summarize(outputs: list[Any], layer: keras.Layer, result: Any) -> None:
+def _summarize(outputs: list[Any], layer: keras.Layer, _: Any, result: Any) -> None:
     """Notes each sample's mean and mean magnitude, in place of the whole output."""
     for leaf in keras.tree.flatten(result):
         is_dense = ops.is_tensor(leaf) and not hasattr(leaf, "dense_shape")

@@ -1,5 +1,7 @@
 """Cuts a window's batches into micro-batches."""
 
+import copy
+import itertools
 import math
 from collections.abc import Sequence
 from typing import Any
@@ -15,7 +17,7 @@ from gradient_accumulator._kernel import Tensor, is_float
 
 
 class Window:
-    """This process's micro-batches, in the order of the data.
+    """This process's micro-batches, at first in the order of the data.
 
     Attributes:
         micro_batches: With empty ones at the end, so that each replica gets as many.
@@ -23,6 +25,8 @@ class Window:
         samples: The number of samples in the window, on all workers.
         offset: How many of those belong to earlier workers.
         is_divided: Whether the samples go through the network in several parts.
+        plain: This window as it was given, before `rearranged`.
+        order: For each sample in turn, its place in `plain`; None if that is the same.
     """
 
     def __init__(
@@ -55,9 +59,32 @@ class Window:
         missing = rounds * replicas.local - len(self.sizes)
         self.micro_batches += [emptied(shares[0])] * missing if missing else []
         self.sizes += [0] * missing
+        self._plain: Window | None = None
+        self.order: Any = None
+
+    @property
+    def plain(self) -> "Window":
+        return self._plain or self
+
+    def rearranged(self, micro_batches: list[Any], order: Any) -> "Window":
+        """The same samples, trimmed, in other micro-batches of the same sizes."""
+        other = copy.copy(self)
+        is_sorted = (np.diff(order) < 0).any()
+        other.micro_batches, other.order = micro_batches, order if is_sorted else None
+        other._plain = self  # noqa: SLF001
+        return other
+
+    def filled(self) -> list[Any]:
+        """The micro-batches that have any samples."""
+        return list(itertools.compress(self.micro_batches, self.sizes))
 
     def has_one_shape(self) -> bool:
-        """Whether the micro-batches differ in nothing but their number of samples."""
+        """Whether the micro-batches differ in nothing but their number of samples.
+
+        Trimmed ones count as they were, which is padded alike.
+        """
+        if self._plain:
+            return True
         first, *rest = map(_sample_shapes, self.micro_batches)
         is_fixed = all(None not in shape for shape in first)
         return is_fixed and all(shapes == first for shapes in rest)
@@ -70,7 +97,7 @@ class Window:
         """Whether the targets differ in length, or the inputs if there are none."""
         data = map(keras.utils.unpack_x_y_sample_weight, self.micro_batches)
         shapes = {tuple(_sample_shapes(x if y is None else y)) for x, y, _ in data}
-        return len(shapes) > 1
+        return len(shapes) > 1 and not self._plain
 
     def two_small_parts(self) -> list[Any] | None:
         """Two batches that can be joined, together one micro-batch or two samples.

@@ -114,12 +114,12 @@ class _Depth(int):
     """Stands for a tensor while the graph is walked."""
 
 
-def on_output(handler: Callable[[keras.Layer, Any], None]) -> Hook:
-    """Calls `handler(layer, outputs)` as each layer returns."""
+def on_output(handler: Callable[[keras.Layer, Any, Any], None]) -> Hook:
+    """Calls `handler(layer, first_argument, outputs)` as each layer returns."""
 
     def call(original: Any, layer: keras.Layer, *args: Any, **kwargs: Any) -> Any:
         outputs = original(layer, *args, **kwargs)
-        handler(layer, outputs)
+        handler(layer, next(iter([*args, *kwargs.values()]), None), outputs)
         return outputs
 
     return Hook(keras.Layer, "__call__", call)

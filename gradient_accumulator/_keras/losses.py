@@ -24,6 +24,8 @@ class Term(NamedTuple):
     sample_weight: Tensor | None
     mask: Tensor | None
     reduction: str
+    # The share of its positions that is left, if its padding has been cut off.
+    share: Tensor | None = None
 
     @property
     def is_weighted(self) -> bool:
@@ -40,7 +42,8 @@ class Term(NamedTuple):
         if self.mask is not None:
             return ops.sum(ops.cast(self.mask, dtype))
         size = ops.size(self.values) if len(self.values.shape) else samples
-        return ops.cast(size, dtype)
+        size = ops.cast(size, dtype)
+        return size if self.share is None else size / ops.cast(self.share, dtype)
 
 
 def on_term(handler: Callable[[Term, Tensor], Tensor]) -> Hook:
@@ -52,7 +55,7 @@ def on_term(handler: Callable[[Term, Tensor], Tensor]) -> Hook:
         value = original(values, **options)
         if options["reduction"] in (None, "none"):
             return value
-        given = (options[field] for field in Term._fields[1:])
+        given = (options[field] for field in Term._fields[1:4])
         term = Term(ops.convert_to_tensor(values), *given)
         # Keras leaves the losses of an empty batch unreduced.
         return handler(term, ops.sum(value) if len(value.shape) else value)
@@ -189,11 +192,11 @@ def function_of_metric(metric: keras.Metric) -> Any:
     return private(metric, "_fn") if is_wrapper else None
 
 
-def instead_of_mean(handler: Callable[[keras.Metric, Tensor], None]) -> Hook:
-    """Has `handler(metric, values)` stand in for each update of a `Mean`."""
+def instead_of_mean(handler: Callable[[keras.Metric, Tensor, Any], None]) -> Hook:
+    """Has `handler(metric, values, weight)` stand in for each update of a `Mean`."""
 
     def update(_: Any, metric: Any, values: Any, sample_weight: Any = None) -> None:
-        handler(metric, ops.convert_to_tensor(values))
+        handler(metric, ops.convert_to_tensor(values), sample_weight)
 
     return Hook(keras.metrics.Mean, "update_state", update)
 
@@ -224,11 +227,15 @@ def on_update(handler: Callable[[keras.Metric], None]) -> list[Hook]:
 
 
 def weighting_means(
-    by_samples: Callable[[], Sequence[keras.Metric]], samples: Tensor, share: Tensor
+    by_samples: Callable[[], Sequence[keras.Metric]],
+    samples: Tensor,
+    share: Tensor,
+    kept: Tensor | None = None,
 ) -> Hook:
     """Counts a micro-batch's scalar in a `Mean` as its `share` of one batch.
 
     The metrics that `by_samples` lists count the micro-batch's `samples` instead.
+    `kept` is the share of the targets' positions that trimming has left.
     """
 
     def update(
@@ -238,6 +245,10 @@ def weighting_means(
             sample_weight = samples
         elif sample_weight is None and not len(getattr(values, "shape", ())):
             sample_weight = share
+        elif kept is not None and len(getattr(sample_weight, "shape", ())) > 1:
+            # Keras divides each sample's weights by its positions, padded ones too.
+            factor = ops.cast(kept, metric.dtype)
+            sample_weight = ops.cast(sample_weight, metric.dtype) * factor
         return original(metric, values, sample_weight)
 
     return Hook(keras.metrics.Mean, "update_state", update)

@@ -1,5 +1,6 @@
 """The strategies, and `get_accumulator`, which picks one."""
 
+from collections.abc import Callable
 from typing import Any, Literal, TypeVar, overload
 
 import keras
@@ -37,6 +38,7 @@ def get_accumulator(
     normalization: NormalizationLike | None = ...,
     coupled_loss: bool | Literal["auto"] = ...,
     skip_nonfinite: bool = ...,
+    trim_padding: bool | Callable[[Any], Any] = ...,
 ) -> M: ...
 @overload
 def get_accumulator(

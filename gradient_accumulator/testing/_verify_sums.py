@@ -37,12 +37,15 @@ class SumMeter:
             step, [*self._state, *objective.dry_run.written, *metrics]
         )
 
-    def _measure(self, batches: list[Any], size: int | None = None) -> Measurement:
+    def _measure(
+        self, batches: list[Any], size: int | None = None, may_trim: bool = False
+    ) -> Measurement:
         """Runs these batches as one window, in micro-batches of at most `size`."""
         objective = self.objective
         saved, before = self._snapshot.save(), flat(self._state)
         try:
-            result = self._engine.run(Window(batches, size, objective.step.replicas))
+            window = Window(batches, size, objective.step.replicas)
+            result = self._engine.run(window, may_trim)
             gradients = self._engine.sweeper.finish(result, _gradients)
             pairs = zip(gradients, objective.variables, strict=True)
             dense = [np.zeros(v.shape) if g is None else g for g, v in pairs]
@@ -59,7 +62,7 @@ class SumMeter:
         def window() -> Measurement:
             nonlocal objective
             if reduction is None:
-                found = self._measure(batches, size)
+                found = self._measure(batches, size, may_trim=True)
                 # A loss that ran on the whole window can't be at fault.
                 if self._engine.has_joined:
                     objective = CoupledObjective(objective.step, objective.dry_run)

@@ -30,14 +30,10 @@ class JaxBuffers(Buffers):
     def split(self, value: Tensor, sizes: Sequence[int]) -> list[Tensor]:
         if not isinstance(value, jax.Array):
             return super().split(value, sizes)
-        parts = list(_split(value, tuple(sizes)))
-        devices = len(value.sharding.device_set)
-        if devices == 1 or value.sharding.is_fully_replicated:
-            return parts
-        return [
-            part if len(part) % devices else jax.device_put(part, value.sharding)
-            for part in parts
-        ]
+        return [_spread(part, value) for part in _split(value, tuple(sizes))]
+
+    def from_array(self, array: np.ndarray[Any, Any], like: Tensor) -> Tensor:
+        return _spread(jax.device_put(array), like)
 
     def is_on_host(self, value: Tensor) -> bool:
         return all(device.platform == "cpu" for device in value.devices())
@@ -53,6 +49,14 @@ class JaxBuffers(Buffers):
 
     def wait(self, variable: Variable) -> None:
         variable.value.block_until_ready()
+
+
+def _spread(part: Tensor, like: Tensor) -> Tensor:
+    """Spreads a part over the devices as its batch is, if it divides evenly."""
+    if not isinstance(like, jax.Array) or like.sharding.is_fully_replicated:
+        return part
+    is_even = not len(part) % len(like.sharding.device_set)
+    return jax.device_put(part, like.sharding) if is_even else part
 
 
 @functools.partial(jax.jit, static_argnums=1)

@@ -1,5 +1,6 @@
 """The model strategy."""
 
+from collections.abc import Callable
 from typing import Any, Literal
 
 import keras
@@ -21,6 +22,7 @@ def model_strategy(
     normalization: NormalizationLike | None = None,
     coupled_loss: bool | Literal["auto"] = "auto",
     skip_nonfinite: bool = False,
+    trim_padding: bool | Callable[[Any], Any] = False,
 ) -> keras.Model:
     if not isinstance(target, keras.Model):
         raise TypeError(
@@ -29,6 +31,12 @@ def model_strategy(
             "strategy."
         )
     settings = Settings(
-        steps, micro_batch_size, clipper, normalization, coupled_loss, skip_nonfinite
+        steps,
+        micro_batch_size,
+        clipper,
+        normalization,
+        coupled_loss,
+        skip_nonfinite,
+        trim_padding,
     )
     return accumulate(target, settings)

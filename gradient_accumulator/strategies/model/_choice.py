@@ -155,7 +155,9 @@ class Choice:
         self._step.note_state(found)
         is_told = bool(self._obstacle and self._obstacle.is_inexact)
         return found._replace(
-            has_shared_output=self._has_shared_output, is_told=is_told
+            has_shared_output=self._has_shared_output,
+            is_told=is_told,
+            obstacle=self._obstacle and self._obstacle.reason,
         )
 
     def _why_not_slice(self) -> str:

@@ -1,5 +1,6 @@
 """A compiled Keras model's train or test step, in the form that the engine runs."""
 
+import functools
 import inspect
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -9,7 +10,7 @@ from keras.utils import unpack_x_y_sample_weight
 
 from gradient_accumulator._backends import backend
 from gradient_accumulator._backends.protocols import Function, Grads, Mode
-from gradient_accumulator._engine import causes
+from gradient_accumulator._engine import causes, trimmed
 from gradient_accumulator._engine.dry_run import DryRun
 from gradient_accumulator._engine.step import Step
 from gradient_accumulator._keras import Sandbox, call_with, compiled, losses, optimizers
@@ -42,6 +43,7 @@ class ModelStep(Step):
         self.batch_norm_mode = mode if training or mode != "batch" else None
         self.store = chosen.store if chosen and training else None
         self.coupled_loss = settings.coupled_loss
+        self.trim_padding = settings.trim_padding
         self.has_own_step = training and compiled.overrides(model, "train_step")
         self.has_own_test = not training and compiled.overrides(model, "test_step")
         self.has_own_loss = compiled.overrides(model, "compute_loss")
@@ -78,12 +80,13 @@ class ModelStep(Step):
 
     def predict(self, batch: Any) -> Any:
         before = list(map(current, self._dropped))
-        y_pred = self.model(unpack_x_y_sample_weight(batch)[0], **self._call_options)
+        network = functools.partial(self.model, **self._call_options)
+        y_pred = trimmed.predict(network, unpack_x_y_sample_weight(batch)[0])
         assign(self._dropped, before)
         return y_pred
 
     def loss(self, batch: Any, y_pred: Any) -> Tensor:
-        x, y, weight = unpack_x_y_sample_weight(batch)
+        x, y, weight = trimmed.for_loss(batch)
         return self.model.compute_loss(x, y, y_pred, weight, **self._loss_options)
 
     def has_one_loss(self) -> bool:
@@ -121,7 +124,7 @@ class ModelStep(Step):
         return loss if optimizer is None else optimizer.scale_loss(loss)
 
     def update_metrics(self, batch: Any, y_pred: Any) -> Logs:
-        x, y, weight = unpack_x_y_sample_weight(batch)
+        x, y, weight = trimmed.for_loss(batch)
         if self.has_own_metrics:
             return dict(self.model.compute_metrics(x, y, y_pred, sample_weight=weight))
         # Keras's `compute_metrics` would also read every result, on each micro-batch.

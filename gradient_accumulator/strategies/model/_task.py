@@ -7,6 +7,7 @@ from typing import Any
 from gradient_accumulator._checks import Warner
 from gradient_accumulator._engine.dry_run import DryRun, dry_run
 from gradient_accumulator._engine.slicing.slicer import Slicer
+from gradient_accumulator._engine.trimming.refusals import warn_of_no_effect
 from gradient_accumulator._engine.window import Window, size_of
 from gradient_accumulator._keras import loop
 from gradient_accumulator._kernel import Logs
@@ -31,6 +32,7 @@ class Task:
         self._runner: Runner | None = None
         self._sliced: SlicedRunner | None = None
         self._has_described = not step.needs_gradients
+        self._should_trim = bool(step.trim_padding)
         self._batches: list[Any] = []
         self._size: int | None = None
 
@@ -47,6 +49,7 @@ class Task:
     def sliced(self, batch: Any, size: int | None, budget: float) -> Callable[[], Logs]:
         runner = self._sliced_runner()
         logs = runner.run(batch, size, budget)
+        self._warn_of_padding(self._choice.reason)
         if size and runner.slicer and not self._has_described:
             self._has_described = True
             reason = self._choice.reason
@@ -71,9 +74,17 @@ class Task:
                 self._runner = Runner(*given)
             return functools.partial(self._runner.finish, *self._runner.run(window))
         # A `test_step` of the user's adds to its own metrics, as it does for any batch.
+        self._warn_of_padding(None)
         for batch in window.micro_batches:
             logs = self._sliced_runner().run(batch, None)
         return lambda: logs
+
+    def _warn_of_padding(self, reason: str | None) -> None:
+        if self._should_trim:
+            self._should_trim = False
+            if self._step.has_own_test:
+                reason = f"`{type(self._step.model).__name__}` has its own `test_step`"
+            warn_of_no_effect(reason or "a layer needs the whole window")
 
     def _sliced_runner(self) -> SlicedRunner:
         if self._sliced is None:

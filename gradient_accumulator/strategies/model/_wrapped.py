@@ -173,7 +173,7 @@ class AccumulatingModel(backend.trainer.loop):  # type: ignore[name-defined]
     @classmethod
     def from_config(cls, config: dict[str, Any], custom_objects: Any = None) -> Any:
         # The settings come first, so that plugins can register their layers.
-        settings = Settings(**config["settings"])
+        settings = Settings.from_config(config["settings"])
         model = keras.saving.deserialize_keras_object(config["model"], custom_objects)
         return wrap(plain(model), settings)
 

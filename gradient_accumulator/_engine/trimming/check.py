@@ -1,0 +1,226 @@
+"""Finds out by trying whether a model, its loss and its metrics ignore the padding.
+
+A sample goes through the network with none of its padding, and with all. In the second
+run the padding's embeddings are noise, and no gradient may reach them. The outputs
+must agree wherever they count. The loss and the metrics must then come out the same,
+whatever stands in for the outputs at the padded positions.
+"""
+
+import contextlib
+import itertools
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import numpy as np
+import optree
+from keras import ops
+
+from gradient_accumulator._engine import causes
+from gradient_accumulator._engine.objectives import Objective
+from gradient_accumulator._engine.prediction import Prediction
+from gradient_accumulator._engine.trimmed import padded_back
+from gradient_accumulator._engine.trimming import refusals
+from gradient_accumulator._engine.trimming.masks import Array, inputs_of, is_mask_name
+from gradient_accumulator._engine.trimming.runs import Layout, Runs, Scores
+from gradient_accumulator._engine.trimming.sequences import Sequences, Stream
+from gradient_accumulator._keras.guards import KerasChanged
+from gradient_accumulator._kernel import is_float
+
+# A mask that subtracts 100 from a score leaves less of a gradient than this share.
+_NO_GRADIENT = 1e-30
+
+
+class Uncheckable(Exception):
+    """Says why the check can't be made. Nothing is trimmed then."""
+
+
+class PaddingCheck:
+    def __init__(self, objective: Objective, names: list[str]) -> None:
+        self.runs = Runs(objective)
+        self._model, self._names = objective.step.model, names
+        # These are loose, so that rounding never counts. The noise finds what is faint.
+        self._tolerance = 1e-1 if objective.is_narrow else 1e-3
+
+    def run(self, sequences: Sequences, rows: list[int]) -> Layout | None:
+        """Takes one sample's row, once or twice. Raises if trimming would change it.
+
+        Returns None if the sample's loss isn't finite, so that it shows nothing.
+        """
+        lengths, streams = sequences.lengths_of(rows[0]), sequences.streams
+        full = sequences.batch(rows)
+        with _as_uncheckable("the model"):
+            shapes = self.runs.shapes(full)
+        short = self._predict_short(sequences, sequences.batch(rows, lengths))
+        layout = self._layout(short, shapes, streams, lengths)
+        is_taken = list(map(is_float, optree.tree_leaves(short)))
+        floats = list(itertools.compress(zip(shapes, layout, strict=True), is_taken))
+        is_padding = [x.is_padding(n) for x, n in zip(streams, lengths, strict=True)]
+        is_real = [stream.is_real[rows[0]] for stream in streams]
+        real = [_entries(*each, streams, is_real) for each in floats]
+        restored = _padded_back(short, shapes, layout, streams)
+
+        with _as_uncheckable("the model or its loss"):
+            amounts = [x.astype("float32") for x in is_padding]
+            given = full, self._vectors(sequences, full), amounts, real
+            whole, gradients = self.runs.with_noise(*given)
+            scores = self.runs.scores(full, whole) if any(layout) else None
+            if scores is not None and not np.isfinite(scores.loss):
+                return None
+            gap = self.runs.gap(full, whole, restored, real)
+        if scores is not None:
+            kept = [_entries(*x, streams, [~y for y in is_padding]) for x in floats]
+            for fills in _fills(sequences, floats, kept):
+                self._compare(scores, self.runs.scores(full, whole, fills), 1e-5)
+        is_reached = any(map(_reaches, gradients, is_padding))
+        if gap > self._tolerance and not is_reached:
+            again = self.runs.with_noise(*given)[0]
+            if self.runs.gap(full, whole, again, real) > self._tolerance / 10:
+                raise Uncheckable("the model draws numbers that can't be switched off")
+        if is_reached or gap > self._tolerance or not _same_masks(whole, restored):
+            is_left = any(stream.is_left for stream in streams)
+            raise ValueError(refusals.network_reads(self._model, is_left))
+        return layout
+
+    def adds_up(self, sequences: Sequences, rows: list[int]) -> bool:
+        """Whether the loss and the metrics of two samples are those of each, added.
+
+        Only then may a sample change its neighbours.
+        """
+        try:
+            with _as_uncheckable("the loss"):
+                prediction = self.runs.predict(sequences.batch(rows))
+                both, one, other = (
+                    self.runs.scores(
+                        sequences.batch([rows[i] for i in taken]),
+                        _rows(prediction, taken),
+                    )
+                    for taken in ([0, 1], [0, 0], [1, 1])
+                )
+        except Uncheckable:
+            return False
+        mean = optree.tree_map(lambda a, b: (a + b) / 2, one, other)
+        pairs = zip(optree.tree_leaves(both), optree.tree_leaves(mean), strict=True)
+        return all(np.allclose(a, b, self._tolerance / 100, 0) for a, b in pairs)
+
+    def _predict_short(self, sequences: Sequences, batch: Any) -> Prediction:
+        try:
+            return self.runs.predict(batch)
+        except Exception as error:
+            if _is_final(error):
+                raise
+            cut = [x for x, y in zip(self._names, sequences.axes, strict=False) if y]
+            raise ValueError(refusals.fixed_length(self._model, cut, error)) from error
+
+    def _layout(
+        self, short: Prediction, shapes: Any, streams: list[Stream], lengths: list[int]
+    ) -> Layout:
+        """An axis runs along the stream that has lost as many positions as it has."""
+        lost = [stream.size - n for stream, n in zip(streams, lengths, strict=True)]
+        layout = []
+        for tensor, shape in zip(optree.tree_leaves(short), shapes, strict=True):
+            axes = []
+            for axis, (own, full) in enumerate(zip(tensor.shape, shape, strict=False)):
+                found = [i for i, count in enumerate(lost) if count == full - own]
+                if own != full and not found:
+                    given = self._model, tuple(tensor.shape), shape
+                    raise ValueError(refusals.other_shape(*given))
+                if own != full:
+                    gaps = [abs(streams[i].size - full) for i in found]
+                    axes.append((axis, found[np.argmin(gaps)]))
+            layout.append(tuple(axes))
+        return tuple(layout)
+
+    def _vectors(self, sequences: Sequences, batch: Any) -> dict[int, int]:
+        inputs = zip(inputs_of(batch), self._names, sequences.axes, strict=False)
+        return {
+            position: axes[0][1]
+            for position, (x, name, axes) in enumerate(inputs)
+            if axes and len(x.shape) > 2 and is_float(x) and not is_mask_name(name)
+        }
+
+    def _compare(self, goal: Scores, found: Scores, tolerance: float) -> None:
+        def differs(one: Any, other: Any) -> bool:
+            # A value that is no probability may give NaN, even at a weight of zero.
+            is_valid = np.isfinite(one).all() and np.isfinite(other).all()
+            return bool(is_valid) and not np.allclose(one, other, tolerance, 0)
+
+        if differs(goal.loss, found.loss):
+            raise ValueError(refusals.loss_reads())
+        # A metric comes after the one that holds it, and has the better name.
+        for key in sorted(goal.metrics, reverse=True):
+            if any(map(differs, goal.metrics[key], found.metrics[key])):
+                raise ValueError(refusals.metric_reads(key[1]))
+
+
+def _is_final(error: Exception) -> bool:
+    return causes.is_out_of_memory(error) or isinstance(error, KerasChanged | Warning)
+
+
+@contextlib.contextmanager
+def _as_uncheckable(what: str) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:
+        if _is_final(error):
+            raise
+        message = str(error).strip().partition("\n")[0][:200]
+        raise Uncheckable(
+            f"{what} can't be checked on two samples ({message})"
+        ) from error
+
+
+def _entries(
+    shape: Sequence[int], axes: Any, streams: list[Stream], flags: list[Array]
+) -> Array:
+    """Which entries of an output are at flagged positions. It broadcasts to `shape`."""
+    found = np.ones([1] * len(shape), bool)
+    for axis, number in axes:
+        # An output that is longer or shorter than its stream ends where that does.
+        step, size = -1 if streams[number].is_left else 1, shape[axis]
+        along = np.concatenate([np.ones(size, bool), flags[number][::step]])[-size:]
+        found = found & along[::step].reshape(-1, *[1] * (len(shape) - axis - 1))
+    return found
+
+
+def _fills(sequences: Sequences, floats: Any, kept: list[Array]) -> Iterator[Any]:
+    """Outputs for the padding, among them a right and a wrong guess of its label."""
+    labels = (sequences.fillers.get(position) for position in sequences.targets)
+    numbers = [x.item() for x in labels if x is not None and x.size == 1]
+    for label, sign in itertools.product(dict.fromkeys([0, 1, *numbers]), (1, -1)):
+        fills = []
+        for (shape, axes), is_kept in zip(floats, kept, strict=True):
+            has_classes = len(shape) > 1 and len(shape) - 1 not in dict(axes)
+            classes = np.arange(shape[-1]) if has_classes else np.array(0)
+            fill = sign * (0.05 + 0.9 * (classes == label))
+            fills.append((np.asarray(~is_kept), np.asarray(fill, "float32")))
+        yield fills
+
+
+def _padded_back(
+    short: Prediction, shapes: Any, layout: Layout, streams: list[Stream]
+) -> Prediction:
+    tensors, structure = optree.tree_flatten(short)
+    for index, axes in enumerate(layout):
+        for axis, number in axes:
+            extra = shapes[index][axis] - tensors[index].shape[axis]
+            is_left = streams[number].is_left
+            tensors[index] = padded_back(tensors[index], axis, extra, is_left)
+    return Prediction(*structure.unflatten(tensors))
+
+
+def _reaches(gradient: Array, is_padding: Array) -> bool:
+    sizes = np.abs(np.nan_to_num(gradient))
+    return bool((sizes[is_padding] > _NO_GRADIENT * sizes.max()).any())
+
+
+def _same_masks(one: Prediction, other: Prediction) -> bool:
+    """Keras's loss divides by what an output's mask counts, whatever its weights."""
+    pairs = zip(optree.tree_leaves(one), optree.tree_leaves(other), strict=True)
+    return all(ops.all(ops.equal(a, b)) for a, b in pairs if ops.dtype(a) == "bool")
+
+
+def _rows(prediction: Prediction, rows: list[int]) -> Prediction:
+    def take(tensor: Any) -> Any:
+        return ops.take(tensor, np.array(rows), 0) if len(tensor.shape) else tensor
+
+    return Prediction(*optree.tree_map(take, prediction))
