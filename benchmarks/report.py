@@ -8,6 +8,7 @@ import numpy as np
 Rows = list[dict[str, Any]]
 Table = list[list[Any]]
 EXACT = 1e-5
+GPU_FEATURES = "summing", "trim_padding", "a coupled loss", "an own step", "exact_batch"
 
 
 def is_exact(error: float | str) -> bool:
@@ -181,6 +182,55 @@ def losses(rows: Rows) -> dict[str, Table]:
     return {"losses": table}
 
 
+def padding(rows: Rows) -> dict[str, Table]:
+    header = ["Backend", "Distance", "Speed-up", "Without the option", "`evaluate`"]
+    table: Table = [[*header, "Cost with no padding", "First epoch, s"]]
+    for row in rows:
+        found = (
+            ratios(row, "built-in", "trimmed", "seconds"),
+            ratios(row, "built-in", "untrimmed", "seconds"),
+            ratios(row, "built-in", "trimmed", "evaluating"),
+            ratios(row, "trimmed", "untrimmed", "no_padding"),
+        )
+        cells = [f"{mid:.2f}× ±{(high - low) / 2:.2f}" for low, mid, high in found]
+        first = [f"{row['first_epoch'][name]:.0f}" for name in ("built-in", "trimmed")]
+        table.append([row["backend"], f"{row['error']:.0e}", *cells, ", ".join(first)])
+    shares = {"Real tokens": rows[0]["real"]}
+    shares |= {f"Computed on {row['backend']}": row["computed"] for row in rows}
+    limits: Table = [["Positions", "Share of all", "Speed-up if time followed them"]]
+    limits += [[name, f"{x:.0%}", f"{1 / x:.1f}×"] for name, x in shares.items()]
+    return {"padding": table, "padding-limit": limits}
+
+
+def gpu(rows: Rows) -> dict[str, Table]:
+    header = [
+        "Backend",
+        "Feature",
+        "Window, s",
+        "Over the built-in",
+        "Over the large batch",
+    ]
+    costs: Table = [[*header, "Peak, MB", "Large batch, MB"]]
+    checks: Table = [["Backend", "Check", "Result", "Largest distance"]]
+    for row in rows:
+        if row["what"] in GPU_FEATURES:
+            times = [
+                f"{ratios(row, 'ours', run, 'seconds')[1]:.2f}×"
+                if run in row["seconds"]
+                else ""
+                for run in ("built-in", "large batch")
+            ]
+            median = f"{np.median(row['seconds']['ours']):.2f}"
+            peaks = [f"{size:,.0f}" for size in row["peak_mb"].values()]
+            costs.append([row["backend"], row["what"], median, *times, *peaks])
+            continue
+        errors = row.get("errors") or [row["error"]]
+        exact = f"{sum(map(is_exact, errors))} of {len(errors)} exact"
+        result = f"goes on at {row['size']}" if "size" in row else exact
+        checks.append([row["backend"], row["what"], result, f"{max(errors):.0e}"])
+    return {"gpu": costs, "gpu-checks": checks}
+
+
 def soak(rows: Rows) -> dict[str, Table]:
     table: Table = [
         ["Backend", "Strategy", "Windows", "Memory growth, MB", "New traces"]
@@ -235,8 +285,8 @@ def slicing(rows: Rows) -> dict[str, Table]:
 SUITES = {
     f.__name__: f
     for f in (
-        *(exactness, speed, memory, scaling, losses, slicing),
-        *(levels, levels_memory, levels_exactness, sweeps, soak),
+        *(exactness, speed, memory, scaling, losses, slicing, padding),
+        *(levels, levels_memory, levels_exactness, sweeps, soak, gpu),
     )
 }
 

@@ -1,12 +1,16 @@
-"""Fine-tunes DistilGPT-2 on raw strings in micro-batches, then generates text.
+"""Fine-tunes DistilGPT-2 with LoRA on raw strings, skipping their padding.
 
-It also trains the large batch, with dropout off in both, and prints the distance.
-Install with `pip install ".[language]"`. It downloads the model from
-huggingface.co, unless `--tiny` asks for a small untrained one.
+The strings are the sentences of Python's language reference, which comes with Python.
+Keras's own accumulation and the large batch train on them too, all without dropout.
+Install with `pip install ".[language]"`. It downloads the model from huggingface.co,
+unless `--tiny` asks for a small untrained one.
 """
 
 import argparse
+import re
 import string
+import time
+from pydoc_data.topics import topics
 
 import keras
 import keras_hub
@@ -14,57 +18,98 @@ import numpy as np
 
 import gradient_accumulator as ga
 
-STEPS, MICRO_BATCH, LENGTH = 4, 2, 24
-SUBJECTS = ["A window", "Each update", "The optimizer of a model that fits in memory"]
-ENDINGS = ["is exact.", "holds four micro-batches.", "waits.", "sees the large batch."]
-TEXTS = [f"{subject} {ending}" for subject in SUBJECTS for ending in ENDINGS] * 2
+STEPS, MICRO_BATCH, LENGTH, HELD_OUT = 4, 8, 128, 32
+PRESET, PROMPT = "hf://distilbert/distilgpt2", "If the exception is"
 
 
-def tiny_model() -> keras.Model:
-    symbols = ["<|endoftext|>", "Ġ", "is", *string.ascii_letters, *".-"]
+def sentences() -> list[str]:
+    """Those of the running text, without its headings, tables and indented code."""
+    paragraphs = (x for topic in topics.values() for x in topic.split("\n\n"))
+    prose = (" ".join(x.split()) for x in paragraphs if re.match(r"[A-Z].*\n[a-z]", x))
+    found = {x for text in prose for x in re.split(r"(?<=\.) (?=[A-Z])", text)}
+    whole = sorted(x for x in found if x.endswith("."))
+    return np.random.default_rng(0).permutation(whole).tolist()
+
+
+def tiny_parts() -> tuple[keras.Model, keras.Layer]:
+    symbols = ["<|endoftext|>", "Ġ", "is", *string.ascii_letters, *".,"]
     vocabulary = {symbol: index for index, symbol in enumerate(symbols)}
     tokenizer = keras_hub.models.GPT2Tokenizer(vocabulary, merges=["i s"])
     backbone = keras_hub.models.GPT2Backbone(len(symbols), 1, 2, 16, 32, 0.0, LENGTH)
-    preprocessor = keras_hub.models.GPT2CausalLMPreprocessor(tokenizer)
-    return keras_hub.models.GPT2CausalLM(backbone, preprocessor)
+    return backbone, keras_hub.models.GPT2CausalLMPreprocessor(tokenizer)
 
 
-def pretrained_model() -> keras.Model:
-    preset = "hf://distilbert/distilgpt2"
+def pretrained_parts() -> tuple[keras.Model, keras.Layer]:
     # `GPT2CausalLM.from_preset` would ignore `dropout`.
-    backbone = keras_hub.models.GPT2Backbone.from_preset(preset, dropout=0.0)
-    preprocessor = keras_hub.models.GPT2CausalLMPreprocessor.from_preset(preset)
-    return keras_hub.models.GPT2CausalLM(backbone, preprocessor)
+    backbone = keras_hub.models.GPT2Backbone.from_preset(PRESET, dropout=0.0)
+    return backbone, keras_hub.models.GPT2CausalLMPreprocessor.from_preset(PRESET)
 
 
-def load(tiny: bool) -> keras.Model:
+def load(run: str, options: argparse.Namespace) -> keras.Model:
     keras.utils.set_random_seed(0)
-    model = tiny_model() if tiny else pretrained_model()
-    model.preprocessor.sequence_length = LENGTH
-    model.compile(keras.optimizers.SGD(0.1 if tiny else 0.01), sampler="greedy")
+    backbone, preprocessor = tiny_parts() if options.tiny else pretrained_parts()
+    preprocessor.sequence_length = LENGTH
+    backbone.enable_lora(8)
+    model = keras_hub.models.GPT2CausalLM(backbone, preprocessor)
+    if run == "trimmed":
+        model = ga.get_accumulator("model", model, steps=STEPS, trim_padding=True)
+    # Under Keras's own accumulation, a schedule counts batches and not updates.
+    decay_steps = options.updates * (STEPS if run == "built-in" else 1)
+    # A large epsilon keeps Adam from amplifying the rounding of a near-zero gradient.
+    optimizer = keras.optimizers.Adam(
+        keras.optimizers.schedules.CosineDecay(0.01, decay_steps),
+        epsilon=1e-3,
+        gradient_accumulation_steps=STEPS if run == "built-in" else None,
+    )
+    model.compile(
+        optimizer,
+        keras.losses.SparseCategoricalCrossentropy(
+            from_logits=True, reduction="mean_with_sample_weight"
+        ),
+        weighted_metrics=[
+            keras.metrics.SparseCategoricalCrossentropy(from_logits=True)
+        ],
+        sampler=keras_hub.samplers.TopKSampler(5, seed=0),
+    )
     return model
 
 
 def weights(model: keras.Model) -> np.ndarray:
-    return np.concatenate([array.ravel() for array in model.get_weights()])
+    return np.concatenate([v.numpy().ravel() for v in model.trainable_weights])
+
+
+def perplexity(model: keras.Model, texts: list[str]) -> float:
+    logs = model.evaluate(texts, batch_size=MICRO_BATCH, verbose=0, return_dict=True)
+    return float(np.exp(logs["sparse_categorical_crossentropy"]))
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--tiny", action="store_true")
-    tiny = parser.parse_args().tiny
+    parser.add_argument("--updates", type=int, default=6)
+    parser.add_argument("--tiny", action="store_true", help="only check that it runs")
+    options, texts = parser.parse_args(), sentences()
+    if options.tiny:
+        options.updates = 2
+        texts = [re.sub("[^a-zA-Z ]", "", text)[: len(text) // 3] for text in texts]
+    held_out = texts[-(4 if options.tiny else HELD_OUT) :]
+    texts = texts[: min(options.updates * STEPS * MICRO_BATCH, len(texts) - HELD_OUT)]
 
-    model = ga.get_accumulator("model", load(tiny), steps=STEPS)
-    model.fit(TEXTS, batch_size=MICRO_BATCH, epochs=2, shuffle=False, verbose=2)
-    print(repr(model.generate("Each update", max_length=16)))
-
-    large = load(tiny)
-    start = weights(large)
-    large.fit(TEXTS, batch_size=STEPS * MICRO_BATCH, epochs=2, shuffle=False, verbose=2)
-    goal = weights(large)
-    distance = np.linalg.norm(weights(model) - goal) / np.linalg.norm(goal - start)
-    print(f"Distance from the large batch: {distance:.1e}")
-    if tiny and not distance <= 1e-5:
+    goal = None
+    print(f"{'run':12}{'distance':>10}{'seconds':>9}{'perplexity':>12}")
+    for run in ("large batch", "built-in", "trimmed"):
+        model = load(run, options)
+        if goal is None:
+            print(f"{'untrained':31}{perplexity(model, held_out):12.1f}")
+        start, clock = weights(model), time.perf_counter()
+        size = MICRO_BATCH * (STEPS if run == "large batch" else 1)
+        model.fit(texts, batch_size=size, shuffle=False, verbose=0)
+        seconds, change = time.perf_counter() - clock, weights(model) - start
+        goal = change if goal is None else goal
+        distance = np.linalg.norm(change - goal) / np.linalg.norm(goal)
+        after = perplexity(model, held_out)
+        print(f"{run:12}{distance:10.1e}{seconds:9.0f}{after:12.1f}", flush=True)
+    print(repr(model.generate(PROMPT, max_length=20 if options.tiny else 40)))
+    if options.tiny and not distance <= 1e-5:
         raise SystemExit("That is not exact.")
 
 

@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 
 import gradient_accumulator as ga
-from tests.oracle import assert_exact, fit, flat, fresh, normal, run_python
+from tests.oracle import ROOT, assert_exact, fit, flat, fresh, normal, run_python
 from tests.test_like_plain import assert_alike
 
 # It imports only on Keras 3.15, which the extra `language` installs.
@@ -23,12 +23,14 @@ TEXTS = [
 LABELS = [0, 1, 1] * 4
 
 
-def language_model():
+def language_model(length=16):
     symbols = ["<|endoftext|>", "Ġ", "is", *string.ascii_letters, "."]
     vocabulary = {symbol: index for index, symbol in enumerate(symbols)}
     tokenizer = hub.models.GPT2Tokenizer(vocabulary, merges=["i s"])
-    backbone = hub.models.GPT2Backbone(len(symbols), 1, 2, 8, 8, 0.0, 16)
-    preprocessor = hub.models.GPT2CausalLMPreprocessor(tokenizer, sequence_length=16)
+    backbone = hub.models.GPT2Backbone(len(symbols), 1, 2, 8, 8, 0.0, length)
+    preprocessor = hub.models.GPT2CausalLMPreprocessor(
+        tokenizer, sequence_length=length
+    )
     return hub.models.GPT2CausalLM(backbone, preprocessor)
 
 
@@ -79,6 +81,33 @@ def test_a_language_model():
         )
     assert_alike(*results)
     assert_exact(models[1][0], models[0][0], 0)
+
+
+@pytest.mark.parametrize("mode", [None, "int8"])
+def test_lora_from_strings_is_trimmed_exactly(mode, cuts):
+    def prepare(model):
+        if mode:
+            model.quantize(mode)
+        model.backbone.enable_lora(2)
+
+    models = pair(lambda: language_model(32), prepare, {"trim_padding": True})
+    start = flat(models[0][0])
+    logs = [x.fit(TEXTS, batch_size=size, verbose=0).history for x, size in models]
+    assert_exact(models[1][0], models[0][0], start)
+    assert_alike(*logs)
+    assert max(cuts[0]) < 32
+
+
+def test_the_guide_runs(tmp_path, monkeypatch, cuts):
+    """A tiny preset stands in for the one that the page downloads."""
+    monkeypatch.chdir(tmp_path)
+    language_model(64).save_to_preset("tiny")
+    page = (ROOT / "docs" / "guides" / "language-models.md").read_text()
+    code = "".join(re.findall(r"```python\n(.*?)```", page, re.DOTALL))
+    names = {}
+    exec(code.replace("hf://distilbert/distilgpt2", "tiny"), names)
+    assert all(max(window) < 64 for window in cuts)
+    assert type(names["tuned"]) is hub.models.GPT2CausalLM
 
 
 def files(folder):

@@ -10,7 +10,8 @@ import numpy as np
 import pytest
 
 import gradient_accumulator as ga
-from tests.oracle import EXACT, ROOT, distance, fit, flat, only_on, sgd
+from tests.oracle import EXACT, ROOT, distance, fit, flat, fresh, only_on, sgd
+from tests.padded import masked, texts
 
 pytestmark = only_on("tensorflow", because="tf.distribute is TensorFlow's")
 
@@ -59,6 +60,25 @@ def train_with_own_loss(scope, steps):
     return model
 
 
+def train_trimmed(scope, steps):
+    """Each worker sorts its own samples, and the loss needs all in their order."""
+    import tensorflow as tf
+
+    with scope():
+        model = fresh(lambda: masked(keras.layers.GlobalAveragePooling1D()))
+        if steps > 1:
+            options = {
+                "micro_batch_size": 2,
+                "trim_padding": True,
+                "coupled_loss": True,
+            }
+            model = ga.get_accumulator("model", model, **options)
+        model.compile(sgd(), lambda _, x: keras.ops.cumsum(x[:, 0]) ** 2)
+    ids = texts([2, 3, 9, 2, 16, 1, 4, 3, 3, 2, 16, 2])[0]
+    fit(model, tf.data.Dataset.from_tensor_slices((ids, ids[:, 0])).batch(12))
+    return model
+
+
 @pytest.mark.slow
 def test_two_workers_give_one_devices_weights_after_one_dies(tmp_path):
     from examples.multi_worker import EPOCHS, dataset, network
@@ -82,6 +102,7 @@ def test_two_workers_give_one_devices_weights_after_one_dies(tmp_path):
     swept = train_with_sweeps(contextlib.nullcontext, 1)
     swept_start = np.concatenate([np.repeat([1, 0, 0, 1], 4), start])
     checked = train_with_own_loss(contextlib.nullcontext, 1)
+    trimmed = train_trimmed(contextlib.nullcontext, 1)
     for index in range(2):
         found = np.load(tmp_path / f"{index}.npz")
         assert found["epochs"].tolist() == [1, 2]
@@ -89,6 +110,7 @@ def test_two_workers_give_one_devices_weights_after_one_dies(tmp_path):
         assert distance([found["loop"]], goal, start) <= EXACT
         assert distance([found["sweeps"]], swept, swept_start) <= EXACT
         assert distance([found["checked"]], checked, start) <= EXACT
+        assert distance([found["trimmed"]], trimmed, flat(fresh(masked))) <= EXACT
         for key, values in history.items():
             np.testing.assert_allclose(found[key], values[1:], 1e-5)
     for name in ("fit", "loop"):

@@ -127,7 +127,12 @@ def average():
 
 
 CASES = {
-    "Keras's mask": (masked, tokens_and_labels(), {"compiling": {"metrics": ["acc"]}}),
+    "Keras's mask": (
+        masked,
+        tokens_and_labels(),
+        # On jax, Keras's own training step loses the mask before it gets to a metric.
+        {"compiling": {"metrics": ["acc"] * (BACKEND != "jax")}},
+    ),
     "a classifier": (lambda: masked(average()), (texts()[0], classes()), {}),
     "left padding": (
         lambda: masked(layers.SimpleRNN(3)),
@@ -296,12 +301,14 @@ def test_batches_that_are_padded_each_to_its_own_length(cuts):
     goal, model = large(Tagger, loss=cross_entropy()), pair()[1]
     start = flat(goal)
     fit(goal, data, 12)
-    for batch in batches(data, 4):
+
+    def own_length(batch):
         longest = batch[0]["padding_mask"].sum(1).max()
-        cut = keras.tree.map_structure(lambda x, n=longest: x[:, :n], batch)
-        model.train_on_batch(*cut)
+        return keras.tree.map_structure(lambda x: x[:, :longest], batch)
+
+    fit(model, (own_length(batch) for batch in batches(data, 4)))
     assert_exact(model, goal, start)
-    assert cuts[2] == SORTED
+    assert cuts[0] == SORTED
 
 
 def pair(build=Tagger, **options):
@@ -365,12 +372,12 @@ def test_any_lengths_in_any_windows(sizes, batch_size, steps):
     )
 
 
-@given(st.integers(1, 5000))
-def test_buckets_hold_their_lengths_and_are_few(size):
-    found = [bucket(length, size) for length in range(size + 1)]
+@given(st.integers(1, 5000), st.booleans())
+def test_buckets_hold_their_lengths_and_few_are_compiled(size, is_compiled):
+    found = [bucket(length, size, is_compiled) for length in range(size + 1)]
     assert all(length <= x <= size for length, x in enumerate(found))
     assert all(x <= 1.5 * length for length, x in enumerate(found) if length > 32)
-    assert len(set(found)) <= max(4, 2 * np.ceil(np.log2(size)) - 8)
+    assert not is_compiled or len(set(found)) <= max(4, 2 * np.ceil(np.log2(size)) - 8)
 
 
 def test_an_automatic_size(monkeypatch, cuts):

@@ -67,6 +67,7 @@ def work(folder, kill):
     history = fitted.history.history
     found = {"fit": flat(fitted), "loop": flat(looped), "sweeps": flat(swept)}
     found["checked"] = flat(test_multi_worker.train_with_own_loss(strategy.scope, 3))
+    found["trimmed"] = flat(test_multi_worker.train_trimmed(strategy.scope, 3))
     np.savez(folder / f"{index}.npz", epochs=epochs, **found, **history)
     with pytest.raises(ValueError, match="several workers"):
         ga.get_accumulator("model", fitted, micro_batch_size="auto")

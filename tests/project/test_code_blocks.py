@@ -24,9 +24,11 @@ def blocks(page, language=None):
     return [fence for fence in fences if language in (None, fence.info)]
 
 
-@pytest.mark.parametrize(
-    "page", [page for page in PAGES if blocks(page, "python")], ids=lambda p: p.name
-)
+# keras-hub needs an older Keras, on which `test_hub.py` runs the page that imports it.
+RUN_HERE = [x for x in PAGES if blocks(x, "python") and x.name != "language-models.md"]
+
+
+@pytest.mark.parametrize("page", RUN_HERE, ids=lambda page: page.name)
 def test_python_blocks_run_in_order(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     keras.utils.set_random_seed(0)

@@ -29,12 +29,15 @@ from gradient_accumulator._engine.window import Window
 Arrange = Callable[[bool], Window]
 
 
-def bucket(length: int, size: int) -> int:
+def bucket(length: int, size: int, is_compiled: bool) -> int:
     """What a micro-batch that needs `length` of its `size` positions is cut to.
 
-    The lengths are 16, 32, 48, 64, 96, 128, 192 and so on, so that few shapes are
-    compiled. Short sequences also have those powers of two that are a quarter or more.
+    Where each shape is compiled, the lengths are 16, 32, 48, 64, 96, 128, 192 and so
+    on. Elsewhere they are multiples of 8. Short sequences have finer steps.
     """
+    if not is_compiled:
+        step = min(8, math.ceil(size / 4))
+        return min(size, step * math.ceil(max(length, LEAST_LENGTH) / step))
     needed = max(length, min(16, size / 4), LEAST_LENGTH)
     power = 2 ** math.ceil(math.log2(needed))
     between = power * 3 // 4
@@ -80,6 +83,7 @@ class Trimmer:
     def __init__(self, objective: Objective, tell: Callable[[str], None]) -> None:
         self._objective, self._step, self._tell = objective, objective.step, tell
         self._obstacle = obstacle(objective)
+        self._is_compiled = backend.compiling.is_traced(self._step.function(None).mode)
         self._is_opaque = (
             objective.dry_run.has_opaque_loss or self._step.has_opaque_metrics()
         )
@@ -173,7 +177,7 @@ class Trimmer:
         # A round's replicas wait for the slowest, and are compiled as one function.
         local = self._step.replicas.local
         by_round = np.repeat(np.reshape(needs, (-1, local)).max(1), local)
-        lengths = [_lengths(sequences, share) for share in by_round]
+        lengths = [_lengths(sequences, share, self._is_compiled) for share in by_round]
         sizes = tuple(stream.size for stream in sequences.streams)
         if all(each == sizes for each in lengths):
             return window
@@ -228,10 +232,12 @@ class Trimmer:
         return inputs, y, weight
 
 
-def _lengths(sequences: Sequences, share: float) -> tuple[int, ...]:
+def _lengths(sequences: Sequences, share: float, is_compiled: bool) -> tuple[int, ...]:
     """The longest stream's bucket decides the others', or shapes would multiply."""
     sizes = [stream.size for stream in sequences.streams]
     most = max(sizes)
     # A whole number may have been rounded upward, and must not count as the next.
-    longest = bucket(math.ceil(share * most - 1e-6), most)
-    return tuple(bucket(math.ceil(longest * size / most), size) for size in sizes)
+    longest = bucket(math.ceil(share * most - 1e-6), most, is_compiled)
+    return tuple(
+        bucket(math.ceil(longest * size / most), size, is_compiled) for size in sizes
+    )
