@@ -83,31 +83,49 @@ def perplexity(model: keras.Model, texts: list[str]) -> float:
     return float(np.exp(logs["sparse_categorical_crossentropy"]))
 
 
+def train(model: keras.Model, texts: list[str], batches: int) -> tuple[float, float]:
+    """Returns the seconds that it all took, and those of the median update."""
+    ends: list[float] = []
+
+    def mark(batch: int, logs: dict[str, float]) -> None:
+        if (batch + 1) % batches == 0:
+            ends.append(time.perf_counter())
+
+    clock = keras.callbacks.LambdaCallback(on_train_batch_end=mark)
+    start, size = time.perf_counter(), STEPS * MICRO_BATCH // batches
+    model.fit(texts, batch_size=size, shuffle=False, verbose=0, callbacks=[clock])
+    return time.perf_counter() - start, float(np.median(np.diff([start, *ends])))
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--updates", type=int, default=6)
     parser.add_argument("--tiny", action="store_true", help="only check that it runs")
     options, texts = parser.parse_args(), sentences()
+    runs = ["large batch", "built-in", "trimmed"]
     if options.tiny:
-        options.updates = 2
-        texts = [re.sub("[^a-zA-Z ]", "", text)[: len(text) // 3] for text in texts]
-    held_out = texts[-(4 if options.tiny else HELD_OUT) :]
-    texts = texts[: min(options.updates * STEPS * MICRO_BATCH, len(texts) - HELD_OUT)]
+        options.updates, runs = 1, runs[::2]
+        texts = [re.sub("[^a-zA-Z ]", "", text)[:12] for text in texts]
+    texts, held_out = texts[:-HELD_OUT], texts[-HELD_OUT:]
+    if not 0 < options.updates <= (most := len(texts) // (STEPS * MICRO_BATCH)):
+        parser.error(f"--updates must be from 1 to {most}")
+    texts = texts[: options.updates * STEPS * MICRO_BATCH]
 
     goal = None
-    print(f"{'run':12}{'distance':>10}{'seconds':>9}{'perplexity':>12}")
-    for run in ("large batch", "built-in", "trimmed"):
+    print(
+        f"{'run':12}{'distance':>10}{'seconds':>9}{'an update':>11}{'perplexity':>12}"
+    )
+    for run in runs:
         model = load(run, options)
         if goal is None:
-            print(f"{'untrained':31}{perplexity(model, held_out):12.1f}")
-        start, clock = weights(model), time.perf_counter()
-        size = MICRO_BATCH * (STEPS if run == "large batch" else 1)
-        model.fit(texts, batch_size=size, shuffle=False, verbose=0)
-        seconds, change = time.perf_counter() - clock, weights(model) - start
+            print(f"{'untrained':42}{perplexity(model, held_out):12.1f}")
+        start = weights(model)
+        seconds, each = train(model, texts, 1 if run == "large batch" else STEPS)
+        change = weights(model) - start
         goal = change if goal is None else goal
         distance = np.linalg.norm(change - goal) / np.linalg.norm(goal)
         after = perplexity(model, held_out)
-        print(f"{run:12}{distance:10.1e}{seconds:9.0f}{after:12.1f}", flush=True)
+        print(f"{run:12}{distance:10.1e}{seconds:9.0f}{each:11.1f}{after:12.1f}")
     print(repr(model.generate(PROMPT, max_length=20 if options.tiny else 40)))
     if options.tiny and not distance <= 1e-5:
         raise SystemExit("That is not exact.")

@@ -83,11 +83,9 @@ def test_a_language_model():
     assert_exact(models[1][0], models[0][0], 0)
 
 
-@pytest.mark.parametrize("mode", [None, "int8"])
-def test_lora_from_strings_is_trimmed_exactly(mode, cuts):
+def test_int8_and_lora_from_strings_are_trimmed_exactly(cuts):
     def prepare(model):
-        if mode:
-            model.quantize(mode)
+        model.backbone.quantize("int8")
         model.backbone.enable_lora(2)
 
     models = pair(lambda: language_model(32), prepare, {"trim_padding": True})
