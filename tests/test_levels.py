@@ -251,6 +251,29 @@ def test_every_pass_draws_the_same_dropout(place, monkeypatch):
     assert distance(model, goal, flat(start)) < 1e-5
 
 
+@pytest.mark.parametrize("options", [EXACT_BATCH, {"coupled_loss": True}])
+@pytest.mark.filterwarnings("ignore::gradient_accumulator.InexactWarning")
+def test_a_dropout_that_is_switched_on_later_draws_as_one_that_always_was(options):
+    def build():
+        norms = layers.BatchNormalization(), layers.BatchNormalization()
+        return mlp(norms[0], layers.Dropout(0.5, seed=1, name="dropout"), norms[1])
+
+    late, goal = (
+        accumulating("model", build, gently, compiling=EAGER, steps=3, **options)
+        for _ in range(2)
+    )
+    start, state = goal.get_weights(), late.optimizer
+    late.get_layer("dropout").rate = 0.0
+    fit(late, regression(12), 4)
+    late.set_weights(start)
+    for variable in (state.iterations, *state.variables[2:]):
+        variable.assign(ops.zeros_like(variable))
+    late.get_layer("dropout").rate = 0.5
+    for model in (late, goal):
+        fit(model, regression(24), 4)
+    assert distance(late, goal, flat(start)) < 1e-5
+
+
 class Subclassed(keras.Model):
     def __init__(self):
         super().__init__()

@@ -157,6 +157,19 @@ CASES = {
         ignoring(),
         {"loss": cross_entropy(ignore_class=-100), "compiling": {"metrics": ["acc"]}},
     ),
+    "a weighted metric that counts padding": (
+        Tagger,
+        (*ignoring(), np.ones((24, LENGTH), "float32")),
+        {
+            "loss": cross_entropy(ignore_class=-100),
+            "compiling": {"weighted_metrics": ["acc"]},
+        },
+    ),
+    "a loss that is constant on padding": (
+        Tagger,
+        (named()[0], np.sign(normal(24, LENGTH, WORDS)) * named()[2][..., None]),
+        {"loss": "hinge"},
+    ),
     "a function": (
         lambda: masked(layers.Conv1D(3, 2, padding="causal"), mask_zero=False),
         (*tokens_and_labels(), texts()[1].astype("float32")),

@@ -87,5 +87,6 @@ def for_loss(batch: Any) -> tuple[Any, Any, Any]:
 
 
 def share_of(batch: Any) -> Tensor | None:
-    x = unpack_x_y_sample_weight(batch)[0]
+    # A step of the user's may take any batch, which Keras would refuse to unpack.
+    x = batch[0] if isinstance(batch, tuple) else None
     return x.share if isinstance(x, Trimmed) else None

@@ -38,6 +38,10 @@ class PaddingCheck:
     def __init__(self, objective: Objective, names: list[str]) -> None:
         self.runs = Runs(objective)
         self._model, self._names = objective.step.model, names
+        is_opaque = objective.dry_run.has_opaque_loss
+        self.is_opaque = is_opaque or objective.step.has_opaque_metrics()
+        # Whether the loss and the metrics can do without the targets' padding too.
+        self.can_cut_targets = not self.is_opaque
         # These are loose, so that rounding never counts. The noise finds what is faint.
         self._tolerance = 1e-1 if objective.is_narrow else 1e-3
 
@@ -50,7 +54,8 @@ class PaddingCheck:
         full = sequences.batch(rows)
         with _as_uncheckable("the model"):
             shapes = self.runs.shapes(full)
-        short = self._predict_short(sequences, sequences.batch(rows, lengths))
+        cut = sequences.batch(rows, lengths)
+        short = self._predict_short(sequences, cut)
         layout = self._layout(short, shapes, streams, lengths)
         is_taken = list(map(is_float, optree.tree_leaves(short)))
         floats = list(itertools.compress(zip(shapes, layout, strict=True), is_taken))
@@ -79,6 +84,16 @@ class PaddingCheck:
         if is_reached or gap > self._tolerance or not _same_masks(whole, restored):
             is_left = any(stream.is_left for stream in streams)
             raise ValueError(refusals.network_reads(self._model, is_left))
+        if scores is not None and self.can_cut_targets:
+            number = sequences.target_stream(layout)
+            self.can_cut_targets = (
+                number is not None and not self.runs.needs_full_targets
+            )
+            if number is not None and self.can_cut_targets:
+                # Padding may add a constant, or to a count, whatever the outputs are.
+                share = lengths[number] / streams[number].size
+                found = self.runs.scores(cut, short, share=share)
+                self.can_cut_targets = _agree(scores, found, self._tolerance)
         return layout
 
     def adds_up(self, sequences: Sequences, rows: list[int]) -> bool:
@@ -99,8 +114,7 @@ class PaddingCheck:
         except Uncheckable:
             return False
         mean = optree.tree_map(lambda a, b: (a + b) / 2, one, other)
-        pairs = zip(optree.tree_leaves(both), optree.tree_leaves(mean), strict=True)
-        return all(np.allclose(a, b, self._tolerance / 100, 0) for a, b in pairs)
+        return _agree(both, mean, self._tolerance / 100)
 
     def _predict_short(self, sequences: Sequences, batch: Any) -> Prediction:
         try:
@@ -150,6 +164,11 @@ class PaddingCheck:
         for key in sorted(goal.metrics, reverse=True):
             if any(map(differs, goal.metrics[key], found.metrics[key])):
                 raise ValueError(refusals.metric_reads(key[1]))
+
+
+def _agree(one: Scores, other: Any, tolerance: float) -> bool:
+    pairs = zip(optree.tree_leaves(one), optree.tree_leaves(other), strict=True)
+    return all(np.allclose(a, b, tolerance, 0) for a, b in pairs)
 
 
 def _is_final(error: Exception) -> bool:

@@ -130,13 +130,23 @@ class Runs:
         return found, gradients
 
     def scores(
-        self, batch: Any, prediction: Prediction, fills: Sequence[Any] = ()
+        self,
+        batch: Any,
+        prediction: Prediction,
+        fills: Sequence[Any] = (),
+        share: float = 1,
     ) -> Scores:
-        """`fills` has, for each of the floats, where to replace it and with what."""
-        found = self._run(self._scores, (), batch, prediction, list(fills))
+        """`fills` has, for each of the floats, where to replace it and with what.
+
+        `share` is as in `Trimmed`.
+        """
+        given = batch, prediction, list(fills), np.array(share, "float32")
+        found = self._run(self._scores, (), *given)
         return Scores(*optree.tree_map(on_host, found))
 
-    def _scores(self, batch: Any, prediction: Prediction, fills: list[Any]) -> Scores:
+    def _scores(
+        self, batch: Any, prediction: Prediction, fills: list[Any], share: Tensor
+    ) -> Scores:
         step, floats = self._step, prediction.floats()
         for index, (where, fill) in enumerate(fills):
             old = floats[index]
@@ -154,7 +164,8 @@ class Runs:
         updated: list[keras.Metric] = []
         state = step.model.metrics_variables
         with Sandbox((v, ops.zeros(v.shape, v.dtype)) for v in state):
-            call_with(losses.on_update(updated.append), update)
+            weigh = losses.weighting_means(list, None, None, share)
+            call_with([weigh], call_with, losses.on_update(updated.append), update)
             metrics = {
                 (index, metric.name): [ops.copy(v.value) for v in metric.variables]
                 for index, metric in enumerate(updated)

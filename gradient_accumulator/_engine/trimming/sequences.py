@@ -75,6 +75,12 @@ class Sequences:
     def lengths_of(self, row: int) -> list[int]:
         return [int(stream.lengths[row]) for stream in self.streams]
 
+    def target_stream(self, layout: Sequence[Axes]) -> int | None:
+        """The stream that all targets and outputs have as their second axis, if any."""
+        found = {*layout, *(self.axes[position] for position in self.targets)}
+        axes = found.pop() if len(found) == 1 else ()
+        return axes[0][1] if [axis for axis, _ in axes] == [1] else None
+
     def shares(self) -> Array:
         """For each sample, the largest share of a stream that it needs.
 

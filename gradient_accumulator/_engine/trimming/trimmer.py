@@ -62,7 +62,7 @@ def obstacle(objective: Objective) -> str | None:
 
 def hint(objective: Objective, window: Window, tell: Callable[[str], None]) -> None:
     """Tells of the option, if it is likely to halve the work."""
-    if obstacle(objective) or not _is_plain(window):
+    if obstacle(objective) or not (window.filled() and _is_plain(window)):
         return
     share = masks.padding_share(objective.step.model, window.filled())
     if share > 0.5:
@@ -84,11 +84,8 @@ class Trimmer:
         self._objective, self._step, self._tell = objective, objective.step, tell
         self._obstacle = obstacle(objective)
         self._is_compiled = backend.compiling.is_traced(self._step.function(None).mode)
-        self._is_opaque = (
-            objective.dry_run.has_opaque_loss or self._step.has_opaque_metrics()
-        )
         # Whether samples may change their neighbours where the outputs aren't joined.
-        self._adds_up: bool | None = None if self._is_opaque else True
+        self._adds_up: bool | None = None
         self._masks: masks.Masks | None = None
         self._has_warned = False
         self._windows = 0
@@ -107,7 +104,7 @@ class Trimmer:
             raise
         if replicas.most(False):
             raise ValueError(refusals.on_other_worker())
-        if found is None:
+        if found is None or found[1].min() == 1:
             return lambda is_joined: window
         return lambda is_joined: self._arranged(window, *found, is_joined)
 
@@ -181,12 +178,17 @@ class Trimmer:
         sizes = tuple(stream.size for stream in sequences.streams)
         if all(each == sizes for each in lengths):
             return window
-        cuts_targets = not is_joined and self._can_cut_targets(sequences)
+        number = sequences.target_stream(self._layouts[sequences.key])
+        cuts_targets = (
+            self._check.can_cut_targets and number is not None and not is_joined
+        )
         make = self._all_cut if cuts_targets else self._inputs_cut
         batches = list(map(make, itertools.repeat(sequences), groups, lengths))
         return window.rearranged(batches, np.concatenate(groups))
 
     def _may_regroup(self, sequences: Sequences, by_length: Array) -> bool:
+        if not self._check.is_opaque:
+            return True
         if self._adds_up is None:
             pair = by_length[[0, -1]].tolist()
             self._adds_up = self._check.adds_up(sequences, pair)
@@ -197,15 +199,6 @@ class Trimmer:
                     "`coupled_loss=True`, which keeps the window's outputs."
                 )
         return self._adds_up
-
-    def _can_cut_targets(self, sequences: Sequences) -> bool:
-        """Whether Keras's own loss has an output and a target for each position."""
-        if self._is_opaque or self._check.runs.needs_full_targets:
-            return False
-        layout = self._layouts[sequences.key]
-        targets = [sequences.axes[position] for position in sequences.targets]
-        found = {*layout, *targets}
-        return len(found) == 1 and [axis for axis, _ in found.pop()] == [1]
 
     def _all_cut(self, sequences: Sequences, rows: Array, lengths: Any) -> Any:
         x, y, weight = unpack_x_y_sample_weight(sequences.batch(rows, lengths))

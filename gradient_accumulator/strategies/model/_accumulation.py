@@ -12,7 +12,7 @@ from gradient_accumulator._backends import backend
 from gradient_accumulator._checks import Warner
 from gradient_accumulator._engine.causes import is_out_of_memory
 from gradient_accumulator._engine.window import Window
-from gradient_accumulator._keras import compiled, loop
+from gradient_accumulator._keras import attributes, compiled, graph, loop, random
 from gradient_accumulator._keras.saving import Arrays, SavedState
 from gradient_accumulator._kernel import Logs
 from gradient_accumulator.clippers._contract import attach
@@ -84,7 +84,9 @@ class Accumulation:
                 del self._tasks[kind]
 
     def _is_outdated(self, made: _Made) -> bool:
-        return [*map(id, made.setup)] != [*map(id, _setup_of(self.model))]
+        return [*map(id, made.setup)] != [
+            *map(id, _setup_of(self.model, made.is_traced))
+        ]
 
     def reset(self, event: str) -> None:
         self._drop_held(event)
@@ -147,7 +149,7 @@ class Accumulation:
         with self.bypass.ignored():
             finish = self._attempt(made.task, batches)
         # The first window may build the model.
-        made.setup[:] = made.setup or _setup_of(self.model)
+        made.setup[:] = made.setup or _setup_of(self.model, made.is_traced)
         return finish()
 
     def _make(self, kind: Kind, structure: Any) -> _Made:
@@ -202,7 +204,10 @@ class Accumulation:
         self.settings.updater.restore(arrays)
 
 
-def _setup_of(model: keras.Model) -> list[Any]:
+def _setup_of(model: keras.Model, is_traced: bool) -> list[Any]:
     """The objects that a task is made for, besides those of `compile`."""
     modes = [model.run_eagerly, model.jit_compile]
-    return [model.optimizer, *modes, *model.trainable_variables]
+    # A dropout whose rate rises from zero starts to move a seed, which sweeps replay.
+    seeded = () if is_traced else filter(random.has_generator, graph.all_layers(model))
+    switches = [x for layer in seeded for x in (layer, *attributes.switches(layer))]
+    return [model.optimizer, *modes, *model.trainable_variables, *switches]
