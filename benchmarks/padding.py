@@ -21,6 +21,9 @@ class Positions(layers.Layer):
     def build(self, shape: Any) -> None:
         self.table = self.add_weight((LENGTH, shape[-1]), "uniform")
 
+    def compute_output_shape(self, shape: Any) -> Any:
+        return shape
+
     def call(self, x: Any) -> Any:
         return x + self.table[: ops.shape(x)[1]]
 
@@ -82,8 +85,8 @@ def evaluating(model: keras.Model, data: dict[str, Any]) -> float:
     return time.perf_counter() - start
 
 
-def measure(quick: bool, width: int = 128, blocks: int = 2) -> list[dict[str, Any]]:
-    shape, windows = ((8, 0), 1) if quick else ((width, blocks), 4)
+def measure(quick: bool) -> list[dict[str, Any]]:
+    shape, windows = ((8, 0), 1) if quick else ((128, 2), 2)
     error, sizes = check_exact(shape), lengths(windows)
     names = "built-in", "untrimmed", "trimmed"
     models = {name: compiled(name, shape, keras.optimizers.Adam) for name in names}
@@ -111,6 +114,6 @@ def measure(quick: bool, width: int = 128, blocks: int = 2) -> list[dict[str, An
             "first_epoch": {name: times[0] for name, times in first.items()},
             "seconds": common.interleaved(mixed, 1 if quick else 5),
             "evaluating": common.interleaved(tests, 1 if quick else 3),
-            "no_padding": common.interleaved(full, 1 if quick else 16),
+            "no_padding": common.interleaved(full, 1 if quick else 12),
         }
     ]

@@ -6,7 +6,7 @@ import pytest
 from keras import layers, ops
 
 import gradient_accumulator as ga
-from tests.oracle import accumulating, assert_exact, fit, flat, large, normal, only_on
+from tests.oracle import accumulating, assert_exact, fit, flat, large, normal
 from tests.padded import (
     LENGTH,
     Pooled,
@@ -238,14 +238,46 @@ def test_what_is_never_trimmed_is_told_and_stays_exact(build, options, reason, c
     assert {length for window in cuts for length in window} <= {LENGTH}
 
 
-@only_on("torch", because="it shows any failure at once, as it traces nothing")
-def test_a_model_that_fails_on_two_samples_is_not_trimmed(cuts):
-    class Fours(Tagger):
-        def compute_loss(self, x, y, y_pred, sample_weight=None, training=True):
-            return ops.mean(
-                ops.reshape(token_losses(y, y_pred) * sample_weight, (-1, 64))
-            )
+class Fours(Tagger):
+    def compute_loss(self, x, y, y_pred, sample_weight=None, training=True):
+        losses = token_losses(y, y_pred) * sample_weight
+        return ops.mean(ops.reshape(losses, (-1, 4 * LENGTH)))
 
-    with pytest.warns(UserWarning, match="no effect, as .* can't be checked"):
-        trimmed(Fours)
-    assert cuts[0] == [LENGTH] * 3
+
+class Counting(layers.Layer):
+    def build(self, shape):
+        self.calls = self.add_weight((), "zeros", trainable=False)
+
+    def call(self, x):
+        self.calls.assign_add(1)
+        return x
+
+
+class Distilled(Tagger):
+    def compute_loss(self, x, y, y_pred, sample_weight=None, training=True):
+        return ops.mean(ops.mean(self.words(y), -1) * sample_weight * y_pred[..., 0])
+
+
+@pytest.mark.filterwarnings("ignore::gradient_accumulator.InexactWarning")
+@pytest.mark.parametrize(
+    ("build", "reason"),
+    [
+        (Fours, "can't be checked on two samples"),
+        (lambda: Tagger(Counting()), "a layer moves its state"),
+        (Distilled, "the loss can't run apart"),
+    ],
+)
+def test_what_is_summed_and_cannot_be_checked_keeps_its_padding(build, reason, cuts):
+    options = {"steps": 3, "trim_padding": True, "coupled_loss": False}
+    model = accumulating("model", build, loss=cross_entropy(), **options)
+    with pytest.warns(UserWarning, match=f"no effect, as .*{reason}"):
+        fit(model, named(), 4)
+    assert cuts == [[LENGTH] * 3] * 2
+
+
+def test_an_array_without_a_row_for_each_sample_keeps_the_padding(cuts):
+    x, y, weights = named([2, 3])
+    model = accumulating("model", Tagger, loss=cross_entropy(), trim_padding=True)
+    with pytest.warns(UserWarning, match="no row for each sample"):
+        model.train_on_batch({**x, "table": np.ones(5)}, y, weights)
+    assert cuts == [[LENGTH]]

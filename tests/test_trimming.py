@@ -211,7 +211,7 @@ def test_keras_s_own_loss_gets_the_targets_trimmed(monkeypatch):
 
     noting.__module__ = call.__module__
     monkeypatch.setattr(keras.losses.SparseCategoricalCrossentropy, "call", noting)
-    trimmed()
+    trimmed(compiling={"weighted_metrics": ["sparse_categorical_crossentropy"]})
     assert {(4, length) for length in SORTED} <= seen
 
 
@@ -322,6 +322,20 @@ def test_batches_that_are_padded_each_to_its_own_length(cuts):
     fit(model, (own_length(batch) for batch in batches(data, 4)))
     assert_exact(model, goal, start)
     assert cuts[0] == SORTED
+
+
+@pytest.mark.parametrize("case", ["a scalar", "another array", "a full sequence"])
+def test_batches_that_differ_in_more_than_padding_are_left_as_they_are(case, cuts):
+    def batch(size):
+        x, y, weights = named([2, 3])
+        other = np.array(size) if case == "a scalar" else np.ones((2, size), bool)
+        name = "other_padding_mask" if case == "a full sequence" else "other"
+        return {**x, name: other}, y, weights
+
+    model = pair(steps=2)[1]
+    for size in (3, 5):
+        model.train_on_batch(*batch(size))
+    assert cuts[-1] == [LENGTH] * 2
 
 
 def pair(build=Tagger, **options):

@@ -155,17 +155,19 @@ class Runs:
         loss = self._loss(batch, prediction)
         self.needs_full_targets |= bool(len(loss.shape))
 
+        updated: list[keras.Metric] = []
+
         def note(metric: keras.Metric, values: Tensor, weight: Any) -> None:
+            updated.append(metric)
             # Only a weight for each position can make up for the padding that is cut.
             self.needs_full_targets |= len(getattr(weight, "shape", ())) < 2
 
         update = functools.partial(step.update_metrics, batch, prediction.y_pred())
-        call_with([losses.instead_of_mean(note)], update)
-        updated: list[keras.Metric] = []
+        hooks = [*losses.on_update(updated.append), losses.instead_of_mean(note)]
+        call_with(hooks, update)
         state = step.model.metrics_variables
         with Sandbox((v, ops.zeros(v.shape, v.dtype)) for v in state):
-            weigh = losses.weighting_means(list, None, None, share)
-            call_with([weigh], call_with, losses.on_update(updated.append), update)
+            call_with([losses.weighting_means(list, None, None, share)], update)
             metrics = {
                 (index, metric.name): [ops.copy(v.value) for v in metric.variables]
                 for index, metric in enumerate(updated)
