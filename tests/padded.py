@@ -4,10 +4,13 @@ import keras
 import numpy as np
 from keras import layers, ops
 
-from tests.oracle import compare
+from tests.oracle import compare, only_on
 
 LENGTH, WORDS = 16, 7
 PER_TOKEN = "mean_with_sample_weight"
+NOT_ON_JAX = only_on(
+    "tensorflow", "torch", because="the host decides this, and jax compiles for long"
+)
 
 
 def lengths(samples=24, seed=0, most=LENGTH):

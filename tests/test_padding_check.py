@@ -9,6 +9,7 @@ import gradient_accumulator as ga
 from tests.oracle import accumulating, assert_exact, fit, flat, large, normal
 from tests.padded import (
     LENGTH,
+    NOT_ON_JAX,
     Pooled,
     Tagger,
     classes,
@@ -80,6 +81,7 @@ NETWORKS = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("case", NETWORKS)
 def test_a_network_that_reads_its_padding(case):
     refused(READS, *NETWORKS[case], trim_padding=lambda batch: batch[0] != 0)
@@ -89,6 +91,8 @@ def test_a_mean_that_divides_by_the_padded_length():
     refused(READS, ByLength, (named()[0], classes()))
 
 
+@pytest.mark.slow
+@NOT_ON_JAX
 def test_vectors_that_are_read():
     def build():
         body = layers.GRU(3), layers.Dense(3)
@@ -98,15 +102,21 @@ def test_vectors_that_are_read():
     refused(READS, build, (x, classes()), trim_padding=lambda b: b[0].any(-1))
 
 
+@pytest.mark.slow
+@NOT_ON_JAX
 def test_half_precision_hides_nothing(policy):
     policy("mixed_bfloat16")
     refused(READS, *NETWORKS["shut gates"], trim_padding=nonzero)
 
 
+@pytest.mark.slow
+@NOT_ON_JAX
 def test_left_padding_with_a_position_embedding():
     refused("With left padding, so does a position", Tagger, named(left=True))
 
 
+@pytest.mark.slow
+@NOT_ON_JAX
 def test_lengths_that_cut_real_tokens():
     lengths = {"trim_padding": lambda batch: np.ones(len(batch[0]), int)}
     refused("mark every real", lambda: masked(layers.SimpleRNN(3)), LABELLED, **lengths)
@@ -120,6 +130,8 @@ def test_a_fixed_input_length():
     refused(r"keras.Input\(\(None,\)\)", build, TAGS)
 
 
+@pytest.mark.slow
+@NOT_ON_JAX
 def test_outputs_that_cannot_be_padded_back():
     x, y, weights = named()
     refused("no entry for each position", Strided, (x, y[:, ::2], weights[:, ::2]))
@@ -135,6 +147,8 @@ def test_a_loss_on_padded_positions(loss):
     refused("the loss counts padded positions", Tagger, named()[:2], loss)
 
 
+@pytest.mark.slow
+@NOT_ON_JAX
 @pytest.mark.parametrize("row", [3, 7])
 def test_one_weight_on_one_padded_position(row):
     x, y, weights = named()
@@ -142,12 +156,16 @@ def test_one_weight_on_one_padded_position(row):
     refused("the loss counts padded", Tagger, (x, y, weights))
 
 
+@pytest.mark.slow
+@NOT_ON_JAX
 def test_a_sample_of_weight_zero_vouches_for_no_other():
     x, y, _ = named([1] + [3] * 23)
     weights = (np.arange(24) > 0).astype("float32")[:, None]
     refused("the loss counts padded", Tagger, (x, y, weights))
 
 
+@pytest.mark.slow
+@NOT_ON_JAX
 def test_padding_that_starts_to_count_later_stops_before_that_update():
     x, y, weights = named()
     weights[20, -1] = 1
@@ -162,6 +180,8 @@ def test_padding_that_starts_to_count_later_stops_before_that_update():
     assert_exact(model, goal, start)
 
 
+@pytest.mark.slow
+@NOT_ON_JAX
 @pytest.mark.parametrize("label", [5, 0])
 def test_a_metric_on_padded_positions(label):
     x, y, weights = named()
@@ -170,6 +190,8 @@ def test_a_metric_on_padded_positions(label):
     refused("metric 'acc' counts .*weighted_metrics", Tagger, data, **options)
 
 
+@pytest.mark.slow
+@NOT_ON_JAX
 def test_evaluate_and_verify_refuse_too():
     model = accumulating("model", Tagger, loss=cross_entropy(), trim_padding=True)
     for run in (model.evaluate, lambda *data: ga.verify(model, *data)):
@@ -177,6 +199,8 @@ def test_evaluate_and_verify_refuse_too():
             run(*named()[:2])
 
 
+@pytest.mark.slow
+@NOT_ON_JAX
 @pytest.mark.parametrize(
     ("option", "match"),
     [
@@ -222,6 +246,8 @@ def normed():
     return masked(layers.GlobalAveragePooling1D(), layers.BatchNormalization())
 
 
+@pytest.mark.slow
+@NOT_ON_JAX
 @pytest.mark.parametrize(
     ("build", "options", "reason"),
     [
@@ -258,6 +284,8 @@ class Distilled(Tagger):
         return ops.mean(ops.mean(self.words(y), -1) * sample_weight * y_pred[..., 0])
 
 
+@pytest.mark.slow
+@NOT_ON_JAX
 @pytest.mark.filterwarnings("ignore::gradient_accumulator.InexactWarning")
 @pytest.mark.parametrize(
     ("build", "reason"),
@@ -275,6 +303,8 @@ def test_what_is_summed_and_cannot_be_checked_keeps_its_padding(build, reason, c
     assert cuts == [[LENGTH] * 3] * 2
 
 
+@pytest.mark.slow
+@NOT_ON_JAX
 def test_an_array_without_a_row_for_each_sample_keeps_the_padding(cuts):
     x, y, weights = named([2, 3])
     model = accumulating("model", Tagger, loss=cross_entropy(), trim_padding=True)

@@ -25,6 +25,7 @@ from tests.oracle import (
 )
 from tests.padded import (
     LENGTH,
+    NOT_ON_JAX,
     PER_TOKEN,
     WORDS,
     Pooled,
@@ -49,10 +50,14 @@ SORTED = [16, 8, 4]
     "reduction",
     [
         "sum_over_batch_size",
-        PER_TOKEN,
-        "sum",
+        pytest.param(PER_TOKEN, marks=pytest.mark.slow),
+        pytest.param("sum", marks=pytest.mark.slow),
         pytest.param(
-            None, marks=only_on("tensorflow", because="Keras can't elsewhere")
+            None,
+            marks=[
+                pytest.mark.slow,
+                only_on("tensorflow", because="Keras can't elsewhere"),
+            ],
         ),
     ],
 )
@@ -195,6 +200,7 @@ CASES = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("case", CASES)
 def test_kinds_of_model_and_data(case, cuts):
     build, data, options = CASES[case]
@@ -202,6 +208,8 @@ def test_kinds_of_model_and_data(case, cuts):
     assert cuts[0] == SORTED
 
 
+@pytest.mark.slow
+@NOT_ON_JAX
 def test_keras_s_own_loss_gets_the_targets_trimmed(monkeypatch):
     seen, call = set(), keras.losses.SparseCategoricalCrossentropy.call
 
@@ -235,6 +243,7 @@ class OwnLoss(Tagger):
         return ops.sum(token_losses(y, y_pred) * mask) / ops.sum(mask)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("build", "loss"),
     [
@@ -249,6 +258,8 @@ def test_a_loss_that_masks_by_hand(build, loss, cuts):
     assert all(window == sorted(window)[::-1] != [LENGTH] * 3 for window in cuts)
 
 
+@pytest.mark.slow
+@NOT_ON_JAX
 @pytest.mark.usefixtures("no_budget")
 def test_a_mean_beyond_the_budget_is_sorted(cuts):
     trimmed(data=named()[:2], loss=mean_with_padding)
@@ -264,6 +275,7 @@ def by_rank(y, scores):
     return token_losses(y, scores) * weights / 6
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("loss", "coupled"), [(neighbours, "auto"), (by_rank, "auto"), (by_rank, True)]
 )
@@ -278,6 +290,8 @@ def test_a_loss_gets_the_samples_in_their_order(loss, coupled, cuts):
     assert cuts[-2] == SORTED
 
 
+@pytest.mark.slow
+@NOT_ON_JAX
 @pytest.mark.usefixtures("no_budget")
 @pytest.mark.filterwarnings("ignore::gradient_accumulator.InexactWarning")
 def test_neighbours_stay_together_where_outputs_are_not_joined(cuts, capsys):
@@ -294,6 +308,8 @@ def translator():
     return keras.Model([source, target], layers.Dense(WORDS)(x))
 
 
+@pytest.mark.slow
+@NOT_ON_JAX
 @pytest.mark.parametrize(("size", "left"), [(8, False), (8, True), (LENGTH, False)])
 def test_a_source_and_a_target(size, left, cuts):
     source, _ = texts(left=left)
@@ -302,6 +318,8 @@ def test_a_source_and_a_target(size, left, cuts):
     assert cuts[0] == [16, 8, 8 if size == 8 else 4]
 
 
+@pytest.mark.slow
+@NOT_ON_JAX
 def test_a_function_may_give_a_mask_for_each_sequence(cuts):
     source, target = texts()[0], texts(np.full(24, 2), 8)[0]
     data = [source, target], target
@@ -309,6 +327,8 @@ def test_a_function_may_give_a_mask_for_each_sequence(cuts):
     assert cuts[0] == SORTED
 
 
+@pytest.mark.slow
+@NOT_ON_JAX
 def test_batches_that_are_padded_each_to_its_own_length(cuts):
     data = named()
     goal, model = large(Tagger, loss=cross_entropy()), pair()[1]
@@ -324,6 +344,8 @@ def test_batches_that_are_padded_each_to_its_own_length(cuts):
     assert cuts[0] == SORTED
 
 
+@pytest.mark.slow
+@NOT_ON_JAX
 @pytest.mark.parametrize("case", ["a scalar", "another array", "a full sequence"])
 def test_batches_that_differ_in_more_than_padding_are_left_as_they_are(case, cuts):
     def batch(size):
@@ -344,6 +366,8 @@ def pair(build=Tagger, **options):
     return large(build, loss=cross_entropy()), model
 
 
+@pytest.mark.slow
+@NOT_ON_JAX
 def test_evaluate_sorts_each_batch(cuts):
     x, y, weights = named()
     options = {"sample_weight": weights, "verbose": 0, "return_dict": True}
@@ -352,18 +376,24 @@ def test_evaluate_sorts_each_batch(cuts):
     assert cuts[0] == SORTED
 
 
+@pytest.mark.slow
+@NOT_ON_JAX
 def test_verify_holds_the_trimmed_window_against_the_padded_batch(cuts):
     x, y, weights = named(lengths(12))
     assert ga.verify(pair()[1], x, y, sample_weight=weights).exact
     assert {tuple(window) for window in cuts} == {(LENGTH,), tuple(SORTED)}
 
 
+@pytest.mark.slow
+@NOT_ON_JAX
 def test_a_window_with_no_padding_runs_no_check(monkeypatch, cuts):
     monkeypatch.delattr("gradient_accumulator._engine.trimming.check.PaddingCheck.run")
     trimmed(data=named(np.full(24, LENGTH)))
     assert cuts[0] == [LENGTH] * 3
 
 
+@pytest.mark.slow
+@NOT_ON_JAX
 def test_an_empty_sample_keeps_its_padding(cuts):
     """Attention with every position masked averages over them all."""
 
@@ -375,6 +405,8 @@ def test_an_empty_sample_keeps_its_padding(cuts):
     assert cuts[:2] == [[LENGTH, 4, 4], [4, 4, 4]]
 
 
+@pytest.mark.slow
+@NOT_ON_JAX
 def test_a_sample_whose_loss_is_nan_alone_shows_nothing(cuts):
     x, labels, _ = named([2] * 12 + [3] * 12)
     labels[1:12] = labels[0, :1] = 1
@@ -383,8 +415,9 @@ def test_a_sample_whose_loss_is_nan_alone_shows_nothing(cuts):
     assert cuts[-1] == [4, 4, 4]
 
 
+@NOT_ON_JAX
 @pytest.mark.slow
-@settings(max_examples=3 if BACKEND == "jax" else 8)
+@settings(max_examples=6)
 @given(
     st.lists(st.integers(0, 12), min_size=2, max_size=14).filter(any),
     st.integers(1, 4),
@@ -407,6 +440,8 @@ def test_buckets_hold_their_lengths_and_few_are_compiled(size, is_compiled):
     assert not is_compiled or len(set(found)) <= max(4, 2 * np.ceil(np.log2(size)) - 8)
 
 
+@pytest.mark.slow
+@NOT_ON_JAX
 def test_an_automatic_size(monkeypatch, cuts):
     call = Tagger.call
 
@@ -446,6 +481,8 @@ def test_data_parallel(cuts):
     assert cuts[0] == SORTED
 
 
+@pytest.mark.slow
+@NOT_ON_JAX
 @pytest.mark.parametrize(
     ("build", "data"), [(Tagger, named()), (masked, tokens_and_labels())]
 )
@@ -455,6 +492,8 @@ def test_one_hint_if_most_of_a_window_is_padding(build, data, capsys):
     assert capsys.readouterr().out.count(f"{share:.0%} of this window is padding") == 1
 
 
+@pytest.mark.slow
+@NOT_ON_JAX
 def test_no_hint_if_less_is(capsys):
     fit(pair(trim_padding=False)[1], named(np.full(12, 9)), 4)
     assert not capsys.readouterr().out
@@ -465,6 +504,8 @@ def registered(batch):
     return nonzero(batch)
 
 
+@pytest.mark.slow
+@NOT_ON_JAX
 @pytest.mark.parametrize("option", [True, registered])
 def test_the_option_is_saved(option, tmp_path, cuts):
     pair(masked, trim_padding=option)[1].save(tmp_path / "a.keras")
@@ -472,6 +513,8 @@ def test_the_option_is_saved(option, tmp_path, cuts):
     assert cuts[0] == SORTED
 
 
+@pytest.mark.slow
+@NOT_ON_JAX
 def test_a_function_that_is_not_registered_is_left_out(tmp_path, monkeypatch):
     with pytest.warns(UserWarning, match="isn't saved.*register_keras_serializable"):
         pair(masked, trim_padding=nonzero)[1].save(tmp_path / "a.keras")
