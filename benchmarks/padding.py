@@ -105,7 +105,9 @@ def measure(quick: bool) -> list[dict[str, Any]]:
     first = common.interleaved(mixed, rounds=1)
     common.interleaved(tests, rounds=not quick)
     longest = np.sort(sizes.reshape(windows, -1))[:, MICRO_BATCH - 1 :: MICRO_BATCH]
-    computed = [bucket(x, LENGTH, common.BACKEND != "torch") for x in longest.ravel()]
+    computed = [
+        bucket(x + 1, LENGTH, common.BACKEND != "torch") for x in longest.ravel()
+    ]
     return [
         {
             "error": error,

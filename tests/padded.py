@@ -15,7 +15,7 @@ NOT_ON_JAX = only_on(
 
 def lengths(samples=24, seed=0, most=LENGTH):
     """Mostly short, with one of each 12 at full length."""
-    found = np.random.default_rng(seed).integers(1, most // 2 + 1, samples)
+    found = np.random.default_rng(seed).integers(0, most // 2, samples).clip(1)
     found[5::12] = most
     return found
 

@@ -93,6 +93,19 @@ def test_a_mean_that_divides_by_the_padded_length():
 
 @pytest.mark.slow
 @NOT_ON_JAX
+def test_a_length_that_hardly_shows_in_the_outputs():
+    """The padding is zeroed, so that only the number of steps over it counts."""
+
+    class Faint(Tagger):
+        def call(self, x):
+            mask = ops.cast(x["padding_mask"], "float32")[..., None]
+            return 1 + 1e-3 * self.head(ops.mean(self.hidden(x) * mask, 1))
+
+    refused(READS, Faint, (named()[0], classes()))
+
+
+@pytest.mark.slow
+@NOT_ON_JAX
 def test_vectors_that_are_read():
     def build():
         body = layers.GRU(3), layers.Dense(3)
@@ -267,7 +280,9 @@ def test_what_is_never_trimmed_is_told_and_stays_exact(build, options, reason, c
 class Fours(Tagger):
     def compute_loss(self, x, y, y_pred, sample_weight=None, training=True):
         losses = token_losses(y, y_pred) * sample_weight
-        return ops.mean(ops.reshape(losses, (-1, 4 * LENGTH)))
+        if len(y) > 1 and ops.all(y == y[0]) and ops.any(y != y[0, 0]):
+            raise ValueError("It needs samples that differ.")
+        return ops.mean(losses)
 
 
 class Counting(layers.Layer):
@@ -290,13 +305,14 @@ class Distilled(Tagger):
 @pytest.mark.parametrize(
     ("build", "reason"),
     [
-        (Fours, "can't be checked on two samples"),
+        (Fours, "can't be checked"),
         (lambda: Tagger(Counting()), "a layer moves its state"),
         (Distilled, "the loss can't run apart"),
     ],
 )
 def test_what_is_summed_and_cannot_be_checked_keeps_its_padding(build, reason, cuts):
     options = {"steps": 3, "trim_padding": True, "coupled_loss": False}
+    options["compiling"] = {"run_eagerly": True}
     model = accumulating("model", build, loss=cross_entropy(), **options)
     with pytest.warns(UserWarning, match=f"no effect, as .*{reason}"):
         fit(model, named(), 4)

@@ -127,6 +127,21 @@ class Shifting(Tagger):
         return super().call(x)[:, :-1]
 
 
+class Floored(Tagger):
+    """Its maximum is never below zero, as long as any padding is left."""
+
+    def call(self, x):
+        mask = ops.cast(x["padding_mask"], "float32")[..., None]
+        return self.head(ops.max(self.hidden(x) * mask, 1))
+
+
+def with_categories():
+    ids, kinds = keras.Input((None,), dtype="int32"), keras.Input((9,), dtype="int32")
+    words = layers.Embedding(WORDS, 4, mask_zero=True)
+    pooled = [average()(words(x)) for x in (ids, kinds)]
+    return keras.Model([ids, kinds], layers.Dense(3)(layers.Concatenate()(pooled)))
+
+
 def average():
     return layers.GlobalAveragePooling1D()
 
@@ -175,6 +190,7 @@ CASES = {
         (named()[0], np.sign(normal(24, LENGTH, WORDS)) * named()[2][..., None]),
         {"loss": "hinge"},
     ),
+    "a maximum over masked values": (Floored, (named()[0], classes()), {}),
     "a function": (
         lambda: masked(layers.Conv1D(3, 2, padding="causal"), mask_zero=False),
         (*tokens_and_labels(), texts()[1].astype("float32")),
@@ -313,15 +329,22 @@ def translator():
 @pytest.mark.parametrize(("size", "left"), [(8, False), (8, True), (LENGTH, False)])
 def test_a_source_and_a_target(size, left, cuts):
     source, _ = texts(left=left)
-    target, _ = texts(np.minimum(lengths(seed=1), 4), size, seed=1)
+    target, _ = texts(np.minimum(lengths(seed=1), 3), size, seed=1)
     trimmed(translator, ([source, target], (target + 1) % WORDS))
     assert cuts[0] == [16, 8, 8 if size == 8 else 4]
 
 
 @pytest.mark.slow
 @NOT_ON_JAX
+def test_a_masked_input_of_fixed_size_is_no_sequence(cuts):
+    trimmed(with_categories, ([texts()[0], texts(np.ones(24), 9)[0]], classes()))
+    assert cuts[0] == [16, 9, 9]
+
+
+@pytest.mark.slow
+@NOT_ON_JAX
 def test_a_function_may_give_a_mask_for_each_sequence(cuts):
-    source, target = texts()[0], texts(np.full(24, 2), 8)[0]
+    source, target = texts()[0], texts(np.full(24, 1), 8)[0]
     data = [source, target], target
     trimmed(translator, data, trim_padding=lambda batch: [x != 0 for x in batch[0]])
     assert cuts[0] == SORTED

@@ -1,9 +1,9 @@
 """Finds out by trying whether a model, its loss and its metrics ignore the padding.
 
-A sample goes through the network with none of its padding, and with all. In the second
-run the padding's embeddings are noise, and no gradient may reach them. The outputs
-must agree wherever they count. The loss and the metrics must then come out the same,
-whatever stands in for the outputs at the padded positions.
+A sample goes through the network with one padded position, and with all. In the second
+run the padding's embeddings are noise, and no gradient may reach them. The outputs must
+agree wherever they count, and so must their gradients. The loss and the metrics must
+then come out the same, whatever stands in for the outputs at the padded positions.
 """
 
 import contextlib
@@ -45,11 +45,18 @@ class PaddingCheck:
         # These are loose, so that rounding never counts. The noise finds what is faint.
         self._tolerance = 1e-1 if objective.is_narrow else 1e-3
 
-    def run(self, sequences: Sequences, rows: list[int]) -> Layout | None:
-        """Takes one sample's row, once or twice. Raises if trimming would change it.
+    def run(self, sequences: Sequences, row: int, size: int) -> Layout | None:
+        """Raises if trimming would change a sample. `size` is a micro-batch's.
 
         Returns None if the sample's loss isn't finite, so that it shows nothing.
         """
+        # Two copies cost least, but code may be written for the micro-batch's size.
+        if size > 2:
+            with contextlib.suppress(Uncheckable):
+                return self._run(sequences, [row] * 2)
+        return self._run(sequences, [row] * size)
+
+    def _run(self, sequences: Sequences, rows: list[int]) -> Layout | None:
         lengths, streams = sequences.lengths_of(rows[0]), sequences.streams
         full = sequences.batch(rows)
         with _as_uncheckable("the model"):
@@ -66,7 +73,9 @@ class PaddingCheck:
 
         with _as_uncheckable("the model or its loss"):
             amounts = [x.astype("float32") for x in is_padding]
-            given = full, self._vectors(sequences, full), amounts, real
+            vectors = self._vectors(sequences, full)
+            pushed = list(map(_pushed, floats, real))
+            given = full, vectors, amounts, pushed
             whole, gradients = self.runs.with_noise(*given)
             scores = self.runs.scores(full, whole) if any(layout) else None
             if scores is not None and not np.isfinite(scores.loss):
@@ -76,7 +85,20 @@ class PaddingCheck:
             kept = [_entries(*x, streams, [~y for y in is_padding]) for x in floats]
             for fills in _fills(sequences, floats, kept):
                 self._compare(scores, self.runs.scores(full, whole, fills), 1e-5)
-        is_reached = any(map(_reaches, gradients, is_padding))
+        pairs = zip(streams, lengths, strict=True)
+        # This takes in the one padded position that stays, if there are any more.
+        unreal = [x.is_padding(n - (n < x.size)) for x, n in pairs]
+        is_reached = any(map(_reaches, gradients, unreal))
+        if not is_reached and 0 < gap <= self._tolerance:
+            # A fresh model's outputs hardly depend on anything, so a small gap may be a
+            # large share of what does. Gradients have no such offset.
+            lost = [np.zeros(n, "float32") for n in lengths]
+            tensors = zip(pushed, short.floats(), floats, strict=True)
+            pushed = [_cropped(x, y.shape, z[1], streams) for x, y, z in tensors]
+            others = self.runs.with_noise(cut, vectors, lost, pushed)[1]
+            for own, other, is_cut in zip(gradients, others, is_padding, strict=True):
+                distance = np.linalg.norm(own[~is_cut] - other)
+                is_reached |= distance > 3 * self._tolerance * np.linalg.norm(other)
         if gap > self._tolerance and not is_reached:
             again = self.runs.with_noise(*given)[0]
             if self.runs.gap(full, whole, again, real) > self._tolerance / 10:
@@ -183,9 +205,7 @@ def _as_uncheckable(what: str) -> Iterator[None]:
         if _is_final(error):
             raise
         message = str(error).strip().partition("\n")[0][:200]
-        raise Uncheckable(
-            f"{what} can't be checked on two samples ({message})"
-        ) from error
+        raise Uncheckable(f"{what} can't be checked ({message})") from error
 
 
 def _entries(
@@ -199,6 +219,21 @@ def _entries(
         along = np.concatenate([np.ones(size, bool), flags[number][::step]])[-size:]
         found = found & along[::step].reshape(-1, *[1] * (len(shape) - axis - 1))
     return found
+
+
+def _pushed(output: Any, is_real: Array) -> Array:
+    """A gradient for an output's real entries, which is the same at each position."""
+    shape, axes = output
+    sizes = [1 if axis in dict(axes) else n for axis, n in enumerate(shape)]
+    factors = np.random.default_rng(0).uniform(-1, 1, [1, *sizes[1:]][: len(shape)])
+    return np.asarray(factors * is_real, "float32")
+
+
+def _cropped(array: Array, shape: Any, axes: Any, streams: list[Stream]) -> Array:
+    for axis, number in axes:
+        start = array.shape[axis] - shape[axis] if streams[number].is_left else 0
+        array = array.take(range(start, start + shape[axis]), axis)
+    return array
 
 
 def _fills(sequences: Sequences, floats: Any, kept: list[Array]) -> Iterator[Any]:

@@ -110,12 +110,21 @@ def _mask_makers(step: Step, batch: Any) -> dict[int, keras.Layer]:
             is_same = np.array_equal(as_array(tensor).astype(seen.dtype), seen)
             if is_same and layer.compute_mask(tensor, None) is not None:
                 makers[index] = layer
-    return makers
+    declared = getattr(step.model, "inputs", None) or ()
+    # Beside a text of any length, a few masked categories are no sequence.
+    is_open = {i: x.shape[1:2] == (None,) for i, x in enumerate(declared)}
+    return {i: layer for i, layer in makers.items() if is_open.get(i)} or makers
 
 
 def _from_function(function: Callable[[Any], Any], batch: Any) -> list[Array]:
     """The function gives each sample's length, a mask, or several masks."""
-    result = function(optree.tree_map(as_array, batch))
+    try:
+        result = function(optree.tree_map(as_array, batch))
+    except Exception as error:
+        error.add_note(
+            "`trim_padding` gets one argument: the whole batch, as `(x, y)`."
+        )
+        raise
     found = list(map(as_array, optree.tree_leaves(result)))
     if found and not any(x.ndim for x in found) and np.ndim(result):
         found = [np.array(found)]

@@ -14,8 +14,9 @@ def no_lengths(names: list[str]) -> str:
     return (
         "`trim_padding=True` needs an input named `padding_mask` or `attention_mask`, "
         "or a layer that makes Keras's mask from an input, as `Embedding(mask_zero="
-        f"True)` does. Received: the inputs {names}. Pass a function from a batch to "
-        f"its samples' lengths instead, such as {_FUNCTION}."
+        f"True)` does. Received: the inputs {names}. If they are strings, tokenize "
+        "them ahead of the model. Otherwise pass a function from a batch to its "
+        f"samples' lengths, such as {_FUNCTION}."
     )
 
 
@@ -68,7 +69,8 @@ def network_reads(model: keras.Model, is_left: bool) -> str:
     cause = (
         f"{model.name!r} reads its padding: it gives other outputs for a sample's real "
         "positions without it. Pooling, attention or a recurrent layer that gets no "
-        "mask does so, and a convolution over time that isn't causal. "
+        "mask does so, and a convolution over time that isn't causal. If Keras warns "
+        "that a layer destroys the mask, pass it on by hand, with `mask=`. "
     )
     if is_left:
         cause += (
@@ -101,7 +103,7 @@ def on_other_worker() -> str:
 
 def warn_of_no_effect(reason: str) -> None:
     warnings.warn(
-        f"`trim_padding` has no effect, as {reason}. The result is right, but the "
+        f"`trim_padding` has no effect, as {reason}. All of the "
         "padding is computed. Pad less, or leave the option out.",
         stacklevel=2,
     )

@@ -14,7 +14,7 @@ from gradient_accumulator._engine.forward_pass import ForwardPass
 from gradient_accumulator._engine.objectives import Objective
 from gradient_accumulator._engine.plan import Totals
 from gradient_accumulator._engine.prediction import Prediction
-from gradient_accumulator._engine.sketch import fingerprint, on_host
+from gradient_accumulator._engine.sketch import on_host
 from gradient_accumulator._engine.window import size_of
 from gradient_accumulator._keras import Sandbox, call_with, graph, losses, random
 from gradient_accumulator._keras.calls import no_remat
@@ -84,27 +84,27 @@ class Runs:
         return found[-1]
 
     def with_noise(
-        self, batch: Any, vectors: dict[int, int], padding: list[Any], real: list[Any]
+        self, batch: Any, vectors: dict[int, int], padding: list[Any], pushed: list[Any]
     ) -> tuple[Prediction, list[Any]]:
         """The prediction with noise in the padding's embeddings, and what that reaches.
 
         Args:
-            batch: At its full length.
+            batch: Whole or cut.
             vectors: For the position of each input that holds a vector at each
                 position, the number of its stream.
             padding: For each stream, 1 at the padded positions and 0 elsewhere.
-            real: For each of the prediction's floats, 1 where it is for real positions.
+            pushed: For each of the prediction's floats, the gradient to push back.
 
         Returns:
-            The prediction, and for each stream the gradient of its real entries for
-            each position. A mask makes that exactly zero, which no distance does.
+            The prediction, and for each stream the gradient that each position
+            gets. A mask makes that exactly zero, which no distance does.
         """
         fixed = (tuple(vectors.items()),)
-        found, gradients = self._run(self._with_noise, fixed, batch, padding, real)
+        found, gradients = self._run(self._with_noise, fixed, batch, padding, pushed)
         return Prediction(*found), list(map(on_host, gradients))
 
     def _with_noise(
-        self, vectors: Any, batch: Any, padding: list[Tensor], real: list[Tensor]
+        self, vectors: Any, batch: Any, padding: list[Tensor], pushed: list[Tensor]
     ) -> Any:
         def scalar(probes: list[Tensor]) -> tuple[Tensor, Prediction]:
             def on_lookup(ids: Tensor, found: Tensor) -> Tensor:
@@ -112,7 +112,8 @@ class Runs:
                     if tuple(ids.shape) == (size_of(batch), probe.shape[0]):
                         self.has_lookup = True
                         # This much wins a maximum, and doesn't yet saturate a gate.
-                        found = _plus_noise(found, probe + 2 * is_padding)
+                        found = _plus_noise(found, 2 * is_padding, varies=True)
+                        found = _plus_noise(found, probe)
                 return found
 
             leaves, structure = optree.tree_flatten(batch)
@@ -121,9 +122,9 @@ class Runs:
                 leaves[position] = _plus_noise(leaves[position], probes[stream])
             hooks = [graph.on_lookup(on_lookup)]
             found = call_with(hooks, self._predict, structure.unflatten(leaves))
-            pairs = zip(found.floats(), real, strict=True)
-            prints = (fingerprint(ops.where(is_real, x, 0)) for x, is_real in pairs)
-            return sum(prints, 0 * sum(map(ops.sum, probes))), found
+            pairs = zip(found.floats(), pushed, strict=True)
+            sums = (ops.sum(ops.cast(x, "float32") * factors) for x, factors in pairs)
+            return sum(sums, 0 * sum(map(ops.sum, probes))), found
 
         zeros = list(map(ops.zeros_like, padding))
         found, _, gradients = backend.gradients.compute(scalar, [], zeros)
@@ -227,9 +228,16 @@ def _opened(variable: Variable) -> Tensor:
     return ops.where(ops.abs(value) < 1e-3, ops.cast(small, variable.dtype), value)
 
 
-def _plus_noise(sequences: Tensor, sizes: Tensor) -> Tensor:
-    """Adds a fixed pattern, times the size that `sizes` has for each position."""
+def _plus_noise(sequences: Tensor, sizes: Tensor, varies: bool = False) -> Tensor:
+    """Adds a fixed pattern, times the size that `sizes` has for each position.
+
+    Unless it `varies`, all positions have the same pattern.
+    """
     length, *rest = sequences.shape[1:]
-    noise = np.random.default_rng(0).uniform(-1, 1, (length, *rest)).astype("float32")
+    noise = (
+        np.random.default_rng(0)
+        .uniform(-1, 1, (length if varies else 1, *rest))
+        .astype("float32")
+    )
     scaled = ops.multiply(ops.reshape(sizes, [length] + [1] * len(rest)), noise)
     return sequences + ops.cast(scaled, sequences.dtype)

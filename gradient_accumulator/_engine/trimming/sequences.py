@@ -12,8 +12,6 @@ from gradient_accumulator._engine.trimming.masks import Array, as_array, is_mask
 
 # An array's axes that run along a stream, each with the number of that stream.
 Axes = tuple[tuple[int, int], ...]
-# Keras squeezes an axis of size 1, and a model may drop a position to shift its labels.
-LEAST_LENGTH = 2
 
 
 class Stream(NamedTuple):
@@ -22,6 +20,7 @@ class Stream(NamedTuple):
     size: int
     is_left: bool
     # For each sample, how many positions must stay, counted from the unpadded end.
+    # Those are the real ones and one more, or none if none is real.
     lengths: Array
     # For each sample and position, whether every mask of the stream has it as real.
     is_real: Array
@@ -97,8 +96,6 @@ class Sequences:
         such as a weight that isn't zero, or of one that counts where it didn't.
         """
         traits: list[Any] = [stream.lengths < stream.size for stream in self.streams]
-        # These keep a padded position, which may be all that a convolution reads.
-        traits += [stream.lengths == LEAST_LENGTH for stream in self.streams]
         for position, filler in usual.items():
             if position in self.fillers:
                 stream = self.streams[self.axes[position][0][1]]
@@ -181,7 +178,8 @@ def _stream(masks: list[tuple[Array, ...]], is_left: bool) -> Stream:
     joined = np.array([_joined(list(x), {1: stream}, np.False_) for x in masks])
     steps = np.arange(1, size + 1)[:: -1 if is_left else 1]
     lengths = (joined.any(0) * steps).max(1, initial=0)
-    lengths = np.where(lengths, lengths.clip(min(LEAST_LENGTH, size)), 0)
+    # One padded position stays, as `max(x * mask)` has a floor only while any does.
+    lengths = np.where(lengths, np.minimum(lengths + 1, size), 0)
     return stream._replace(lengths=lengths, is_real=np.asarray(joined.all(0)))
 
 

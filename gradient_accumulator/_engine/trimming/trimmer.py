@@ -19,7 +19,6 @@ from gradient_accumulator._engine.trimming.check import PaddingCheck, Uncheckabl
 from gradient_accumulator._engine.trimming.masks import Array
 from gradient_accumulator._engine.trimming.runs import Layout
 from gradient_accumulator._engine.trimming.sequences import (
-    LEAST_LENGTH,
     Reader,
     Sequences,
 )
@@ -37,8 +36,8 @@ def bucket(length: int, size: int, is_compiled: bool) -> int:
     """
     if not is_compiled:
         step = min(8, math.ceil(size / 4))
-        return min(size, step * math.ceil(max(length, LEAST_LENGTH) / step))
-    needed = max(length, min(16, size / 4), LEAST_LENGTH)
+        return min(size, step * math.ceil(max(length, 1) / step))
+    needed = max(length, min(16, size / 4), 1)
     power = 2 ** math.ceil(math.log2(needed))
     between = power * 3 // 4
     return min(size, between if between >= max(needed, 48) else power)
@@ -149,7 +148,7 @@ class Trimmer:
             for row in dict.fromkeys(by_length[[0, len(rows) // 2, -1]]):
                 if kind in self._checked:
                     break
-                if layout := self._check.run(sequences, [row] * min(size, 2)):
+                if layout := self._check.run(sequences, row, size):
                     self._checked.add(kind)
                     known = self._layouts.get(sequences.key, layout)
                     merged = (
