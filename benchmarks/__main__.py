@@ -54,9 +54,6 @@ def jobs(suite: str, backends: list[str], quick: bool) -> list[Job]:
     if suite.startswith("levels"):
         cases = level_cases(suite, backends)
         return [(b, "levels", case) for b, case in (cases[:1] if quick else cases)]
-    if suite == "gpu":
-        parts = [*report.GPU_FEATURES, "out of memory", "exactness"]
-        return [(b, suite, {"what": what}) for b in backends for what in parts]
     if suite == "sweeps":
         return [(first, suite, {"layers": n}) for n in ([2] if quick else [4, 16, 50])]
     is_for_all = suite in ("soak", "padding")
@@ -105,10 +102,6 @@ def run(job: Job, quick: bool) -> list[dict[str, Any]]:
         environment["MALLOC_MMAP_THRESHOLD_"] = "65536"
     if arguments.get("setup") == "no YNNPACK":
         environment["XLA_FLAGS"] = "--xla_cpu_experimental_ynn_fusion_type="
-    if module == "gpu" and arguments["what"] not in report.GPU_FEATURES:
-        environment["NVIDIA_TF32_OVERRIDE"] = "0"
-        environment["JAX_DEFAULT_MATMUL_PRECISION"] = "highest"
-        environment["XLA_PYTHON_CLIENT_MEM_FRACTION"] = "0.05"
     done = subprocess.run(
         [sys.executable, "-c", code], env=environment, capture_output=True, text=True
     )
@@ -119,16 +112,11 @@ def run(job: Job, quick: bool) -> list[dict[str, Any]]:
     return [{"backend": backend, **arguments, **row} for row in rows]
 
 
-def machine(backends: list[str], has_gpu: bool) -> str:
+def machine(backends: list[str]) -> str:
     info = Path("/proc/cpuinfo")
     lines = info.read_text().splitlines() if info.exists() else []
     names = [line.split(": ")[1] for line in lines if line.startswith("model name")]
     versions = ", ".join(f"{p} {metadata.version(p)}" for p in ["keras", *backends])
-    if has_gpu:
-        query = ["nvidia-smi", "--query-gpu=name", "--format=csv,noheader"]
-        return (
-            f"{subprocess.check_output(query, text=True).splitlines()[0]}; {versions}"
-        )
     return f"{os.cpu_count()} cores of {(names or [platform.machine()])[0]}; {versions}"
 
 
@@ -144,13 +132,13 @@ def main() -> None:
     if unknown := set(options.suites) - set(report.SUITES):
         parser.error(f"unknown suites: {sorted(unknown)}")
     options.output.mkdir(parents=True, exist_ok=True)
-    for suite in options.suites or [x for x in report.SUITES if x != "gpu"]:
+    for suite in options.suites or report.SUITES:
         todo = jobs(suite, options.backends, options.quick)
         # A real measurement needs the machine to itself.
         with ThreadPoolExecutor(2 if options.quick else 1) as pool:
             found = pool.map(partial(run, quick=options.quick), todo)
             rows = [row for each in found for row in each]
-        results = {"machine": machine(options.backends, suite == "gpu"), "rows": rows}
+        results = {"machine": machine(options.backends), "rows": rows}
         (options.output / f"{suite}.json").write_text(
             json.dumps(results, indent=1) + "\n"
         )

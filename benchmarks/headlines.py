@@ -47,4 +47,11 @@ def headlines() -> dict[str, str]:
         figures[f"levels-{store}"] = (
             f"{ratios(resnet, store, 'plain', 'seconds')[1]:.1f}"
         )
+    gains = [
+        ratios(row, "built-in", "trimmed", "seconds")[1] for row in rows("padding")
+    ]
+    figures |= {
+        "least-trimming": f"{min(gains):.1f}",
+        "most-trimming": f"{max(gains):.1f}",
+    }
     return {name: str(value) for name, value in figures.items()}

@@ -8,7 +8,6 @@ import numpy as np
 Rows = list[dict[str, Any]]
 Table = list[list[Any]]
 EXACT = 1e-5
-GPU_FEATURES = "summing", "trim_padding", "a coupled loss", "an own step", "exact_batch"
 
 
 def is_exact(error: float | str) -> bool:
@@ -202,35 +201,6 @@ def padding(rows: Rows) -> dict[str, Table]:
     return {"padding": table, "padding-limit": limits}
 
 
-def gpu(rows: Rows) -> dict[str, Table]:
-    header = [
-        "Backend",
-        "Feature",
-        "Window, s",
-        "Over the built-in",
-        "Over the large batch",
-    ]
-    costs: Table = [[*header, "Peak, MB", "Large batch, MB"]]
-    checks: Table = [["Backend", "Check", "Result", "Largest distance"]]
-    for row in rows:
-        if row["what"] in GPU_FEATURES:
-            times = [
-                f"{ratios(row, 'ours', run, 'seconds')[1]:.2f}×"
-                if run in row["seconds"]
-                else ""
-                for run in ("built-in", "large batch")
-            ]
-            median = f"{np.median(row['seconds']['ours']):.2f}"
-            peaks = [f"{size:,.0f}" for size in row["peak_mb"].values()]
-            costs.append([row["backend"], row["what"], median, *times, *peaks])
-            continue
-        errors = row.get("errors") or [row["error"]]
-        exact = f"{sum(map(is_exact, errors))} of {len(errors)} exact"
-        result = f"goes on at {row['size']}" if "size" in row else exact
-        checks.append([row["backend"], row["what"], result, f"{max(errors):.0e}"])
-    return {"gpu": costs, "gpu-checks": checks}
-
-
 def soak(rows: Rows) -> dict[str, Table]:
     table: Table = [
         ["Backend", "Strategy", "Windows", "Memory growth, MB", "New traces"]
@@ -286,7 +256,7 @@ SUITES = {
     f.__name__: f
     for f in (
         *(exactness, speed, memory, scaling, losses, slicing, padding),
-        *(levels, levels_memory, levels_exactness, sweeps, soak, gpu),
+        *(levels, levels_memory, levels_exactness, sweeps, soak),
     )
 }
 

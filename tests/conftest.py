@@ -54,7 +54,7 @@ def pytest_addoption(parser):
     parser.addoption(
         "--no-shortcuts",
         action="store_true",
-        help="on TensorFlow, compile every case and use Keras's pipeline for arrays",
+        help="on TensorFlow, compile every case, optimize graphs, and use Keras's pipeline for arrays",
     )
 
 
@@ -62,6 +62,9 @@ def pytest_configure(config):
     # Not in `pyproject.toml`, where it would import the package ahead of coverage.
     inexact = "error::gradient_accumulator.InexactWarning"
     config.addinivalue_line("filterwarnings", inexact)
+    if BACKEND == "tensorflow" and not config.option.no_shortcuts:
+        # Optimizing a tiny graph takes longer than all of its runs.
+        tf.config.optimizer.set_experimental_options({"disable_meta_optimizer": True})
 
 
 def pytest_collection_finish():
