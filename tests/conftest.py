@@ -54,7 +54,7 @@ def pytest_addoption(parser):
     parser.addoption(
         "--no-shortcuts",
         action="store_true",
-        help="on TensorFlow, compile every case, optimize graphs, and use Keras's pipeline for arrays",
+        help="on TensorFlow, compile and optimize all, and use Keras's array pipeline",
     )
 
 

@@ -6,6 +6,7 @@ import pytest
 from keras import layers, ops
 
 import gradient_accumulator as ga
+from gradient_accumulator._backends.protocols import Replicas
 from tests.oracle import accumulating, assert_exact, fit, flat, large, normal
 from tests.padded import (
     LENGTH,
@@ -327,3 +328,48 @@ def test_an_array_without_a_row_for_each_sample_keeps_the_padding(cuts):
     with pytest.warns(UserWarning, match="no row for each sample"):
         model.train_on_batch({**x, "table": np.ones(5)}, y, weights)
     assert cuts == [[LENGTH]]
+
+
+def eager(build, loss=None, **options):
+    options = {"trim_padding": True, "compiling": {"run_eagerly": True}, **options}
+    return accumulating("model", build, loss=loss or cross_entropy(), **options)
+
+
+@NOT_ON_JAX
+def test_a_test_step_of_the_users_is_not_trimmed():
+    model = eager(OwnSteps, micro_batch_size=2)
+    with pytest.warns(UserWarning, match="no effect.*its own `test_step`"):
+        model.evaluate(named([2, 3])[0], classes(2), verbose=0)
+
+
+@NOT_ON_JAX
+def test_samples_whose_losses_are_nan_keep_their_padding(cuts):
+    model = eager(Tagger, lambda y, logits: token_losses(y, logits) * np.nan)
+    model.test_on_batch(*named([2, 3, 4]))
+    assert cuts == [[LENGTH]]
+
+
+@NOT_ON_JAX
+def test_a_refusal_on_another_worker_stops_this_one(monkeypatch):
+    model = eager(Tagger)
+    monkeypatch.setattr(Replicas, "most", lambda replicas, value: 1)
+    with pytest.raises(ValueError, match="refused on another worker"):
+        model.train_on_batch(*named([2, 3]))
+
+
+@NOT_ON_JAX
+def test_running_out_of_memory_is_no_verdict_on_the_model(monkeypatch):
+    def fail(*arguments):
+        raise MemoryError
+
+    for method in ("with_noise", "predict"):
+        runs = "gradient_accumulator._engine.trimming.runs.Runs"
+        monkeypatch.setattr(f"{runs}.{method}", fail)
+        with pytest.raises(MemoryError):
+            eager(Tagger).train_on_batch(*named([2, 3]))
+
+
+@NOT_ON_JAX
+def test_an_error_in_the_function_says_what_it_gets():
+    with pytest.raises(TypeError, match="gets one argument: the whole batch"):
+        eager(Tagger, trim_padding=lambda x, y: x).train_on_batch(*named([2, 3]))
