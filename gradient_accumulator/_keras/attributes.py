@@ -1,7 +1,7 @@
 """The state that a layer's own code keeps in Python attributes, outside variables."""
 
 import inspect
-from collections.abc import Callable, Hashable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any, TypeVar
 
 import keras
@@ -30,7 +30,7 @@ def tensors(layer: keras.Layer) -> list[Tensor]:
     return list(filter(is_tensor, _plain(layer).values()))
 
 
-def switches(layer: keras.Layer) -> Hashable:
+def switches(layer: keras.Layer) -> tuple[str, ...]:
     """Which of the layer's public flags and rates are on, and so what it may do."""
     return tuple(
         name
