@@ -92,11 +92,16 @@ def megabytes(field: str) -> float:
     return next(int(x.split()[1]) for x in lines if x.startswith(field)) / 1024
 
 
-def peak_growth(run: Callable[[], float]) -> tuple[float, float]:
-    """By how many MB `run()` raises this process's memory, and what it returns."""
+def resident() -> float:
+    """This process's memory in MB, once it has returned all that it can."""
     gc.collect()
     ctypes.CDLL("libc.so.6").malloc_trim(0)
+    return megabytes("VmRSS")
+
+
+def peak_growth(run: Callable[[], float]) -> tuple[float, float]:
+    """By how many MB `run()` raises this process's memory, and what it returns."""
+    before = resident()
     Path("/proc/self/clear_refs").write_text("5")  # Resets the peak.
-    before = megabytes("VmRSS")
     result = run()
     return megabytes("VmHWM") - before, result

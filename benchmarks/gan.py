@@ -8,6 +8,7 @@ import keras
 from keras import layers, ops
 
 from benchmarks.common import BACKEND
+from benchmarks.peers import Descent
 
 framework = importlib.import_module(BACKEND)
 NOISE = 64
@@ -72,14 +73,25 @@ class Gan(keras.Model):
         squares = ops.square(slope(self.critic, (real + fake) / 2))
         return loss + ops.mean(ops.square(ops.sqrt(ops.sum(squares, (1, 2, 3))) - 1))
 
+    def generator_loss(self, _: Any, noise: Any) -> Any:
+        return -ops.mean(self.critic(self.generator(noise)))
+
     def alternate(self, real: Any, noise: Any) -> None:
         fake = ops.stop_gradient(self.generator(noise))
         self.descend(self.pair[0], self.critic, lambda: self.critic_loss(real, fake))
         self.descend(
-            self.pair[1],
-            self.generator,
-            lambda: -ops.mean(self.critic(self.generator(noise))),
+            self.pair[1], self.generator, lambda: self.generator_loss(real, noise)
         )
+
+    def descents(self) -> list[Descent]:
+        """The same two updates, for the floor."""
+
+        def first(real: Any, noise: Any) -> Any:
+            return self.critic_loss(real, ops.stop_gradient(self.generator(noise)))
+
+        networks = self.critic, self.generator
+        parts = zip((first, self.generator_loss), networks, self.pair, strict=True)
+        return [Descent(loss, x.trainable_variables, own) for loss, x, own in parts]
 
     def descend(self, optimizer: Any, network: Any, loss: Callable[[], Any]) -> None:
         variables = network.trainable_variables
@@ -102,12 +114,14 @@ class Gan(keras.Model):
             optimizer.apply(gradients, variables)
 
     def train_step(self, *arguments: Any) -> Any:
+        # On TensorFlow, Keras 3.15 can't run a step that logs nothing.
+        logs = {"loss": ops.zeros(())}
         if BACKEND != "jax":
             self.alternate(*arguments[0][:2])
-            return {}
+            return logs
         state, data = arguments
         groups = self.trainable_variables, self.non_trainable_variables
         values = zip([*groups[0], *groups[1]], [*state[0], *state[1]], strict=True)
         with keras.StatelessScope(list(values)) as scope:
             self.alternate(*data[:2])
-        return {}, (*([*map(scope.get_current_value, x)] for x in groups), *state[2:])
+        return logs, (*([*map(scope.get_current_value, x)] for x in groups), *state[2:])

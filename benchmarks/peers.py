@@ -6,7 +6,7 @@ one update per window from a dense gradient that it has ready.
 
 import time
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import keras
 from keras import ops
@@ -14,76 +14,99 @@ from keras import ops
 from benchmarks.common import BACKEND
 
 Loop = Callable[[], float]
-Window = list[tuple[Any, Any]]
+Window = list[tuple[Any, ...]]
 
 
-def floor(model: keras.Model, windows: list[Window]) -> Loop:
+class Descent(NamedTuple):
+    """One of a step's updates. Most steps have one, and a GAN's has two."""
+
+    loss: Callable[..., Any]
+    variables: list[keras.Variable]
+    optimizer: keras.Optimizer
+
+
+def stock_descent(model: keras.Model) -> Descent:
+    def loss(x: Any, y: Any, weight: Any = None) -> Any:
+        return model.compute_loss(x, y, model(x, training=True), weight)
+
     model.optimizer.build(model.trainable_variables)
-    ready = [ops.full(v.shape, 1e-3, v.dtype) for v in model.trainable_variables]
-    gradients, update, wait = globals()[f"_{BACKEND}"](model)
+    return Descent(loss, model.trainable_variables, model.optimizer)
+
+
+def floor(
+    model: keras.Model, windows: list[Window], descents: list[Descent] | None = None
+) -> Loop:
+    parts = [
+        (
+            *globals()[f"_{BACKEND}"](model, descent),
+            [ops.full(v.shape, 1e-3, v.dtype) for v in descent.variables],
+        )
+        for descent in descents or [stock_descent(model)]
+    ]
     windows = keras.tree.map_structure(ops.convert_to_tensor, windows)
 
     def loop() -> float:
         start = time.perf_counter()
         for window in windows:
-            for batch in window:
-                wait(gradients(*batch))
-            wait(update(ready))
+            for gradients, update, ready in parts:
+                for batch in window:
+                    gradients(*batch)
+                update(ready)
         return time.perf_counter() - start
 
     return loop
 
 
-def _loss(model: keras.Model, x: Any, y: Any) -> Any:
-    return model.compute_loss(x, y, model(x, training=True))
-
-
-def _tensorflow(model: keras.Model) -> Any:
+def _tensorflow(model: keras.Model, descent: Descent) -> Any:
     import tensorflow as tf
 
-    def gradients(x: Any, y: Any) -> Any:
+    def gradients(*batch: Any) -> Any:
         with tf.GradientTape() as tape:
-            loss = _loss(model, x, y)
-        return tape.gradient(loss, model.trainable_variables)
+            loss = descent.loss(*batch)
+        return tape.gradient(loss, descent.variables)
 
     compiled = tf.function(autograph=False, jit_compile=model.jit_compile)
-    return compiled(gradients), compiled(model.optimizer.apply), lambda result: None
+    return compiled(gradients), compiled(descent.optimizer.apply)
 
 
-def _torch(model: keras.Model) -> Any:
+def _torch(model: keras.Model, descent: Descent) -> Any:
     import torch
 
-    weights = [variable.value for variable in model.trainable_variables]
+    weights = [variable.value for variable in descent.variables]
     return (
-        lambda x, y: torch.autograd.grad(_loss(model, x, y), weights),
-        torch.no_grad()(model.optimizer.apply),
-        lambda result: None,
+        lambda *batch: torch.autograd.grad(descent.loss(*batch), weights),
+        torch.no_grad()(descent.optimizer.apply),
     )
 
 
-def _jax_gradients(model: keras.Model) -> Any:
+def _jax_gradients(model: keras.Model, descent: Descent) -> tuple[Any, list[Any]]:
+    """A function of the weights, the other variables' values and a batch; and those."""
     import jax
 
-    def loss(weights: Any, x: Any, y: Any) -> Any:
-        with keras.StatelessScope(zip(model.trainable_variables, weights, strict=True)):
-            return _loss(model, x, y)
+    trained = set(map(id, descent.variables))
+    others = [variable for variable in model.variables if id(variable) not in trained]
 
-    return jax.grad(loss)
+    def loss(weights: Any, rest: Any, *batch: Any) -> Any:
+        values = zip([*descent.variables, *others], [*weights, *rest], strict=True)
+        with keras.StatelessScope(values):
+            return descent.loss(*batch)
+
+    return jax.grad(loss), [variable.value for variable in others]
 
 
-def _jax(model: keras.Model) -> Any:
+def _jax(model: keras.Model, descent: Descent) -> Any:
     import jax
 
-    gradients = jax.jit(_jax_gradients(model))
-    apply = jax.jit(model.optimizer.stateless_apply, donate_argnums=(0, 2))
-    groups = model.trainable_variables, model.optimizer.variables
+    function, rest = _jax_gradients(model, descent)
+    compiled = jax.jit(function)
+    apply = jax.jit(descent.optimizer.stateless_apply, donate_argnums=(0, 2))
+    groups = descent.variables, descent.optimizer.variables
     state = [[ops.copy(variable.value) for variable in group] for group in groups]
 
-    def update(ready: Any) -> Any:
-        state[:] = apply(state[1], ready, state[0])
-        return state
+    def update(ready: Any) -> None:
+        state[:] = jax.block_until_ready(apply(state[1], ready, state[0]))
 
-    return lambda x, y: gradients(state[0], x, y), update, jax.block_until_ready
+    return lambda *x: jax.block_until_ready(compiled(state[0], rest, *x)), update
 
 
 def multi_steps(model: keras.Model, windows: list[Window]) -> Loop:
@@ -91,10 +114,11 @@ def multi_steps(model: keras.Model, windows: list[Window]) -> Loop:
     import optax
 
     optimizer = optax.MultiSteps(optax.adam(1e-3), len(windows[0]))
-    gradients = _jax_gradients(model)
+    gradients, rest = _jax_gradients(model, stock_descent(model))
 
-    def step(weights: Any, slots: Any, x: Any, y: Any) -> Any:
-        updates, slots = optimizer.update(gradients(weights, x, y), slots, weights)
+    def step(weights: Any, slots: Any, *batch: Any) -> Any:
+        found = gradients(weights, rest, *batch)
+        updates, slots = optimizer.update(found, slots, weights)
         return optax.apply_updates(weights, updates), slots
 
     compiled = jax.jit(step, donate_argnums=(0, 1))

@@ -1,0 +1,113 @@
+"""Distance, time and peak memory on real architectures, beside Keras's own ways."""
+
+import functools
+import warnings
+from collections.abc import Callable
+from typing import Any
+
+import keras
+import numpy as np
+from keras import ops
+
+import gradient_accumulator as ga
+from benchmarks import common, gan, peers
+from benchmarks.architectures import ARCHITECTURES, TINY, Architecture
+
+
+def compiled(chosen: Architecture, run: str) -> keras.Model:
+    def optimizer() -> keras.Optimizer:
+        steps = chosen.steps if run == "built-in" else None
+        made = chosen.optimizer(gradient_accumulation_steps=steps)
+        if run == "optimizer":
+            return ga.get_accumulator("optimizer", made, steps=chosen.steps)
+        return common.densified(made) if run == "large batch" else made
+
+    model = common.fresh(lambda: chosen.build(optimizer))
+    if run == "model":
+        normalization = "exact_batch" if chosen.has_batch_norm else None
+        options = {"steps": chosen.steps, "normalization": normalization}
+        model = ga.get_accumulator("model", model, **options)
+    elif run == "summed":
+        # This trains as the built-in does: batch norm and the loss see a micro-batch.
+        options = {"steps": chosen.steps, "coupled_loss": False}
+        model = ga.get_accumulator("model", model, **options)
+    # A GAN has its own optimizers. keras-hub would add a metric that the floor lacks.
+    own = keras.optimizers.SGD() if chosen.loss is None else optimizer()
+    model.compile(own, chosen.loss, weighted_metrics=None)
+    return model
+
+
+def trainer(
+    model: keras.Model, chosen: Architecture, run: str, order: int = 1
+) -> Callable[[], float]:
+    """A function that trains on one window, and returns the seconds."""
+    samples = chosen.micro_batch * chosen.steps
+    data = keras.tree.map_structure(lambda x: x[::order], chosen.data(samples))
+    size = samples if run == "large batch" else chosen.micro_batch
+    return functools.partial(common.timed_fit, model, **data, batch_size=size)
+
+
+def trained(model: keras.Model) -> Any:
+    values = map(ops.convert_to_numpy, model.trainable_variables)
+    return np.concatenate([x.astype("float64").ravel() for x in values])
+
+
+def reversed_large_batch(chosen: Architecture, model: keras.Model) -> Any:
+    """Its weights after one update. The model is then put back as it was."""
+    own = getattr(model, "pair", [model.optimizer])
+    if not isinstance(model, gan.Gan):
+        model.optimizer.build(model.trainable_variables)
+    state = [*model.variables, *(v for x in own for v in x.variables)]
+    before = [variable.numpy().copy() for variable in state]
+    trainer(model, chosen, "large batch", order=-1)()
+    found = trained(model)
+    for variable, value in zip(state, before, strict=True):
+        variable.assign(value)
+    return found
+
+
+def floor(chosen: Architecture) -> Callable[[], float]:
+    data, size = chosen.data(chosen.micro_batch * chosen.steps), chosen.micro_batch
+    window = [
+        keras.tree.map_structure(lambda x, i=i: x[i : i + size], tuple(data.values()))
+        for i in range(0, chosen.steps * size, size)
+    ]
+    model = compiled(chosen, "plain")
+    descents = model.descents() if isinstance(model, gan.Gan) else None
+    return peers.floor(model, [window], descents)
+
+
+def distances_and_times(chosen: Architecture, quick: bool) -> dict[str, Any]:
+    names = ["large batch", "built-in", "model", "optimizer"]
+    names += ["summed"] * chosen.has_batch_norm
+    models = {name: compiled(chosen, name) for name in names}
+    start = trained(models["large batch"])
+    weights = {"reversed": reversed_large_batch(chosen, models["large batch"])}
+    runs = {name: trainer(model, chosen, name) for name, model in models.items()}
+    first = {name: run() for name, run in runs.items()}
+    weights |= {name: trained(models[name]) for name in ("built-in", "model")}
+    goal = trained(models["large batch"])
+    distances = {name: common.error(x, goal, start) for name, x in weights.items()}
+    runs["floor"] = floor(chosen)
+    runs["floor"]()
+    seconds = common.interleaved(runs, *((1, 0) if quick else (5, 30)))
+    milliseconds = {k: [round(1000 * t, 1) for t in v] for k, v in seconds.items()}
+    return {"distances": distances, "first_update": first, "milliseconds": milliseconds}
+
+
+def peak(chosen: Architecture, run: str) -> dict[str, Any]:
+    """Counts from the built model, so that sums and pooled blocks are included."""
+    train = trainer(compiled(chosen, run), chosen, run)
+    before = common.resident()
+    train()
+    after = common.resident()
+    return {"peak_mb": after - before + common.peak_growth(train)[0]}
+
+
+def measure(model: str, what: str, setup: str, quick: bool) -> list[dict[str, Any]]:
+    """`what` is "time", or the run whose peak is wanted."""
+    warnings.simplefilter("ignore", ga.InexactWarning)
+    chosen = TINY if quick else ARCHITECTURES[model]
+    if what == "time":
+        return [distances_and_times(chosen, quick)]
+    return [peak(chosen, what)]
