@@ -201,6 +201,10 @@ class Buffers(Protocol):
         for total, value in addends:
             total.assign(_kernel.add_weighted(total.value, value, weight))
 
+    def total(self, variable: Variable) -> Tensor:
+        """What `add_weighted` has added up on this replica, if possible not copied."""
+        return ops.convert_to_tensor(variable.value)
+
     def clear(self, variables: Sequence[Variable]) -> None:
         """Sets the variables to zero, whatever they hold."""
         for variable in variables:

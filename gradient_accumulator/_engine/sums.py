@@ -100,7 +100,7 @@ class Sums:
         found = {i: read(self._totals[i]) for i in positions if i in self._peaks}
         summed = [i for i in positions if i not in self._peaks]
         variables = [self._totals[i] for i in summed] + [self._weight]
-        values = [backend.gradients.dense(variable.value) for variable in variables]
+        values = list(map(backend.buffers.total, variables))
         *totals, weight = values if is_local else backend.replicas.all_sum(values)
         totals = _kernel.means(totals, weight) if as_mean else totals
         return found | dict(zip(summed, totals, strict=True))

@@ -54,18 +54,24 @@ class TfBuffers(Buffers):
                     delta=tf.cast(value, dtype),
                 )
 
+    def total(self, variable: Variable) -> Tensor:
+        # After a scatter, TensorFlow would copy the variable for each read and each
+        # assignment. XLA neither does so nor knows the operation that stops it.
+        is_xla = tf.__internal__.get_enclosing_xla_context() is not None
+        if hasattr(variable, _SCATTERED) and not is_xla:
+            tf.raw_ops.DisableCopyOnRead(resource=variable.value.handle)
+        return tf.convert_to_tensor(variable.value)
+
     def clear(self, variables: Sequence[Variable]) -> None:
         for variable in variables:
-            if not hasattr(variable, _SCATTERED):
+            if isinstance(variable.value, tf.distribute.DistributedValues):
                 super().clear([variable])
-            else:
-                # Once a variable was scattered into, TensorFlow copies whatever it is
-                # assigned. Scattering the zeros too saves that copy.
-                tf.raw_ops.ResourceScatterUpdate(
-                    resource=variable.value.handle,
-                    indices=tf.range(variable.shape[0]),
-                    updates=tf.zeros((), variable.dtype),
-                )
+                continue
+            # Zeros of a known shape would become a constant, which the graph holds
+            # for good and the next add must copy.
+            handle = variable.value.handle
+            zeros = tf.zeros(tf.raw_ops.VariableShape(input=handle), variable.dtype)
+            tf.raw_ops.AssignVariableOp(resource=handle, value=zeros)
 
     def copy(self, value: Tensor) -> Tensor:
         if isinstance(value, tf.__internal__.CompositeTensor):
