@@ -25,6 +25,8 @@ class Architecture(NamedTuple):
     micro_batch: int
     steps: int
     has_batch_norm: bool = False
+    # For each timing. A fast model needs several, or the start of an epoch would count.
+    windows: int = 1
 
 
 def integers(limit: int, *shape: int, seed: int = 0) -> Any:
@@ -142,7 +144,13 @@ ARCHITECTURES = {
         lambda _: two_towers(), queries_and_passages, info_nce, adam, 16, 16
     ),
     "Recommender": Architecture(
-        lambda _: recommender(), clicks, "binary_crossentropy", adam, 2048, 16
+        lambda _: recommender(),
+        clicks,
+        "binary_crossentropy",
+        adam,
+        2048,
+        16,
+        windows=3,
     ),
     "GAN": Architecture(
         lambda make: gan.Gan(32, False, make), pictures_and_noise, None, adam, 8, 16

@@ -60,7 +60,7 @@ def overflowing() -> Any:
 @dataclasses.dataclass
 class Case:
     name: str
-    build: Callable[[], keras.Model] = mlp
+    build: Callable[..., keras.Model] = mlp
     optimizer: Callable[..., keras.Optimizer] = sgd
     loss: Any = "mse"
     data: tuple[Any, ...] = (X, Y)
@@ -72,6 +72,8 @@ class Case:
     compared: str = "weights"
     # How the accumulating run differs: "trimmed", "mirrored", "resumed" or "bfloat16".
     twist: str = ""
+    # Whether `build` takes the function that makes an optimizer.
+    takes_optimizer: bool = False
 
 
 def normed() -> keras.Model:

@@ -2,6 +2,7 @@
 
 import contextlib
 import tempfile
+from functools import partial
 from typing import Any
 
 import keras
@@ -13,6 +14,7 @@ from benchmarks import common
 MIRRORED = common.two_replicas() if common.BACKEND == "tensorflow" else None
 
 from benchmarks.cases import CASES, Case  # noqa: E402  After the devices are set.
+from benchmarks.programs import PROGRAMS  # noqa: E402
 
 
 def values(model: keras.Model, case: Case) -> Any:
@@ -32,11 +34,11 @@ def trimmed(case: Case) -> Any:
 def train(case: Case, way: str) -> tuple[Any, Any]:
     """What is compared, before and after."""
     twist = "" if way == "large" else case.twist
+    steps = case.steps if way == "built-in" else None
+    make = partial(case.optimizer, gradient_accumulation_steps=steps)
+    arguments = [make] * case.takes_optimizer + [twist] * (twist == "bfloat16")
     with MIRRORED.scope() if twist == "mirrored" else contextlib.nullcontext():
-        model = case.build("bfloat16") if twist == "bfloat16" else case.build()  # type: ignore[call-arg]
-        model.set_weights(common.fresh(case.build).get_weights())
-        steps = case.steps if way == "built-in" else None
-        optimizer = case.optimizer(gradient_accumulation_steps=steps)
+        model, optimizer = common.fresh(partial(case.build, *arguments)), make()
         if way == "ours":
             model = ga.get_accumulator("model", model, steps=case.steps, **case.options)
         model.compile(
@@ -64,12 +66,15 @@ def train(case: Case, way: str) -> tuple[Any, Any]:
 def measure(quick: bool) -> list[dict[str, Any]]:
     rows = []
     cases = [case for case in CASES if MIRRORED or case.twist != "mirrored"]
-    for case in cases[:2] if quick else cases:
+    for case in [cases[0], PROGRAMS[-1]] if quick else cases + PROGRAMS:
         start, goal = train(case, "large")
         ours = common.error(train(case, "ours")[1], goal, start)
         try:
             built_in: Any = common.error(train(case, "built-in")[1], goal, start)
         except Exception as error:
             built_in = f"raises `{type(error).__name__}`"
-        rows.append({"case": case.name, "ours": ours, "built_in": built_in})
+        kind = "own code" if any(case is x for x in PROGRAMS) else "stock"
+        rows.append(
+            {"case": case.name, "kind": kind, "ours": ours, "built_in": built_in}
+        )
     return rows

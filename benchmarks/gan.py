@@ -1,6 +1,5 @@
 """A convolutional GAN with its own `train_step`, on any backend."""
 
-import importlib
 from collections.abc import Callable
 from typing import Any
 
@@ -8,9 +7,9 @@ import keras
 from keras import layers, ops
 
 from benchmarks.common import BACKEND
+from benchmarks.own_step import OwnStep, slope
 from benchmarks.peers import Descent
 
-framework = importlib.import_module(BACKEND)
 NOISE = 64
 
 
@@ -41,19 +40,7 @@ def critic(side: int) -> keras.Model:
     )
 
 
-def slope(function: Callable[[Any], Any], x: Any) -> Any:
-    if BACKEND == "jax":
-        return framework.grad(lambda x: function(x).sum())(x)
-    if BACKEND == "torch":
-        x = x.detach().requires_grad_()
-        return framework.autograd.grad(function(x).sum(), x, create_graph=True)[0]
-    with framework.GradientTape() as tape:
-        tape.watch(x)
-        score = function(x)
-    return tape.gradient(score, x)
-
-
-class Gan(keras.Model):
+class Gan(OwnStep):
     """The critic's loss compares each image with the batch's mean, so it is no sum."""
 
     def __init__(self, side: int, has_penalty: bool, optimizer: Callable[[], Any]):
@@ -76,7 +63,7 @@ class Gan(keras.Model):
     def generator_loss(self, _: Any, noise: Any) -> Any:
         return -ops.mean(self.critic(self.generator(noise)))
 
-    def alternate(self, real: Any, noise: Any) -> None:
+    def learn(self, real: Any, noise: Any) -> None:
         fake = ops.stop_gradient(self.generator(noise))
         self.descend(self.pair[0], self.critic, lambda: self.critic_loss(real, fake))
         self.descend(
@@ -92,36 +79,3 @@ class Gan(keras.Model):
         networks = self.critic, self.generator
         parts = zip((first, self.generator_loss), networks, self.pair, strict=True)
         return [Descent(loss, x.trainable_variables, own) for loss, x, own in parts]
-
-    def descend(self, optimizer: Any, network: Any, loss: Callable[[], Any]) -> None:
-        variables = network.trainable_variables
-        if BACKEND == "tensorflow":
-            with framework.GradientTape() as tape:
-                value = loss()
-            optimizer.apply(tape.gradient(value, variables), variables)
-        elif BACKEND == "torch":
-            gradients = framework.autograd.grad(loss(), [v.value for v in variables])
-            with framework.no_grad():
-                optimizer.apply(gradients, variables)
-        else:
-            now = [(v, v.value) for v in self.trainable_variables]
-
-            def stateless(values: list[Any]) -> Any:
-                with keras.StatelessScope([*now, *zip(variables, values, strict=True)]):
-                    return loss()
-
-            gradients = framework.grad(stateless)([v.value for v in variables])
-            optimizer.apply(gradients, variables)
-
-    def train_step(self, *arguments: Any) -> Any:
-        # On TensorFlow, Keras 3.15 can't run a step that logs nothing.
-        logs = {"loss": ops.zeros(())}
-        if BACKEND != "jax":
-            self.alternate(*arguments[0][:2])
-            return logs
-        state, data = arguments
-        groups = self.trainable_variables, self.non_trainable_variables
-        values = zip([*groups[0], *groups[1]], [*state[0], *state[1]], strict=True)
-        with keras.StatelessScope(list(values)) as scope:
-            self.alternate(*data[:2])
-        return logs, (*([*map(scope.get_current_value, x)] for x in groups), *state[2:])

@@ -3,7 +3,7 @@
 import json
 from pathlib import Path
 
-from benchmarks.report import Rows, is_exact, ratios
+from benchmarks.figures import Rows, is_exact, ratios
 
 RESULTS = Path(__file__).parent / "results"
 

@@ -38,11 +38,12 @@ def compiled(chosen: Architecture, run: str) -> keras.Model:
 
 
 def trainer(
-    model: keras.Model, chosen: Architecture, run: str, order: int = 1
+    model: keras.Model, chosen: Architecture, run: str, windows: int = 1, order: int = 1
 ) -> Callable[[], float]:
-    """A function that trains on one window, and returns the seconds."""
+    """A function that trains on so many windows, and returns the seconds."""
     samples = chosen.micro_batch * chosen.steps
-    data = keras.tree.map_structure(lambda x: x[::order], chosen.data(samples))
+    data = chosen.data(windows * samples)
+    data = keras.tree.map_structure(lambda x: x[::order], data)
     size = samples if run == "large batch" else chosen.micro_batch
     return functools.partial(common.timed_fit, model, **data, batch_size=size)
 
@@ -67,14 +68,16 @@ def reversed_large_batch(chosen: Architecture, model: keras.Model) -> Any:
 
 
 def floor(chosen: Architecture) -> Callable[[], float]:
-    data, size = chosen.data(chosen.micro_batch * chosen.steps), chosen.micro_batch
-    window = [
-        keras.tree.map_structure(lambda x, i=i: x[i : i + size], tuple(data.values()))
-        for i in range(0, chosen.steps * size, size)
+    size, count = chosen.micro_batch, chosen.windows * chosen.steps
+    data = tuple(chosen.data(size * count).values())
+    batches = [
+        keras.tree.map_structure(lambda x, i=i: x[i * size : (i + 1) * size], data)
+        for i in range(count)
     ]
+    windows = [batches[i : i + chosen.steps] for i in range(0, count, chosen.steps)]
     model = compiled(chosen, "plain")
     descents = model.descents() if isinstance(model, gan.Gan) else None
-    return peers.floor(model, [window], descents)
+    return peers.floor(model, windows, descents)
 
 
 def distances_and_times(chosen: Architecture, quick: bool) -> dict[str, Any]:
@@ -83,15 +86,18 @@ def distances_and_times(chosen: Architecture, quick: bool) -> dict[str, Any]:
     models = {name: compiled(chosen, name) for name in names}
     start = trained(models["large batch"])
     weights = {"reversed": reversed_large_batch(chosen, models["large batch"])}
-    runs = {name: trainer(model, chosen, name) for name, model in models.items()}
-    first = {name: run() for name, run in runs.items()}
+    first = {name: trainer(model, chosen, name)() for name, model in models.items()}
     weights |= {name: trained(models[name]) for name in ("built-in", "model")}
     goal = trained(models["large batch"])
     distances = {name: common.error(x, goal, start) for name, x in weights.items()}
+    runs = {k: trainer(model, chosen, k, chosen.windows) for k, model in models.items()}
     runs["floor"] = floor(chosen)
     runs["floor"]()
     seconds = common.interleaved(runs, *((1, 0) if quick else (5, 30)))
-    milliseconds = {k: [round(1000 * t, 1) for t in v] for k, v in seconds.items()}
+    milliseconds = {
+        name: [round(1000 * each / chosen.windows, 1) for each in times]
+        for name, times in seconds.items()
+    }
     return {"distances": distances, "first_update": first, "milliseconds": milliseconds}
 
 

@@ -10,7 +10,7 @@ from keras import layers, ops
 
 import gradient_accumulator as ga
 from benchmarks import common
-from benchmarks.report import is_exact
+from benchmarks.figures import is_exact
 from gradient_accumulator._engine.trimming.trimmer import bucket
 
 STEPS, MICRO_BATCH, MEDIAN, LENGTH, WORDS = 8, 8, 48, 256, 2000

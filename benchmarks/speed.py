@@ -1,16 +1,13 @@
 """Milliseconds per window of 16 with Adam, for this library and its peers."""
 
-import contextlib
 import functools
-import time
-import warnings
 from typing import Any
 
 import keras
 
 import gradient_accumulator as ga
 from benchmarks import common, peers
-from benchmarks.report import is_exact
+from benchmarks.figures import is_exact
 from benchmarks.workloads import WORKLOADS, Workload
 
 STEPS = 16
@@ -27,12 +24,11 @@ def compiled(name: str, workload: Workload, make: Any, **options: Any) -> keras.
     return model
 
 
-def check_exact(workload: Workload, scope: Any, options: dict[str, Any]) -> float:
+def check_exact(workload: Workload, options: dict[str, Any]) -> float:
     # With SGD, as Adam would blow up the rounding in gradients that should be zero.
     descent = functools.partial(keras.optimizers.SGD, workload.rate, momentum=0.9)
     goal = compiled("plain", workload, descent)
-    with scope():
-        model = compiled("model", workload, descent, **options)
+    model = compiled("model", workload, descent, **options)
     model.set_weights(goal.get_weights())
     start, size = common.flat(goal), workload.micro_batch
     data = workload.data(2 * STEPS * size)
@@ -45,22 +41,14 @@ def check_exact(workload: Workload, scope: Any, options: dict[str, Any]) -> floa
 
 
 def measure(workload: str, setup: str, quick: bool) -> list[dict[str, Any]]:
-    # Under masks the optimizer strategy is as inexact as the built-in, and says so.
-    warnings.simplefilter("ignore", ga.InexactWarning)
-    chosen, is_mirrored = WORKLOADS[workload], setup == "two replicas"
-    scope = common.two_replicas().scope if is_mirrored else contextlib.nullcontext
+    chosen = WORKLOADS[workload]
     options = {"jit_compile": True} if setup == "xla" else {}
-    error = check_exact(chosen, scope, options)
+    error = check_exact(chosen, options)
     size, count = chosen.micro_batch, 1 if quick else chosen.windows
     x, y = chosen.data(count * STEPS * size)
-    runs, first = {}, {}
-    # Keras's own accumulation crashes on two replicas.
-    for name in ["built-in"] * (not is_mirrored) + ["model", "optimizer"]:
-        with scope():
-            model = compiled(name, chosen, keras.optimizers.Adam, **options)
-        start = time.perf_counter()
-        common.timed_fit(model, x[: STEPS * size], y[: STEPS * size], batch_size=size)
-        first[name] = time.perf_counter() - start
+    runs: dict[str, peers.Loop] = {}
+    for name in ("built-in", "model", "optimizer"):
+        model = compiled(name, chosen, keras.optimizers.Adam, **options)
         runs[name] = functools.partial(common.timed_fit, model, x, y, batch_size=size)
     batches = [(x[i : i + size], y[i : i + size]) for i in range(0, len(x), size)]
     windows = [batches[i : i + STEPS] for i in range(0, len(batches), STEPS)]
@@ -70,9 +58,8 @@ def measure(workload: str, setup: str, quick: bool) -> list[dict[str, Any]]:
         runs[name] = loops[name](plain, windows)
     common.interleaved(runs, rounds=1)
     # Ratios near 1 need more rounds than nine to stand out from the noise.
-    seconds = 45 if setup == "default" and not quick else 0
-    times = common.interleaved(runs, 1 if quick else 9, seconds)
+    times = common.interleaved(runs, *((1, 0) if quick else (9, 25)))
     milliseconds = {
         k: [round(1000 * t / count, 2) for t in v] for k, v in times.items()
     }
-    return [{"error": error, "first_update": first, "milliseconds": milliseconds}]
+    return [{"error": error, "milliseconds": milliseconds}]

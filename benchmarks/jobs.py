@@ -1,0 +1,115 @@
+"""The measurements that each suite is made of."""
+
+from typing import Any, NamedTuple
+
+MODELS = ["ResNet-50", "3D U-Net", "DistilGPT-2", "Two towers", "Recommender", "GAN"]
+PEAKS = ["model", "built-in", "large batch"]
+
+
+class Job(NamedTuple):
+    """A call of the module's `measure`, in a process of its own."""
+
+    backend: str
+    module: str
+    arguments: dict[str, Any]
+    counts_memory: bool = False
+    # Only a timing needs the machine to itself.
+    is_timed: bool = True
+
+
+def jobs(suite: str, backends: list[str], quick: bool) -> list[Job]:
+    first = backends[0]
+    if suite == "models":
+        return _models(backends, quick)
+    if suite == "speed":
+        return _speed(backends, quick)
+    if suite == "processes":
+        names = ["tiny"] if quick else ["dense", "transformer"]
+        others = [backend for backend in backends if backend != "tensorflow"]
+        return [Job(b, suite, {"workload": name}) for b in others for name in names]
+    # The other suites have no code of their own for each backend.
+    backends = [first] if quick else backends
+    if suite == "memory":
+        runs = ["micro-batch", "accumulated", "large batch"]
+        cases = [{"run": run, "steps": 32} for run in runs]
+        return [Job(b, suite, case, True) for b in backends for case in cases]
+    if suite == "scaling":
+        return [
+            Job(first, "memory", {"run": run, "steps": steps}, True)
+            for run in ("accumulated", "coupled", "exact_batch")
+            for steps in ([4] if quick else [4, 32, 320])
+        ]
+    if suite == "slicing":
+        peaks = ["sliced", "large batch"]
+        return [
+            Job(backend, suite, {"what": what, "has_penalty": has}, what in peaks)
+            for backend in backends
+            for has in ([True] if quick else [False, True])
+            for what in ["time", *peaks, "compiling"]
+        ]
+    if suite == "losses":
+        peaks = ["mean", "sliced"]
+        return [
+            Job(backend, suite, {"what": what}, what in peaks)
+            for backend in backends
+            for what in ["convolution", "transformer", *peaks]
+        ]
+    if suite.startswith("levels"):
+        return _levels(suite, backends)[: 1 if quick else None]
+    if suite == "sweeps":
+        depths = [2] if quick else [4, 16, 50]
+        return [Job(first, suite, {"layers": depth}) for depth in depths]
+    chosen = backends if suite in ("soak", "padding", "monitor") else [first]
+    return [Job(backend, suite, {}, suite == "soak") for backend in chosen]
+
+
+def _setups(backends: list[str]) -> list[tuple[str, str]]:
+    with_onednn = [("tensorflow", "oneDNN")] * ("tensorflow" in backends)
+    return with_onednn + [(backend, "default") for backend in backends]
+
+
+def _models(backends: list[str], quick: bool) -> list[Job]:
+    cases = [
+        (backend, {"model": model, "setup": setup})
+        for model in (["GAN"] if quick else MODELS)
+        for backend, setup in _setups(backends)[: 1 if quick else None]
+    ]
+    times = [Job(b, "models", {**case, "what": "time"}) for b, case in cases]
+    return times + [
+        Job(b, "models", {**case, "what": run}, counts_memory=True, is_timed=False)
+        for b, case in cases
+        for run in PEAKS
+    ]
+
+
+def _speed(backends: list[str], quick: bool) -> list[Job]:
+    setups = _setups(backends) + [("tensorflow", "xla")] * ("tensorflow" in backends)
+    names = ["tiny"] if quick else ["embedding", "dense", "tiny"]
+    cases = [(backend, setup, name) for name in names for backend, setup in setups]
+    if "jax" in backends and not quick:
+        cases += [("jax", setup, "convolution") for setup in ("default", "no YNNPACK")]
+    return [Job(b, "speed", {"workload": name, "setup": s}) for b, s, name in cases]
+
+
+def _levels(suite: str, backends: list[str]) -> list[Job]:
+    first, runs = backends[0], ["large batch", "plain", "memory", "auto"]
+    if suite == "levels_memory":
+        case: dict[str, Any] = {"what": "peak", "network": "16 layers, 96 pixels"}
+        return [
+            Job(backend, "levels", {**case, "runs": [run]}, counts_memory=True)
+            for backend in backends
+            for run in runs[::-1]
+        ]
+    if suite == "levels_exactness":
+        dtypes = {"float64": ["auto"], "float32": ["auto", "reversed", "plain"]}
+        return [
+            Job(first, "levels", {"what": dtype, "network": name, "runs": compared})
+            for name in ("ResNet-50", "MobileNetV2", "3D U-Net")
+            for dtype, compared in dtypes.items()
+        ]
+    case = {"what": "time", "runs": runs}
+    chains = [("4 layers", 1), ("16 layers", 1), ("50 layers", 1), ("16 layers", 10)]
+    return [
+        *(Job(b, "levels", {**case, "network": "ResNet-50"}) for b in backends),
+        *(Job(first, "levels", {**case, "network": x, "times": n}) for x, n in chains),
+    ]

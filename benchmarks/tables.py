@@ -1,0 +1,281 @@
+"""Turns each suite's results into tables."""
+
+from typing import Any
+
+import numpy as np
+
+from benchmarks.figures import Rows, by_model, is_exact, ratios, where
+
+Table = list[list[Any]]
+# The link of the distribution guide's estimate: bits a second, seconds a collective.
+LINK_BITS, LINK_DELAY = 1e9, 1e-3
+
+
+def spread(row: dict[str, Any], top: str, bottom: str) -> str:
+    if not {top, bottom} <= set(row["milliseconds"]):
+        return ""
+    low, median, high = ratios(row, top, bottom)
+    return f"**{median:.2f}** ±{(high - low) / 2:.2f}"
+
+
+def distance(error: float | str) -> str:
+    if isinstance(error, str):
+        return error
+    if not is_exact(error):
+        return f"**{error:.2g}**"
+    return f"{error:.0e}" if error else "0"
+
+
+def models(rows: Rows) -> dict[str, Table]:
+    place, ways = ["Model", "Backend"], ["Ours", "Built-in"]
+    distances: Table = [[*place, *ways, "Large batch, reversed"]]
+    peaks: Table = [[*place, *ways, "Large batch", "Saving"]]
+    times: Table = [[*place, *ways, "Large batch", "Speed-up", "First update, s"]]
+    floors: Table = [[*place, "Ours", "Only summing", "Optimizer strategy's speed-up"]]
+    runs = ["model", "built-in", "large batch"]
+    for row in by_model(rows):
+        case, peak = [row["model"], where(row)], row["peaks"]
+        found = map(row["distances"].get, ("model", "built-in", "reversed"))
+        distances.append([*case, *map(distance, found)])
+        saving = f"**{peak['large batch'] / peak['model']:.1f}×**"
+        peaks.append([*case, *(f"{peak[run]:.0f}" for run in runs), saving])
+        seconds = [f"{np.median(row['milliseconds'][run]) / 1000:.2f}" for run in runs]
+        first = ", ".join(f"{row['first_update'][run]:.0f}" for run in runs[:2])
+        times.append([*case, *seconds, spread(row, "built-in", "model"), first])
+        over = [spread(row, run, "floor") for run in ("model", "summed")]
+        floors.append([*case, *over, spread(row, "built-in", "optimizer")])
+    tables = {"distance": distances, "memory": peaks, "time": times, "floor": floors}
+    return {f"models-{name}": table for name, table in tables.items()}
+
+
+def speed(rows: Rows) -> dict[str, Table]:
+    ups = {"model": "Speed-up", "optimizer": "Optimizer strategy's", "optax": "optax's"}
+    table: Table = [["Workload", "Backend", "ms", *ups.values(), "Over the floor"]]
+    for row in rows:
+        time = f"{np.median(row['milliseconds']['model']):.1f}"
+        cells = [spread(row, "built-in", name) for name in ups]
+        over = spread(row, "model", "floor")
+        table.append([row["workload"], where(row), time, *cells, over])
+    return {"speed": table}
+
+
+def memory(rows: Rows) -> dict[str, Table]:
+    header = [
+        "Backend",
+        "One micro-batch",
+        "Budget",
+        "Accumulated",
+        "Of the budget",
+        "Large batch",
+        "Saving",
+    ]
+    table: Table = [header]
+    for small, ours, large in zip(rows[::3], rows[1::3], rows[2::3], strict=True):
+        budget = small["peak_mb"] + ours["gradients_mb"] + ours["inputs_mb"]
+        peak = max(ours["peak_mb"], 0.1)
+        sizes = [f"{size:.0f}" for size in (small["peak_mb"], budget, peak)]
+        saving = f"**{large['peak_mb'] / peak:.0f}×**"
+        table.append(
+            [
+                ours["backend"],
+                *sizes,
+                f"{peak / budget:.0%}",
+                f"{large['peak_mb']:.0f}",
+                saving,
+            ]
+        )
+    return {"memory": table}
+
+
+def scaling(rows: Rows) -> dict[str, Table]:
+    formats = {
+        "run": "",
+        "steps": "",
+        "ms_per_sample": ".1f",
+        "compile_seconds": ".1f",
+        "peak_mb": ".0f",
+        "inputs_mb": ".0f",
+    }
+    header = ["Run", "Steps", "ms per sample", "Compiling, s", "Peak, MB", "Inputs, MB"]
+    return {
+        "scaling": [
+            header,
+            *([format(r[k], f) for k, f in formats.items()] for r in rows),
+        ]
+    }
+
+
+def sweeps(rows: Rows) -> dict[str, Table]:
+    names = ["batch", "frozen", "group", "exact_batch", "coupled"]
+    labels = [{"exact_batch": "store=None"}.get(name, name) for name in names]
+    table: Table = [
+        ["Layers", *(f"`{label}`" for label in labels), "First swept update, s"]
+    ]
+    for row in rows:
+        costs = [f"{ratios(row, name, 'plain', 'seconds')[1]:.2f}×" for name in names]
+        table.append(
+            [row["layers"], *costs, f"{row['first_update']['exact_batch']:.0f}"]
+        )
+    return {"sweeps": table}
+
+
+def levels(rows: Rows) -> dict[str, Table]:
+    header = ["Backend", "Network", "Window", "Plain, s", "Large batch"]
+    table: Table = [[*header, '`"memory"`', '`"auto"`', "First updates, s"]]
+    for row in rows:
+        runs = ["large batch", "memory", "auto"]
+        costs = [f"{ratios(row, run, 'plain', 'seconds')[1]:.2f}×" for run in runs]
+        times = [f"{row['first_update'][run]:.0f}" for run in ("plain", *runs[1:])]
+        plain = f"{np.median(row['seconds']['plain']):.2f}"
+        case = row["backend"], row["network"], row["window"]
+        table.append([*case, plain, *costs, ", ".join(times)])
+    return {"levels": table}
+
+
+def levels_memory(rows: Rows) -> dict[str, Table]:
+    table: Table = [["Backend", "Run", "Peak, MB", "Stored, MB"]]
+    for row in rows:
+        (run,), stored = row["runs"], row["stored_mb"]
+        sizes = f"{row['peak_mb']:.0f}", "" if stored is None else f"{stored:.0f}"
+        table.append([row["backend"], run if stored is None else f'`"{run}"`', *sizes])
+    return {"levels-memory": table}
+
+
+def levels_exactness(rows: Rows) -> dict[str, Table]:
+    header = ["`exact_batch`", "Large batch, reversed", "Plain accumulation"]
+    table: Table = [["Network", "Dtype", *header]]
+    for row in rows:
+        found = map(row["distances"].get, ("auto", "reversed", "plain"))
+        cells = ["" if x is None else f"{x:.1e}" for x in found]
+        table.append([row["network"], row["what"], *cells])
+    return {"levels-exactness": table}
+
+
+def losses(rows: Rows) -> dict[str, Table]:
+    kinds = {"mean": "A mean", "sliced": "Sliced"}
+    columns = ["convolution", "transformer", "copies"]
+    table: Table = [["Backend", "Loss", *(name.capitalize() for name in columns)]]
+    for start in range(0, len(rows), 4):
+        *timed, mean, sliced = rows[start : start + 4]
+        for (kind, label), held in zip(kinds.items(), (mean, sliced), strict=True):
+            costs = [
+                f"{ratios(row, kind, 'stock', 'seconds')[1]:.2f}×" for row in timed
+            ]
+            table.append([held["backend"], label, *costs, f"{held['copies']:.1f}"])
+    return {"losses": table}
+
+
+def monitor(rows: Rows) -> dict[str, Table]:
+    columns = {"two": "`gradient_norm`, `clipped`", "three": "And `noise_scale`"}
+    table: Table = [["Backend", "Strategy", "Unmonitored, ms", *columns.values()]]
+    for row in rows:
+        costs = [spread(row, name, "none") for name in columns]
+        plain = f"{np.median(row['milliseconds']['none']):.0f}"
+        table.append([row["backend"], row["strategy"], plain, *costs])
+    return {"monitor": table}
+
+
+def padding(rows: Rows) -> dict[str, Table]:
+    header = ["Backend", "Distance", "Speed-up", "Without the option", "`evaluate`"]
+    table: Table = [[*header, "Cost with no padding", "First epoch, s"]]
+    for row in rows:
+        found = (
+            ratios(row, "built-in", "trimmed", "seconds"),
+            ratios(row, "built-in", "untrimmed", "seconds"),
+            ratios(row, "built-in", "trimmed", "evaluating"),
+            ratios(row, "trimmed", "untrimmed", "no_padding"),
+        )
+        cells = [f"{mid:.2f}× ±{(high - low) / 2:.2f}" for low, mid, high in found]
+        first = [f"{row['first_epoch'][name]:.0f}" for name in ("built-in", "trimmed")]
+        table.append([row["backend"], f"{row['error']:.0e}", *cells, ", ".join(first)])
+    shares = {"Real tokens": rows[0]["real"]}
+    shares |= {f"Computed on {row['backend']}": row["computed"] for row in rows}
+    limits: Table = [["Positions", "Share of all", "Speed-up if time followed them"]]
+    limits += [[name, f"{x:.0%}", f"{1 / x:.1f}×"] for name, x in shares.items()]
+    return {"padding": table, "padding-limit": limits}
+
+
+def processes(rows: Rows) -> dict[str, Table]:
+    names = {"built-in": "Keras's built-in", "model": "model", "optimizer": "optimizer"}
+    counts = ["Sums of gradients", "All collectives", "MB sent", "Of the built-in's"]
+    table: Table = [["Backend", "Workload", "Strategy", *counts, "ms", "Speed-up"]]
+    slower: Table = [
+        ["Backend", "Workload", "Built-in, estimated s", "Model strategy, estimated s"]
+    ]
+    for row in rows:
+        sent, place = row["bytes"], [row["backend"], row["workload"]]
+        for kind, name in names.items():
+            share = sent["built-in"] / sent[kind]
+            sends = [f"{row[key][kind]:g}" for key in ("sums", "collectives")]
+            sends += [
+                f"{sent[kind] / 1e6:.1f}",
+                "1" if share < 1.05 else f"1/{share:.1f}",
+            ]
+            time = f"{np.median(row['milliseconds'][kind]):.0f}"
+            gain = "" if kind == "built-in" else spread(row, "built-in", kind)
+            table.append([*place, name, *sends, time, gain])
+        waits = [
+            8 * sent[kind] / LINK_BITS + row["collectives"][kind] * LINK_DELAY
+            for kind in ("built-in", "model")
+        ]
+        slower.append([*place, *(f"{x:.2f}" for x in waits)])
+    return {"processes": table, "slow-link": slower}
+
+
+def soak(rows: Rows) -> dict[str, Table]:
+    table: Table = [
+        ["Backend", "Strategy", "Windows", "Memory growth, MB", "New traces"]
+    ]
+    for row in rows:
+        traces = "eager" if row["traces"] is None else row["traces"]
+        table.append(
+            [
+                row["backend"],
+                row["strategy"],
+                f"{row['windows']:,}",
+                f"{row['growth_mb']:.1f}",
+                traces,
+            ]
+        )
+    return {"soak": table}
+
+
+def exactness(rows: Rows) -> dict[str, Table]:
+    header = ["Case", "Model strategy", "Keras's built-in"]
+    tables: dict[str, Table] = {"exactness": [header], "exactness-own-code": [header]}
+    for row in rows:
+        name = "exactness" if row["kind"] == "stock" else "exactness-own-code"
+        tables[name].append(
+            [row["case"], *map(distance, (row["ours"], row["built_in"]))]
+        )
+    return tables
+
+
+def slicing(rows: Rows) -> dict[str, Table]:
+    header = ["Backend", "Gradient penalty", "Distance", "Time", "Peak, MB"]
+    table: Table = [[*header, "Large batch, MB", "Share", "Compiling, s"]]
+    for time, ours, large, compiling in zip(
+        *(rows[i::4] for i in range(4)), strict=True
+    ):
+        table.append(
+            [
+                time["backend"],
+                "yes" if time["has_penalty"] else "no",
+                f"{time['distance']:.0e}",
+                f"**{ratios(time, 'sliced', 'inexact', 'seconds')[1]:.2f}×**",
+                f"{ours['peak_mb']:.0f}",
+                f"{large['peak_mb']:.0f}",
+                f"**1/{large['peak_mb'] / max(ours['peak_mb'], 0.1):.0f}**",
+                ", ".join(f"{x:.1f}" for x in compiling["compile_seconds"].values()),
+            ]
+        )
+    return {"slicing": table}
+
+
+SUITES = {
+    f.__name__: f
+    for f in (
+        *(models, exactness, speed, memory, scaling, losses, slicing, padding, monitor),
+        *(levels, levels_memory, levels_exactness, sweeps, processes, soak),
+    )
+}
