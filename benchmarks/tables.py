@@ -7,7 +7,7 @@ import numpy as np
 from benchmarks.figures import Rows, by_model, is_exact, ratios, where
 
 Table = list[list[Any]]
-# The link of the distribution guide's estimate: bits a second, seconds a collective.
+# The slow link of the estimate: bits a second, seconds a collective.
 LINK_BITS, LINK_DELAY = 1e9, 1e-3
 
 
@@ -63,23 +63,23 @@ def memory(rows: Rows) -> dict[str, Table]:
     header = [
         "Backend",
         "One micro-batch",
-        "Budget",
+        "Bound",
         "Accumulated",
-        "Of the budget",
+        "Of the bound",
         "Large batch",
         "Saving",
     ]
     table: Table = [header]
     for small, ours, large in zip(rows[::3], rows[1::3], rows[2::3], strict=True):
-        budget = small["peak_mb"] + ours["gradients_mb"] + ours["inputs_mb"]
+        bound = small["peak_mb"] + ours["gradients_mb"] + ours["inputs_mb"]
         peak = max(ours["peak_mb"], 0.1)
-        sizes = [f"{size:.0f}" for size in (small["peak_mb"], budget, peak)]
+        sizes = [f"{size:.0f}" for size in (small["peak_mb"], bound, peak)]
         saving = f"**{large['peak_mb'] / peak:.0f}×**"
         table.append(
             [
                 ours["backend"],
                 *sizes,
-                f"{peak / budget:.0%}",
+                f"{peak / bound:.0%}",
                 f"{large['peak_mb']:.0f}",
                 saving,
             ]

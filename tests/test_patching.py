@@ -154,7 +154,7 @@ def test_under_an_own_evaluate_what_it_leaves_does_nothing_and_goes():
 
 
 def test_the_manual_lists_every_hook_and_all_are_made_in_one_place():
-    package, page = ROOT / "gradient_accumulator", ROOT / "docs" / "architecture.md"
+    package, page = ROOT / "gradient_accumulator", ROOT / "docs" / "hooks.md"
     making = {
         p: p.read_text() for p in package.rglob("*.py") if "Hook(" in p.read_text()
     }
