@@ -38,10 +38,9 @@ class WindowLoss:
         joiner = Joiner(window.sizes, window.samples, gather, window.order)
         whole = joiner.predictions(parts)
         parts.clear()
-        is_padded, needs_x = (
-            joiner.has_padded,
-            step.has_own_loss or step.has_own_metrics,
-        )
+        # Padding the data too would say nothing of the outputs, so this is read first.
+        is_padded = joiner.has_padded
+        needs_x = step.has_own_loss or step.has_own_metrics
         return joiner.data(window.micro_batches, needs_x), whole, is_padded
 
     def add(

@@ -71,7 +71,7 @@ class Spread:
 
     def estimate(self, square: Tensor, scale: Tensor) -> Estimate:
         """`square` is the window gradient's squared norm, loss `scale` and all."""
-        local = backend.gradients.dense(self.variable.value)
+        local = backend.buffers.total(self.variable)
         (totals,) = backend.replicas.all_sum([local])
         squares, count, weight, samples = ops.unstack(totals)
         square, scale = ops.cast(square, self._dtype), ops.cast(scale, self._dtype)

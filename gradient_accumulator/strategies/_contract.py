@@ -40,14 +40,14 @@ def unwrap(target: Any) -> Any:
             "`target` must be a Keras model, optimizer or layer. "
             f"Received: target={target!r}."
         )
-    while _is_wrapped(target):
+    while is_wrapped(target):
         target = target.without_accumulation()
     if not isinstance(target, keras.Layer):
         return target
-    return to_stock(replace_layers(target, _is_wrapped, unwrap))
+    return to_stock(replace_layers(target, is_wrapped, unwrap))
 
 
-def _is_wrapped(target: Any) -> bool:
+def is_wrapped(target: Any) -> bool:
     return hasattr(type(target), "without_accumulation")
 
 

@@ -15,7 +15,7 @@ from gradient_accumulator.normalization import (
     run_in_place,
 )
 from gradient_accumulator.normalization._contract import Normalization
-from gradient_accumulator.strategies._contract import register_strategy
+from gradient_accumulator.strategies._contract import is_wrapped, register_strategy
 from gradient_accumulator.strategies._sliced_layer import SlicedLayer, sliced
 
 _NEEDS_WINDOW = (
@@ -55,7 +55,7 @@ def _convert(target: Any, steps: int, chosen: Normalization) -> Any:
             "`target` must be a batch norm layer or a model, for the 'layer' strategy "
             f"without `micro_batch_size`. Received: target={target!r}."
         )
-    if hasattr(type(target), "without_accumulation"):
+    if is_wrapped(target):
         raise ValueError(
             f"`target` already accumulates. Received: target={target!r}. Pass "
             "`normalization` along with its other options instead."
@@ -78,7 +78,7 @@ def _slice(target: Any, steps: int, size: Any, chosen: Normalization) -> keras.L
             "`target` must be a Keras layer or model, for the 'layer' strategy. "
             f"Received: target={target!r}."
         )
-    if hasattr(type(target), "without_accumulation"):
+    if is_wrapped(target):
         raise ValueError(
             f"`target` already accumulates. Received: target={target!r}. Pass "
             "`micro_batch_size` to the model strategy instead."

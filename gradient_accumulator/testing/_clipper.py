@@ -87,9 +87,8 @@ def _built(clipper: Clipper, dtype: str = "float32") -> tuple[Clipper, list[Vari
 def keeps_shapes(make: Make) -> None:
     clipper, variables = _built(make())
     for scale in _SCALES:
-        clipper(
-            _gradients(scale, variables), variables
-        )  # The call itself compares them.
+        # The call itself compares the shapes.
+        clipper(_gradients(scale, variables), variables)
 
 
 def keeps_dtypes(make: Make) -> None:

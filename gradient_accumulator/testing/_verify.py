@@ -13,12 +13,13 @@ from gradient_accumulator._backends import backend
 from gradient_accumulator._checks import InexactWarning, check_integer, refuse_keras_2
 from gradient_accumulator._engine import causes
 from gradient_accumulator._engine.dry_run import DryRun, dry_run
-from gradient_accumulator._engine.window import Window, are_streams, can_join, cut, join
+from gradient_accumulator._engine.window import are_streams, can_join, cut, join
 from gradient_accumulator._keras import call_with, compiled, graph, optimizers, random
 from gradient_accumulator.normalization import AccumulatingBatchNormalization, _layers
 from gradient_accumulator.strategies._sliced_layer import SlicedLayer, slicing_of
 from gradient_accumulator.strategies.model import _wrapped
 from gradient_accumulator.strategies.model._choice import Choice
+from gradient_accumulator.strategies.model._devices import first_round
 from gradient_accumulator.strategies.model._settings import Settings
 from gradient_accumulator.strategies.model._step import ModelStep, replicas_of
 from gradient_accumulator.testing import _verify_plugins as plugins
@@ -142,8 +143,7 @@ class _Comparison:
     def dry_run(self) -> DryRun:
         step = self._step
         if self._found is None:
-            window = Window(self._batches, self._strategy.size, step.replicas)
-            first = window.micro_batches[: step.replicas.local]
+            first = first_round(step, self._batches, self._strategy.size)
             self._found = call_with(random.no_randomness(), dry_run, step, first)
         return self._found
 

@@ -48,10 +48,7 @@ class Runner:
         pooled = objective.calls.pooled_layers
         moving = [v for layer in pooled for v in moving_statistics(layer)]
         metrics = model.metrics_variables
-        of_metrics, written = (
-            set(map(id, metrics)),
-            [*found.written, *moving],
-        )
+        of_metrics, written = set(map(id, metrics)), [*found.written, *moving]
         self._layer_state = [v for v in written if id(v) not in of_metrics]
         # Saving the state costs a call per window, so it is done only where needed.
         state = self._layer_state + ([] if self._is_preview else metrics)

@@ -23,7 +23,7 @@ from gradient_accumulator._keras.saving import SavedState, is_saving_h5
 from gradient_accumulator._registry import PACKAGE
 from gradient_accumulator.normalization import install
 from gradient_accumulator.strategies import _views
-from gradient_accumulator.strategies._contract import refuse_accumulating
+from gradient_accumulator.strategies._contract import is_wrapped, refuse_accumulating
 from gradient_accumulator.strategies.model._accumulation import Accumulation
 from gradient_accumulator.strategies.model._bypass import (
     warn_of_clone,
@@ -238,8 +238,8 @@ def bind(wrapped: Any, model: keras.Model, settings: Settings) -> None:
 
 
 def plain(model: keras.Model) -> keras.Model:
-    is_wrapped = isinstance(model, AccumulatingModel)
-    return model.without_accumulation() if is_wrapped else model
+    is_view = isinstance(model, AccumulatingModel)
+    return model.without_accumulation() if is_view else model
 
 
 def wrap(model: keras.Model, settings: Settings) -> Any:
@@ -251,7 +251,7 @@ def wrap(model: keras.Model, settings: Settings) -> Any:
 
 def accumulate(model: keras.Model, settings: Settings) -> keras.Model:
     model = plain(model)
-    if hasattr(type(model), "without_accumulation"):
+    if is_wrapped(model):
         raise ValueError(
             f"`target` is sliced already. Received: target={model!r}. Pass the plain "
             "model, with `micro_batch_size`; `unwrap` gives it."

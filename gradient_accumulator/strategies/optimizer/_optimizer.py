@@ -5,7 +5,6 @@ from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import keras
-import numpy as np
 from keras import ops
 
 from gradient_accumulator._backends import backend
@@ -16,7 +15,6 @@ from gradient_accumulator._checks import (
 )
 from gradient_accumulator._engine import gradient_sum, noise
 from gradient_accumulator._engine.monitor import Monitor, MonitorLike
-from gradient_accumulator._engine.sums import Sums
 from gradient_accumulator._engine.update import Updater
 from gradient_accumulator._keras import optimizers, state_variable
 from gradient_accumulator._keras.saving import Arrays, export, restore
@@ -32,15 +30,10 @@ from gradient_accumulator.strategies._contract import refuse_accumulating
 from gradient_accumulator.strategies.optimizer._fit_watch import FitWatch
 from gradient_accumulator.strategies.optimizer._length import WindowLength
 from gradient_accumulator.strategies.optimizer._logs import check_has_noise_scale
+from gradient_accumulator.strategies.optimizer._open_window import OpenWindow
 from gradient_accumulator.strategies.optimizer._peers import Peers, without_window
 from gradient_accumulator.strategies.optimizer._traces import Traces, model_of
 from gradient_accumulator.strategies.optimizer._warnings import Warnings
-
-_CHANGING_VARIABLES = (
-    "A compiled step gave this optimizer no gradient for a variable that had one "
-    "earlier in the window. Pass zeros for it, use one optimizer for each set of "
-    "variables, or run eagerly."
-)
 
 
 @keras.saving.register_keras_serializable(PACKAGE)
@@ -109,7 +102,6 @@ class AccumulatingOptimizer(OptimizerWrapper):
         self.__dict__.update(
             pending_steps=state_variable((), "int32", "pending_steps"),
             _listeners=[],
-            _ever_given=set(),
         )
 
     def __setattr__(self, name: str, value: Any) -> None:
@@ -222,20 +214,15 @@ class AccumulatingOptimizer(OptimizerWrapper):
                 # A process's share of the batch counts by its samples.
                 weight *= samples if self.reduction == "mean" else 1
             self._peers.note(grads, weight)
-        may_be_zero = gradient_sum.may_be_zero(weight)
-        pairs = list(zip(positions, grads, strict=True))
+        window, pairs = self._window, list(zip(positions, grads, strict=True))
         # If Keras divides each replica's loss by their number, together they count 1.
         replicas = self._replicas.loss_divisor
-        present = sorted(self._sums.add(pairs, weight, may_be_zero, 1 / replicas))
-        if spread := self._sums.spread:
-            square = self._sums.square(pairs, weight) * replicas**2
+        present = window.add(pairs, weight, 1 / replicas)
+        if spread := window.sums.spread:
+            square = window.sums.square(pairs, weight) * replicas**2
             spread.add(square, weight, self._watch.samples(weight))
-        self._ever_given.update(present)
-        known = backend.compiling.concrete(self._given)
-        if known is None:
+        if window.is_traced:
             self._traces.note()
-        if known is None or not known[present].all():
-            self._given.assign(ops.maximum(self._given, self._flags(present)))
         self._count(present, positions)
 
     def _count(self, present: list[int], passed: Iterable[int]) -> None:
@@ -250,27 +237,16 @@ class AccumulatingOptimizer(OptimizerWrapper):
 
     def _close_with_peers(self, passed: Iterable[int], is_flushing: bool) -> bool:
         """Returns whether all of the processes are flushing."""
-        given, are_done = self._peers.meet(self, self._given, is_flushing)
+        given, are_done = self._peers.meet(self, self._window.given, is_flushing)
         if given.any():
-            self._given.assign(given)
+            self._window.given.assign(given)
             self._close([], passed)
         return are_done
 
-    def _flags(self, positions: Iterable[int]) -> Tensor:
-        flags = np.zeros(self._given.shape, "float32")
-        flags[list(positions)] = 1
-        return flags
-
     def _close(self, present: list[int], passed: Iterable[int] = ()) -> None:
         """Updates the variables at `present`; those `passed` get Keras's warning."""
-        known = backend.compiling.concrete(self._given)
-        if known is not None:
-            present = np.flatnonzero(known).tolist()
-        elif len(present) < self._given.shape[0]:
-            backend.compiling.require(
-                ops.all(self._given <= self._flags(present)), _CHANGING_VARIABLES
-            )
-        gradients = self._sums.read(present, as_mean=self.reduction == "mean")
+        sums, present = self._window.sums, self._window.to_update(present)
+        gradients = sums.read(present, as_mean=self.reduction == "mean")
         variables = optimizers.built_variables(self)
         positions = sorted({*present, *passed})
         self._updater.apply(
@@ -278,33 +254,28 @@ class AccumulatingOptimizer(OptimizerWrapper):
             [gradients.get(position) for position in positions],
             [variables[position] for position in positions],
             on_skip=self._undo_layers,
-            spread=self._sums.spread,
+            spread=sums.spread,
         )
-        self._clear()
+        self._window.clear()
         self._watch.end_window()
         for listener in self._listeners:
             listener()
 
     def _pending_gradients(self) -> list[Tensor]:
-        positions = range(self._given.shape[0])
-        found = self._sums.read(positions, as_mean=False, is_local=True)
+        positions = self._window.positions
+        found = self._window.sums.read(positions, as_mean=False, is_local=True)
         return [found[position] for position in positions]
 
     def _undo_layers(self) -> None:
         for layer in self._watch.layers():
             layer._undo()  # noqa: SLF001
 
-    def _clear(self) -> None:
-        self._sums.clear()
-        backend.buffers.clear([self._given, self.pending_steps])
-
     @backend.compiling.verbatim
     def flush(self) -> None:
         """Closes a partial window: updates with what is pending, if anything is."""
         if not self.built:
             return
-        everything = range(self._given.shape[0])
-        present = sorted(self._ever_given or everything)
+        everything, present = self._window.positions, self._window.usual()
         for layer in self._watch.layers():
             layer.flush()
 
@@ -323,7 +294,7 @@ class AccumulatingOptimizer(OptimizerWrapper):
     def reset(self) -> None:
         """Drops a partial window, without an update."""
         if self.built:
-            self._clear()
+            self._window.clear()
             self._length.forget_open_window()
             for layer in self._watch.layers():
                 layer.reset()
@@ -355,12 +326,10 @@ class AccumulatingOptimizer(OptimizerWrapper):
         spread, dtype = None, sum_dtype(*(variable.dtype for variable in variables))
         if self._updater.monitor.measures_noise:
             spread = noise.Spread(dtype, is_summed=self.reduction == "sum")
-        self._sums = Sums(variables, spread)
+        self._window = OpenWindow(variables, self.pending_steps, spread)
         self._build_update(variables)
         self._length.build()
         self._warnings.build()
-        # This marks the variables that have had a gradient in this window.
-        self.__dict__["_given"] = state_variable([len(variables)], "float32", "given")
 
     def _build_update(self, variables: list[Variable]) -> None:
         model = self._watch.model()
@@ -369,12 +338,8 @@ class AccumulatingOptimizer(OptimizerWrapper):
             self.clipper.set_model(model)
         self._updater.build(variables)
 
-    def _window(self) -> list[Variable]:
-        return [self.pending_steps, self._given, *self._sums.saved]
-
     def _state(self) -> list[Variable]:
-        window = [self.pending_steps, self._given, *self._sums.variables]
-        return [*window, *self._updater.variables]
+        return [*self._window.variables, *self._updater.variables]
 
     def _export(self) -> Arrays:
         arrays = self._updater.export() | self._assignments.export()
@@ -387,7 +352,7 @@ class AccumulatingOptimizer(OptimizerWrapper):
                 stacklevel=2,
             )
         elif pending:
-            arrays |= export("window", self._window()) | self._length.export()
+            arrays |= export("window", self._window.saved) | self._length.export()
         return arrays
 
     def _restore(self, arrays: Arrays) -> None:
@@ -397,10 +362,10 @@ class AccumulatingOptimizer(OptimizerWrapper):
         self._length.restore(arrays)
         if self._replicas.are_independent:
             arrays = without_window(arrays)
-        if not restore("window", self._window(), arrays):
-            self._clear()
-        elif self._sums.spread:
-            self._sums.spread.spoil()
+        if not restore("window", self._window.saved, arrays):
+            self._window.clear()
+        elif spread := self._window.sums.spread:
+            spread.spoil()
         self._drop_overfull()
 
     def set_weights(self, weights: Sequence[Any]) -> None:
@@ -409,7 +374,7 @@ class AccumulatingOptimizer(OptimizerWrapper):
 
     def _drop_overfull(self) -> None:
         if (pending := int(self.pending_steps.numpy())) >= self._length.most:
-            self._clear()
+            self._window.clear()
             warn_of_overfull(self.name, pending, self._length.most)
 
     def get_config(self) -> dict[str, Any]:
