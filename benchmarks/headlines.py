@@ -1,57 +1,104 @@
-"""The figures that the README and the paper quote, from the recorded results."""
+"""The figures that the README and the paper quote, from the recorded results.
+
+`python -m benchmarks.headlines` writes them into the README. There, each is followed by
+its name in a comment, and the table of models stands between two comments.
+"""
 
 import json
+import re
+from collections.abc import Iterable
 from pathlib import Path
 
-from benchmarks.figures import Rows, is_exact, ratios
+from benchmarks.figures import Rows, by_model, is_exact, ratios
+from benchmarks.report import markdown
 
 RESULTS = Path(__file__).parent / "results"
+README = Path(__file__).parent.parent / "README.md"
+FIGURE = re.compile(r"[\d.e-]+(?:–[\d.e-]+)?<!--([\w-]+)-->")
+TABLE = re.compile(r"(?<=<!-- models -->\n).*(?=<!-- end of models -->)", re.DOTALL)
 
 
 def rows(suite: str) -> Rows:
     return json.loads((RESULTS / f"{suite}.json").read_text())["rows"]
 
 
-def headlines() -> dict[str, str]:
+def span(values: Iterable[float], form: str) -> str:
+    """From the least to the most, or one figure if those read the same."""
+    ordered = sorted(values)
+    return "–".join(dict.fromkeys(format(x, form) for x in (ordered[0], ordered[-1])))
+
+
+def _exactness() -> dict[str, str]:
     cases = rows("exactness")
     built_in = {row["case"]: row["built_in"] for row in cases}
-    figures = {
-        "cases": len(cases),
-        "exact": sum(is_exact(row["ours"]) for row in cases),
-        "built-in-exact": sum(map(is_exact, built_in.values())),
-        "built-in-schedule": f"{built_in['Learning-rate schedule']:.2f}",
-        "built-in-mask": f"{built_in['Padding mask']:.2f}",
-        "built-in-dice": f"{built_in['Dice']:.2f}",
+    named = {
+        "schedule": "Learning-rate schedule",
+        "mask": "Padding mask",
+        "dice": "Dice",
+        "teacher": "`train_step`: a teacher that is an average",
     }
-    speeds = [row for row in rows("speed") if row["setup"] == "default"]
-    ups = {
-        (row["backend"], row["workload"]): ratios(row, "built-in", "model")[1]
-        for row in speeds
+    return {
+        "cases": str(len(cases)),
+        "exact": str(sum(is_exact(row["ours"]) for row in cases)),
+        "built-in-exact": str(sum(map(is_exact, built_in.values()))),
+        **{f"built-in-{k}": f"{built_in[case]:.2f}" for k, case in named.items()},
     }
-    figures |= {
-        f"{b}-{w}": f"{up:.{1 if up > 2 else 2}f}" for (b, w), up in ups.items()
-    }
+
+
+def _models() -> dict[str, str]:
+    """For each model, the range over the backends."""
+    found, figures = by_model(rows("models")), {}
+    for model in dict.fromkeys(row["model"] for row in found):
+        own = [row for row in found if row["model"] == model]
+        columns = {
+            "distance": span((x["distances"]["model"] for x in own), ".0e"),
+            "rounding": span((x["distances"]["reversed"] for x in own), ".0e"),
+            "built-in": span((x["distances"]["built-in"] for x in own), ".0e"),
+            "saving": span(
+                (x["peaks"]["large batch"] / x["peaks"]["model"] for x in own), ".1f"
+            ),
+            "speed": span((ratios(x, "built-in", "model")[1] for x in own), ".2f"),
+        }
+        figures |= {f"{_key(model)}-{name}": x for name, x in columns.items()}
+    return figures
+
+
+def _key(model: str) -> str:
+    return model.lower().replace(" ", "-")
+
+
+def _features() -> dict[str, str]:
     peaks = [row["peak_mb"] for row in rows("memory")]
-    savings = [b / a for a, b in zip(peaks[1::3], peaks[2::3], strict=True)]
-    figures |= {
-        "memory-steps": rows("memory")[0]["steps"],
-        "least-saving": f"{min(savings):.0f}",
-        "most-saving": f"{max(savings):.0f}",
+    savings = (b / a for a, b in zip(peaks[1::3], peaks[2::3], strict=True))
+    gains = (ratios(x, "built-in", "trimmed", "seconds")[1] for x in rows("padding"))
+    timed = [row for row in rows("slicing") if row["what"] == "time"]
+    slicing = (ratios(row, "sliced", "inexact", "seconds")[1] for row in timed)
+    timed = [row for row in rows("losses") if "seconds" in row]
+    checking = (ratios(row, "mean", "stock", "seconds")[1] for row in timed)
+    return {
+        "memory-steps": str(rows("memory")[0]["steps"]),
+        "memory-saving": span(savings, ".0f"),
+        "trimming": span(gains, ".1f"),
+        "slicing": span(slicing, ".1f"),
+        "checking": span(checking, ".2f"),
     }
-    sweeps = rows("sweeps")
-    coupled = max(ratios(row, "coupled", "plain", "seconds")[1] for row in sweeps)
-    figures["coupled-cost"] = f"{coupled:.1f}"
-    resnet = rows("levels")[0]
-    figures["resnet"] = resnet["network"].removeprefix("ResNet-")
-    for store in ("memory", "auto"):
-        figures[f"levels-{store}"] = (
-            f"{ratios(resnet, store, 'plain', 'seconds')[1]:.1f}"
-        )
-    gains = [
-        ratios(row, "built-in", "trimmed", "seconds")[1] for row in rows("padding")
-    ]
-    figures |= {
-        "least-trimming": f"{min(gains):.1f}",
-        "most-trimming": f"{max(gains):.1f}",
-    }
-    return {name: str(value) for name, value in figures.items()}
+
+
+def headlines() -> dict[str, str]:
+    return _exactness() | _models() | _features()
+
+
+def filled(readme: str) -> str:
+    figures = headlines()
+    header = ["Model", "Distance", "Rounding", "The built-in's", "Less memory", "Speed"]
+    table = [header]
+    for model in dict.fromkeys(row["model"] for row in rows("models")):
+        names = ("distance", "rounding", "built-in", "saving", "speed")
+        *distances, saving, speed = (figures[f"{_key(model)}-{x}"] for x in names)
+        table.append([model, *distances, f"{saving}×", f"{speed}×"])
+    text = FIGURE.sub(lambda found: f"{figures[found[1]]}<!--{found[1]}-->", readme)
+    return TABLE.sub(lambda _: markdown(table), text)
+
+
+if __name__ == "__main__":
+    README.write_text(filled(README.read_text()))

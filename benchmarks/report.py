@@ -4,16 +4,19 @@ from pathlib import Path
 from typing import Any
 
 from benchmarks import plots
-from benchmarks.tables import SUITES
+from benchmarks.tables import SUITES, Table
+
+
+def markdown(table: Table) -> str:
+    lines = [table[0], ["---"] * len(table[0]), *table[1:]]
+    return "".join(f"| {' | '.join(map(str, line))} |\n" for line in lines)
 
 
 def write(suite: str, results: dict[str, Any], folder: Path) -> str:
     """Writes the suite's tables, and returns their text."""
     texts = []
     for name, table in SUITES[suite](results["rows"]).items():
-        lines = [table[0], ["---"] * len(table[0]), *table[1:]]
-        text = "".join(f"| {' | '.join(map(str, line))} |\n" for line in lines)
-        texts.append(f"{text}\nMeasured on {results['machine']}.\n")
+        texts.append(f"{markdown(table)}\nMeasured on {results['machine']}.\n")
         (folder / f"{name}.md").write_text(texts[-1])
     if suite == "models":
         plots.models(results["rows"]).savefig(folder / "models.png", dpi=150)

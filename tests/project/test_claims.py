@@ -7,11 +7,14 @@ import pytest
 import yaml
 
 import gradient_accumulator as ga
-from benchmarks import report
-from benchmarks.headlines import RESULTS, headlines
+from benchmarks import headlines, plots, report
+from benchmarks.headlines import RESULTS
+from benchmarks.tables import SUITES
 from paper import update
 from tests.oracle import ROOT
 
+README = headlines.README.read_text()
+NAMES = r"ResNet-50|3D|DistilGPT-2"
 PAPER = update.PAPER.read_text()
 BODY = PAPER.split("---\n", 2)[2]
 
@@ -19,10 +22,12 @@ BODY = PAPER.split("---\n", 2)[2]
 def test_the_citation_is_of_this_version():
     citation = yaml.safe_load((ROOT / "CITATION.cff").read_text())
     assert citation["version"] == ga.__version__
+    changes = (ROOT / "CHANGELOG.md").read_text()
+    assert re.findall(r"^## (.*)", changes, re.MULTILINE)[0] == ga.__version__
     assert not (ROOT / ".zenodo.json").exists()
 
 
-@pytest.mark.parametrize("suite", report.SUITES)
+@pytest.mark.parametrize("suite", SUITES)
 def test_the_manuals_tables_are_those_of_the_results(suite, tmp_path):
     report.write(suite, json.loads((RESULTS / f"{suite}.json").read_text()), tmp_path)
     made = {path.name: path.read_text() for path in tmp_path.glob("*.md")}
@@ -30,18 +35,44 @@ def test_the_manuals_tables_are_those_of_the_results(suite, tmp_path):
     assert made == {name: (RESULTS / name).read_text() for name in made}
 
 
-def test_the_readmes_figures_are_the_measured_ones():
-    section = (ROOT / "README.md").read_text().split("## Figures")[1].split("\n## ")[0]
-    quoted = set(re.findall(r"\d+(?:\.\d+)?", section))
-    assert quoted
-    assert quoted <= set(headlines().values())
+def test_each_of_the_readmes_figures_is_that_of_its_row():
+    assert headlines.filled(README) == README, "Run `python -m benchmarks.headlines`."
+    section = README.split("## Figures")[1].split("\n## ")[0]
+    prose = headlines.FIGURE.sub("", headlines.TABLE.sub("", section))
+    assert not re.findall(r"\d+", re.sub(NAMES, "", prose))
+
+
+def swapped(text, one, other):
+    assert one != other
+    assert one in text
+    assert other in text
+    either = f"{re.escape(one)}|{re.escape(other)}"
+    return re.sub(either, lambda found: other if found[0] == one else one, text)
+
+
+@pytest.mark.parametrize(
+    ("one", "other", "form"),
+    [("trimming", "memory-saving", "{}<!--"), ("gan-speed", "gan-saving", "| {}×")],
+)
+def test_two_swapped_figures_are_found(one, other, form):
+    figures = headlines.headlines()
+    wrong = swapped(README, form.format(figures[one]), form.format(figures[other]))
+    assert headlines.filled(wrong) == README != wrong
 
 
 def test_the_papers_numbers_are_the_measured_ones():
     assert update.filled(PAPER) == PAPER, "Run `python -m paper.update`."
-    not_measured = r"\$[^$]*\$|@\w+|Keras\s3|TensorFlow\s2"
+    not_measured = rf"\$[^$]*\$|@\w+|Keras\s3|TensorFlow\s2|{NAMES}"
     assert not re.findall(r"\d+", re.sub(not_measured, "", update.NUMBER.sub("", BODY)))
-    assert len(update.draw().axes) == 2
+
+
+def test_the_figure_shows_each_models_own_results():
+    rows = headlines.rows("models")
+    distance, memory, _ = plots.models(rows).axes
+    shown = [x for x in rows if x["setup"] == "oneDNN"]
+    names = [label.get_text() for label in distance.get_yticklabels()]
+    ours = {x["model"]: x["peak_mb"] for x in shown if x["what"] == "model"}
+    assert dict(zip(names, memory.lines[0].get_xdata(), strict=True)) == ours
 
 
 def test_the_paper_has_the_journals_form():
