@@ -1,10 +1,11 @@
-"""Large variables, whose gradients torch frees early and jax adds row by row."""
+"""Large variables, whose gradients torch frees early and the others add row by row."""
 
 import keras
 import numpy as np
 import pytest
 from keras import layers, ops
 
+from gradient_accumulator._engine.sums import Sums
 from tests.oracle import (
     accumulating,
     compare,
@@ -18,6 +19,7 @@ from tests.oracle import (
 from tests.test_losses import SPARSE
 
 JAX = only_on("jax", because="only jax has this shortcut")
+TENSORFLOW = only_on("tensorflow", because="only TensorFlow has this shortcut")
 TORCH = only_on("torch", because="only torch has this shortcut")
 SIDE = 512
 
@@ -173,3 +175,23 @@ def test_a_lookup_adds_its_rows_without_a_table_of_zeros(monkeypatch):
     fit(accumulating("model", build, steps=2), (tokens(8)[0], normal(8, 6, 4)), 4)
     assert spare
     assert np.max(spare) < 2**16
+
+
+@TENSORFLOW
+@pytest.mark.parametrize("mode", ["eager", "graph", "XLA"])
+def test_a_scattered_sum_that_was_read_is_safe_from_later_adds(mode):
+    import tensorflow as tf
+
+    sums = Sums([keras.Variable(np.zeros((3, 1), "float32"))])
+
+    def run():
+        found = []
+        for row in range(3):
+            sums.add([(0, tf.IndexedSlices([[1.0]], tf.constant([row])))], 1.0, False)
+            found.append(sums.read([0], as_mean=False)[0])
+        sums.clear()
+        return tf.concat(found, 1)
+
+    call = run if mode == "eager" else tf.function(run, jit_compile=mode == "XLA")
+    for result in [call(), call()]:
+        np.testing.assert_array_equal(result, np.triu(np.ones((3, 3))))
