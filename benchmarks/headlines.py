@@ -46,14 +46,16 @@ def _exactness() -> dict[str, str]:
 
 
 def _models() -> dict[str, str]:
-    """For each model, the range over the backends."""
+    """For each model over the backends: the largest distance, or else the range."""
     found, figures = by_model(rows("models")), {}
     for model in dict.fromkeys(row["model"] for row in found):
         own = [row for row in found if row["model"] == model]
+        runs = {"distance": "model", "rounding": "reversed", "built-in": "built-in"}
         columns = {
-            "distance": span((x["distances"]["model"] for x in own), ".0e"),
-            "rounding": span((x["distances"]["reversed"] for x in own), ".0e"),
-            "built-in": span((x["distances"]["built-in"] for x in own), ".0e"),
+            name: f"{max(x['distances'][run] for x in own):.1g}"
+            for name, run in runs.items()
+        }
+        columns |= {
             "saving": span(
                 (x["peaks"]["large batch"] / x["peaks"]["model"] for x in own), ".1f"
             ),

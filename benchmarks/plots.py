@@ -1,9 +1,8 @@
 """The figure that the manual and the paper share."""
 
-import numpy as np
 from matplotlib.figure import Figure
 
-from benchmarks.figures import EXACT, Rows, by_model, where
+from benchmarks.figures import EXACT, Rows, by_model, ratios, where
 
 WAYS = {
     "model": ("gradient_accumulator", "o", "tab:blue"),
@@ -16,23 +15,23 @@ def models(rows: Rows) -> Figure:
     """Distance, memory and time on the real architectures, for the first backend."""
     rows = by_model(rows)
     rows = [row for row in rows if where(row) == where(rows[0])]
-    figure = Figure((7.5, 3), layout="constrained")
+    figure = Figure((8, 3), layout="constrained")
     panels = distance, memory, time = figure.subplots(1, 3, sharey=True)
     for run, (label, marker, colour) in WAYS.items():
         # The large batch's distance is that of its own rounding.
         key = "reversed" if run == "large batch" else run
         columns = (
             [row["distances"][key] for row in rows],
-            [row["peaks"][run] for row in rows],
-            [np.median(row["milliseconds"][run]) / 1000 for row in rows],
+            [row["peaks"][run] / row["peaks"]["large batch"] for row in rows],
+            [ratios(row, run, "large batch")[1] for row in rows],
         )
         for axes, values in zip(panels, columns, strict=True):
             style = {"color": colour, "label": label, "fillstyle": "none"}
             axes.plot(values, range(len(rows)), marker, **style)
     distance.axvline(EXACT, color="grey", linewidth=1)
-    distance.set(xscale="log", xlabel="distance from the large batch")
-    memory.set(xlabel="peak memory, MB", xlim=0)
-    time.set(xlabel="seconds per update", xlim=0)
+    distance.set(xscale="log", xlabel="distance")
+    memory.set(xlabel="peak memory, large batch = 1", xlim=0)
+    time.set(xlabel="time, large batch = 1", xlim=0)
     distance.set_yticks(range(len(rows)), [row["model"] for row in rows])
     distance.invert_yaxis()
     for axes in panels:

@@ -71,8 +71,9 @@ def test_the_figure_shows_each_models_own_results():
     distance, memory, _ = plots.models(rows).axes
     shown = [x for x in rows if x["setup"] == "oneDNN"]
     names = [label.get_text() for label in distance.get_yticklabels()]
-    ours = {x["model"]: x["peak_mb"] for x in shown if x["what"] == "model"}
-    assert dict(zip(names, memory.lines[0].get_xdata(), strict=True)) == ours
+    peaks = {(x["model"], x["what"]): x.get("peak_mb") for x in shown}
+    ours = [peaks[name, "model"] / peaks[name, "large batch"] for name in names]
+    assert list(memory.lines[0].get_xdata()) == ours
 
 
 def test_the_paper_has_the_journals_form():
