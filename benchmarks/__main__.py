@@ -35,6 +35,9 @@ def run(job: Job, quick: bool) -> list[dict[str, Any]]:
     if job.counts_memory:
         # Makes the allocator return freed blocks, so that the peak is of live memory.
         environment["MALLOC_MMAP_THRESHOLD_"] = "65536"
+    if not job.is_timed:
+        # torch's idle threads would otherwise spin, and starve the job beside it.
+        environment["OMP_WAIT_POLICY"] = "passive"
     if setup == "no YNNPACK":
         environment["XLA_FLAGS"] = "--xla_cpu_experimental_ynn_fusion_type="
     done = subprocess.run(
