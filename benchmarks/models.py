@@ -68,13 +68,8 @@ def reversed_large_batch(chosen: Architecture, model: keras.Model) -> Any:
 
 
 def floor(chosen: Architecture) -> Callable[[], float]:
-    size, count = chosen.micro_batch, chosen.windows * chosen.steps
-    data = tuple(chosen.data(size * count).values())
-    batches = [
-        keras.tree.map_structure(lambda x, i=i: x[i * size : (i + 1) * size], data)
-        for i in range(count)
-    ]
-    windows = [batches[i : i + chosen.steps] for i in range(0, count, chosen.steps)]
+    data = chosen.data(chosen.windows * chosen.steps * chosen.micro_batch)
+    windows = peers.windows_of(tuple(data.values()), chosen.micro_batch, chosen.steps)
     model = compiled(chosen, "plain")
     descents = model.descents() if isinstance(model, gan.Gan) else None
     return peers.floor(model, windows, descents)

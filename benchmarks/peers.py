@@ -25,6 +25,15 @@ class Descent(NamedTuple):
     optimizer: keras.Optimizer
 
 
+def windows_of(data: tuple[Any, ...], size: int, steps: int) -> list[Window]:
+    """Cuts the arrays into windows of `steps` batches of `size` samples."""
+    batches = [
+        keras.tree.map_structure(lambda x, i=i: x[i : i + size], data)
+        for i in range(0, len(keras.tree.flatten(data)[0]), size)
+    ]
+    return [batches[i : i + steps] for i in range(0, len(batches), steps)]
+
+
 def stock_descent(model: keras.Model) -> Descent:
     def loss(x: Any, y: Any, weight: Any = None) -> Any:
         return model.compute_loss(x, y, model(x, training=True), weight)

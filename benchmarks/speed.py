@@ -50,8 +50,7 @@ def measure(workload: str, setup: str, quick: bool) -> list[dict[str, Any]]:
     for name in ("built-in", "model", "optimizer"):
         model = compiled(name, chosen, keras.optimizers.Adam, **options)
         runs[name] = functools.partial(common.timed_fit, model, x, y, batch_size=size)
-    batches = [(x[i : i + size], y[i : i + size]) for i in range(0, len(x), size)]
-    windows = [batches[i : i + STEPS] for i in range(0, len(batches), STEPS)]
+    windows = peers.windows_of((x, y), size, STEPS)
     loops = {"floor": peers.floor, "optax": peers.multi_steps}
     for name in ["floor"] + ["optax"] * (common.BACKEND == "jax"):
         plain = compiled("plain", chosen, keras.optimizers.Adam, **options)
