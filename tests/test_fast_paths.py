@@ -6,6 +6,7 @@ import pytest
 from keras import layers, ops
 
 from gradient_accumulator._engine.sums import Sums
+from gradient_accumulator.testing._clauses import in_mode
 from tests.oracle import (
     accumulating,
     compare,
@@ -178,7 +179,7 @@ def test_a_lookup_adds_its_rows_without_a_table_of_zeros(monkeypatch):
 
 
 @TENSORFLOW
-@pytest.mark.parametrize("mode", ["eager", "graph", "XLA"])
+@pytest.mark.parametrize("mode", ["eager", "graph", "XLA", "graph in XLA", "own"])
 def test_a_scattered_sum_that_was_read_is_safe_from_later_adds(mode):
     import tensorflow as tf
 
@@ -192,6 +193,15 @@ def test_a_scattered_sum_that_was_read_is_safe_from_later_adds(mode):
         sums.clear()
         return tf.concat(found, 1)
 
-    call = run if mode == "eager" else tf.function(run, jit_compile=mode == "XLA")
+    graph, own = tf.function(run), in_mode("graph", lambda _: run(), [])
+    call = {
+        "eager": run,
+        "graph": graph,
+        "XLA": tf.function(run, jit_compile=True),
+        "graph in XLA": tf.function(lambda: graph(), jit_compile=True),
+        "own": lambda: own(None),
+    }[mode]
+    if mode == "graph in XLA":
+        graph()  # TensorFlow then reuses this trace, which knew nothing of XLA.
     for result in [call(), call()]:
         np.testing.assert_array_equal(result, np.triu(np.ones((3, 3))))

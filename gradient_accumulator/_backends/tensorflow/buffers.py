@@ -13,6 +13,8 @@ from gradient_accumulator._backends.protocols import Addends, Buffers, Bytes
 from gradient_accumulator._kernel import Tensor, Variable
 
 _SCATTERED = "_was_scattered_into"
+# Marks a graph that the library calls itself, without XLA.
+NEVER_XLA = "_is_never_xla"
 
 
 class TfBuffers(Buffers):
@@ -55,10 +57,9 @@ class TfBuffers(Buffers):
                 )
 
     def total(self, variable: Variable) -> Tensor:
-        # After a scatter, TensorFlow would copy the variable for each read and each
-        # assignment. XLA neither does so nor knows the operation that stops it.
-        is_xla = tf.__internal__.get_enclosing_xla_context() is not None
-        if hasattr(variable, _SCATTERED) and not is_xla:
+        # After a scatter, TensorFlow copies the variable for each read and assignment.
+        # XLA lacks the operation that stops it, and may compile any graph of a user's.
+        if hasattr(variable, _SCATTERED) and _is_never_xla():
             tf.raw_ops.DisableCopyOnRead(resource=variable.value.handle)
         return tf.convert_to_tensor(variable.value)
 
@@ -66,12 +67,19 @@ class TfBuffers(Buffers):
         for variable in variables:
             if isinstance(variable.value, tf.distribute.DistributedValues):
                 super().clear([variable])
-                continue
-            # Zeros of a known shape would become a constant, which the graph holds
-            # for good and the next add must copy.
-            handle = variable.value.handle
-            zeros = tf.zeros(tf.raw_ops.VariableShape(input=handle), variable.dtype)
-            tf.raw_ops.AssignVariableOp(resource=handle, value=zeros)
+            elif hasattr(variable, _SCATTERED) and not _is_never_xla():
+                # Scattering the zeros saves the copy that assigning them would make.
+                tf.raw_ops.ResourceScatterUpdate(
+                    resource=variable.value.handle,
+                    indices=tf.range(variable.shape[0]),
+                    updates=tf.zeros((), variable.dtype),
+                )
+            else:
+                # Zeros of a known shape would become a constant, which the graph holds
+                # for good and the next add must copy.
+                handle = variable.value.handle
+                zeros = tf.zeros(tf.raw_ops.VariableShape(input=handle), variable.dtype)
+                tf.raw_ops.AssignVariableOp(resource=handle, value=zeros)
 
     def copy(self, value: Tensor) -> Tensor:
         if isinstance(value, tf.__internal__.CompositeTensor):
@@ -110,6 +118,10 @@ class TfBuffers(Buffers):
             return tf.convert_to_tensor(data.view(dtype).reshape(shape))
 
         return array.reshape(-1).view("uint8"), rebuild
+
+
+def _is_never_xla() -> bool:
+    return bool(getattr(tf.compat.v1.get_default_graph(), NEVER_XLA, False))
 
 
 def as_tensor(value: Any) -> Tensor:

@@ -10,7 +10,7 @@ import tensorflow as tf
 
 from gradient_accumulator._backends import protocols
 from gradient_accumulator._backends.protocols import Branch, F, Function
-from gradient_accumulator._backends.tensorflow.buffers import as_tensor
+from gradient_accumulator._backends.tensorflow.buffers import NEVER_XLA, as_tensor
 from gradient_accumulator._backends.tensorflow.inlining import inlining
 from gradient_accumulator._backends.tensorflow.replicas import in_replica
 from gradient_accumulator._keras import call_with
@@ -54,7 +54,10 @@ class _Graphs:
         return self._traces[-1][1]
 
     def _trace(self, specs: list[Any]) -> Callable[[list[Tensor]], Any]:
+        is_xla = self._function.mode == "XLA"
+
         def flat(*parts: Tensor) -> Any:
+            setattr(tf.compat.v1.get_default_graph(), NEVER_XLA, not is_xla)
             leaves = tf.nest.pack_sequence_as(specs, parts, expand_composites=True)
             return _round(self._function, *self._structure.unflatten(leaves))
 
@@ -65,7 +68,6 @@ class _Graphs:
             inputs = whole.graph.inputs[: len(signature)]
             traced = whole.prune(inputs, whole.graph.structured_outputs)
         else:
-            is_xla = self._function.mode == "XLA"
             function = tf.function(flat, autograph=False, jit_compile=is_xla)
             traced = function.get_concrete_function(*signature)
         captured = traced.captured_inputs
