@@ -43,7 +43,7 @@ class Updater:
     def build(self, variables: Sequence[Variable]) -> None:
         self.monitor.build()
         if self.skip_nonfinite and not self._skipped:
-            self._skipped = [state_variable((), "int32", "skipped_windows")]
+            self._skipped = [state_variable((), "int", "skipped_windows")]
         if self.clipper is not None:
             prepare(self.clipper, [v for v in variables if not is_overwritten(v)])
 

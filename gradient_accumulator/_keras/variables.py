@@ -148,6 +148,10 @@ def assign(variables: Iterable[Variable], values: Iterable[Tensor]) -> None:
 
 def state_variable(shape: Any, dtype: str, name: str, **options: Any) -> Variable:
     """A variable that is never trained, nor cast under mixed precision."""
+    # TensorFlow keeps an int32 variable on the host, where XLA on a GPU can't reach it.
+    # Keras's dtype "int" is int64 on TensorFlow, and int32 on the other backends.
+    if keras.backend.standardize_dtype(dtype) == "int32":
+        dtype = "int"
     options = {"initializer": "zeros", "autocast": False, "trainable": False, **options}
     return keras.Variable(shape=tuple(shape), dtype=dtype, name=name, **options)
 

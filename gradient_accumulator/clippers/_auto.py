@@ -21,7 +21,7 @@ class AutoClip(Clipper):
 
     def build(self, variables: Sequence[Variable]) -> None:
         self.history = self.add_variable([self.history_size], name="history")
-        self.recorded = self.add_variable(dtype="int32", name="recorded")
+        self.recorded = self.add_variable(dtype="int", name="recorded")
 
     def clip(self, gradients: list[Tensor], variables: list[Variable]) -> list[Tensor]:
         size = global_norm(gradients)
@@ -35,7 +35,7 @@ class AutoClip(Clipper):
             self._slots(), ops.mod(self.recorded.value, self.history_size)
         )
         self.history.assign(ops.where(is_next & is_finite, size, self.history.value))
-        self.recorded.assign_add(ops.cast(is_finite, "int32"))
+        self.recorded.assign_add(ops.cast(is_finite, self.recorded.dtype))
 
     def _limit(self) -> Tensor:
         filled = ops.minimum(self.recorded, self.history_size)
@@ -50,4 +50,4 @@ class AutoClip(Clipper):
         return below + (above - below) * (rank - ops.floor(rank))
 
     def _slots(self) -> Tensor:
-        return ops.arange(self.history_size, dtype="int32")
+        return ops.arange(self.history_size, dtype=self.recorded.dtype)

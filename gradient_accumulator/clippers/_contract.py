@@ -62,7 +62,11 @@ class Clipper:
         dtype: str = "float32",
         name: str = "state",
     ) -> Variable:
-        """Creates a ``keras.Variable`` that is saved and restored."""
+        """Creates a ``keras.Variable`` that is saved and restored.
+
+        On TensorFlow, ``"int32"`` gives an int64 variable, as XLA on a GPU can't read
+        one of int32.
+        """
         variable = state_variable(shape, dtype, name, initializer=initializer)
         self._state.append((variable, initializer))
         return variable

@@ -100,7 +100,7 @@ class AccumulatingOptimizer(OptimizerWrapper):
         self._assignments = Assignments(self._assignable)
         # Keras's `__setattr__` would track the variable and wrap the containers.
         self.__dict__.update(
-            pending_steps=state_variable((), "int32", "pending_steps"),
+            pending_steps=state_variable((), "int", "pending_steps"),
             _listeners=[],
         )
 
