@@ -144,6 +144,22 @@ def disk(monkeypatch, tmp_path):
 
 
 @pytest.fixture
+def allows_tf32():
+    """Allows TensorFloat-32, and gives a function that tells whether it still is."""
+    framework = pytest.importorskip(BACKEND)
+    if BACKEND == "tensorflow":
+        yield framework.config.experimental.tensor_float_32_execution_enabled
+    elif BACKEND == "jax":
+        with framework.default_matmul_precision("tensorfloat32"):
+            yield lambda: framework.config.jax_default_matmul_precision != "highest"
+    else:
+        kinds = framework.backends.cuda.matmul, framework.backends.cudnn.conv
+        framework.set_float32_matmul_precision("high")
+        yield lambda: any(kind.fp32_precision == "tf32" for kind in kinds)
+        framework.set_float32_matmul_precision("highest")
+
+
+@pytest.fixture
 def policy():
     yield keras.config.set_dtype_policy
     keras.config.set_dtype_policy("float32")

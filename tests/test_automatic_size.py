@@ -1,4 +1,4 @@
-"""`micro_batch_size="auto"`, with allocations that really fail."""
+"""`micro_batch_size="auto"`, with allocations that really fail, and devices' errors."""
 
 import numpy as np
 import pytest
@@ -9,6 +9,7 @@ from tests.oracle import (
     accumulating,
     assert_exact,
     assert_same_logs,
+    compare,
     fit,
     flat,
     large,
@@ -17,6 +18,7 @@ from tests.oracle import (
     sgd,
 )
 from tests.test_coupled import Counter, labelled, segmenter
+from tests.trainers import framework
 
 
 class Greedy(layers.Layer):
@@ -86,3 +88,69 @@ def test_when_nothing_fits_the_error_is_raised_and_the_model_is_whole(size):
     assert has_advice == (size == "auto")
     assert np.array_equal(flat(model), before)
     assert not flat(model.optimizer.variables[2:]).any()
+
+
+# What each framework raises, where its allocator isn't the one to notice.
+FULL = {
+    "torch": [
+        "MPS backend out of memory (MPS allocated: 17.5 GiB, max allowed: 18.1 GiB).",
+        "Invalid buffer size: 19.38 GiB",
+        "CUDA error: out of memory",
+        "CUDA error: CUBLAS_STATUS_ALLOC_FAILED when calling `cublasCreate(handle)`",
+        "cuDNN error: CUDNN_STATUS_ALLOC_FAILED",
+        "Native API failed. Native API returns: UR_RESULT_ERROR_OUT_OF_DEVICE_MEMORY",
+    ],
+    "tensorflow": [
+        "Failed copying input tensor to GPU:0: Dst tensor is not initialized.",
+        "Failed to launch a kernel: CUDA_ERROR_OUT_OF_MEMORY: out of memory",
+        "CUDNN_STATUS_ALLOC_FAILED",
+    ],
+    "jax": [
+        "INTERNAL: Failed to load a module: CUDA_ERROR_OUT_OF_MEMORY: out of memory",
+        "INTERNAL: CUBLAS_STATUS_ALLOC_FAILED",
+    ],
+}
+
+
+def device_error(message):
+    if BACKEND == "tensorflow":
+        return framework.errors.InternalError(None, None, message)
+    return RuntimeError(message)
+
+
+def train_with_room_for_five(make_error):
+    class Cramped(layers.Layer):
+        def compute_output_shape(self, shape):
+            return shape
+
+        def call(self, x):
+            # Keras builds on jax by tracing, which takes no memory.
+            if x.shape[0] > 5 and "Tracer" not in type(x).__name__:
+                raise make_error()
+            return x
+
+    return compare(
+        build=lambda: mlp(Cramped()),
+        reference=lambda: mlp(layers.Identity()),
+        data=regression(16),
+        batch_size=16,
+        compiling={"run_eagerly": True},
+        micro_batch_size="auto",
+    )
+
+
+@pytest.mark.parametrize("message", FULL[BACKEND])
+def test_it_knows_a_devices_own_words_for_a_full_memory(message):
+    assert train_with_room_for_five(lambda: device_error(message)).micro_batch_size == 4
+
+
+@pytest.mark.parametrize("fault", ["another", "the user's"])
+def test_any_other_error_is_raised_at_once(fault, capsys):
+    def make_error():
+        if fault == "another":
+            return device_error("CUDA error: an illegal memory access was encountered")
+        return KeyError("This id is out of memory bank 3.")
+
+    with pytest.raises(Exception, match=r"illegal memory access|memory bank"):
+        train_with_room_for_five(make_error)
+    assert "going on" not in capsys.readouterr().out

@@ -166,22 +166,6 @@ def test_a_loss_without_a_gradient_gets_the_error_that_keras_gives(coupled_loss)
         fit(model, regression(8), 4)
 
 
-@pytest.fixture
-def allows_tf32():
-    """Allows TensorFloat-32, and gives a function that tells whether it still is."""
-    framework = pytest.importorskip(BACKEND)
-    if BACKEND == "tensorflow":
-        yield framework.config.experimental.tensor_float_32_execution_enabled
-    elif BACKEND == "jax":
-        with framework.default_matmul_precision("tensorfloat32"):
-            yield lambda: framework.config.jax_default_matmul_precision != "highest"
-    else:
-        kinds = framework.backends.cuda.matmul, framework.backends.cudnn.conv
-        framework.set_float32_matmul_precision("high")
-        yield lambda: any(kind.fp32_precision == "tf32" for kind in kinds)
-        framework.set_float32_matmul_precision("highest")
-
-
 @pytest.mark.slow
 def test_comparisons_switch_tf32_off_and_training_does_not(allows_tf32):
     class Penalty(keras.layers.Layer):

@@ -21,7 +21,16 @@ from keras import layers, ops
 import gradient_accumulator as ga
 from gradient_accumulator._backends import backend
 from gradient_accumulator._engine.levels.store import Store
-from tests.oracle import accumulating, compare, fit, flat, normed, python, regression
+from tests.oracle import (
+    accumulating,
+    compare,
+    fit,
+    flat,
+    normed,
+    only_on,
+    python,
+    regression,
+)
 from tests.test_exact_batch import EXACT_BATCH, gently
 from tests.test_levels import EAGER, HOST_ONLY, chain, stored
 
@@ -211,10 +220,16 @@ DTYPES = st.sampled_from(["float32", "bfloat16", "float16", "int32", "bool"])
     st.lists(st.tuples(st.integers(0, 3), st.sampled_from([0, 1, 5, 12]), DTYPES)),
     st.sampled_from([0, 40]),
     st.booleans(),
+    st.booleans(),
 )
-def test_a_store_gives_back_what_it_holds(writes, memory, is_on_host):
+def test_a_store_gives_back_what_it_holds(writes, memory, is_on_host, in_background):
     store, held, most = Store(memory, tempfile.gettempdir()), {}, 0
-    with mock.patch.object(backend.buffers, "is_on_host", return_value=is_on_host):
+    with (
+        mock.patch.object(backend.buffers, "is_on_host", return_value=is_on_host),
+        mock.patch.object(
+            backend.devices, "allows_background_copy", return_value=in_background
+        ),
+    ):
         for number, (name, rows, dtype) in enumerate(writes):
             store.drop(name)
             held[name] = ops.cast(
@@ -230,4 +245,13 @@ def test_a_store_gives_back_what_it_holds(writes, memory, is_on_host):
         )
         np.testing.assert_array_equal(flat([found[name]["value"]]), flat([tensor]))
     assert vars(store)["_file_size"] <= most
+    store.close()
+
+
+@only_on("tensorflow", "jax", because="torch puts a tensor back where it was")
+def test_a_tensor_comes_back_on_the_callers_device():
+    with keras.device("cpu:1"):
+        store, tensor = Store(0, tempfile.gettempdir()), ops.convert_to_tensor(DATA[0])
+        store.put(0, {"value": tensor})
+        assert store.fetch({0: 0})()[0]["value"].device == tensor.device
     store.close()

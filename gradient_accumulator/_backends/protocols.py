@@ -11,6 +11,7 @@ import optree
 from keras import ops
 
 from gradient_accumulator import _kernel
+from gradient_accumulator._backends.devices import Context, Devices
 from gradient_accumulator._backends.replicas import Replicas
 from gradient_accumulator._backends.slices import Slices
 from gradient_accumulator._keras import Hook, call_with, frames, losses, optimizers
@@ -19,7 +20,6 @@ from gradient_accumulator._keras.saving import SavedState
 from gradient_accumulator._kernel import Tensor, Variable
 
 F = TypeVar("F", bound=Callable[..., Any])
-Context = contextlib.AbstractContextManager[Any]
 Branch = Callable[[], None]
 Mode = Literal["eager", "graph", "XLA"]
 Grads = list[Tensor | None]
@@ -167,12 +167,20 @@ class Compiling(Protocol):
         return
 
     def require(self, holds: Tensor, message: str) -> None:
-        """Stops a traced function, when it runs, unless `holds`."""
+        """Stops a traced function when it runs, unless `holds`.
+
+        That has no effect in an `unchecked_graph`, so such a graph needs a check of its
+        own, which `require_ahead` makes.
+        """
         return
 
-    @abstractmethod
-    def without_tf32(self) -> Context:
-        """A context in which a GPU multiplies float32 values with all their digits."""
+    def unchecked_graph(self) -> Any:
+        """The graph that is being traced, if it can't raise as it runs; else None."""
+        return None
+
+    def require_ahead(self, holds: Callable[[], bool], message: str) -> None:
+        """Has the host ask `holds` before each call of the `unchecked_graph`."""
+        return
 
     def outside_trace(self) -> Context:
         """A context for creating state while a step is being traced."""
@@ -188,9 +196,6 @@ class Buffers(Protocol):
 
     # Whether cross-entropies use the logits that an activation hangs on its output.
     carry_logits: bool = False
-
-    @abstractmethod
-    def is_out_of_memory(self, error: BaseException) -> bool: ...
 
     def to_tensors(self, batch: Any) -> Any:
         """A batch from one of Keras's loops, as a structure of tensors."""
@@ -209,6 +214,26 @@ class Buffers(Protocol):
         """Sets the variables to zero, whatever they hold."""
         for variable in variables:
             variable.assign(ops.zeros(variable.shape, variable.dtype))
+
+    def add_up(self, values: Sequence[Tensor]) -> Tensor:
+        """The sum of small tensors from any replicas, if possible with no wait."""
+        return np.sum(self.to_host(values), 0)
+
+    def to_host(self, values: Sequence[Any]) -> list[Any]:
+        """Small tensors in NumPy, for which the host waits as seldom as it can."""
+        return [np.asarray(ops.convert_to_numpy(value)) for value in values]
+
+    def remembered(self, variable: Variable) -> Tensor:
+        """The value of a counter or a flag, for deciding what to run next.
+
+        Reading it would make the host wait for the device. So a framework that decides
+        on the host keeps a copy there, and returns that while the variable is the same.
+        """
+        return variable.value
+
+    def remember(self, variable: Variable, value: Tensor) -> None:
+        """Assigns a value that was worked out from `remembered` ones."""
+        variable.assign(value)
 
     def nans(self, shape: tuple[int, ...], dtype: str) -> Tensor:
         """NaN, in a form that a variable can take on any devices."""
@@ -301,6 +326,7 @@ class Backend(NamedTuple):
     gradients: Gradients
     compiling: Compiling
     buffers: Buffers
+    devices: Devices
     replicas: type[Replicas]
     slices: Slices
     trainer: Trainer

@@ -99,6 +99,13 @@ class Replicas:
         """Joins every worker's `values` along the first axis, in worker order."""
         return values
 
+    def over_workers(self, value: Tensor) -> Tensor:
+        """The sum of the workers' values. That of a single one stays where it is."""
+        if self.workers == 1:
+            return value
+        own = np.asarray(keras.ops.convert_to_numpy(value))
+        return np.sum(np.asarray(self.gather(own[None])), 0)
+
     def most(self, value: int) -> int:
         """The largest of the workers' values, so that they can all decide alike."""
         return int(np.max(self.gather(np.array([value], "int64"))))

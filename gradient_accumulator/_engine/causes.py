@@ -280,7 +280,14 @@ def runs_only_keras(layer: keras.Layer) -> bool:
 
 
 def is_out_of_memory(error: BaseException) -> bool:
-    return isinstance(error, MemoryError) or backend.buffers.is_out_of_memory(error)
+    return backend.devices.is_out_of_memory(error)
+
+
+def summary(error: BaseException) -> str:
+    """The error on one line, without what Keras adds to one from inside a layer."""
+    message = str(error).partition("Arguments received by")[0]
+    message = re.sub(r"Exception encountered when calling .*|\x1b\[\d+m", "", message)
+    return textwrap.shorten(f"{type(error).__name__}: {message}", 200)
 
 
 def is_about_shapes(error: BaseException) -> bool:

@@ -11,6 +11,7 @@ from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
+import optree
 from keras import ops
 
 from gradient_accumulator._backends import backend
@@ -48,9 +49,8 @@ class LossCheck:
         parts, sketches, weights = map(list, zip(*result.kept, strict=True))
         result.kept.clear()
         data, whole, _ = self._loss.join(window, parts)
-        weights = list(map(on_host, weights))
-        total = self._objective.step.replicas.gather(np.sum(weights, keepdims=True))
-        total = np.array(np.sum(total), self._objective.dtype)
+        replicas = self._objective.step.replicas
+        total = replicas.over_workers(backend.buffers.add_up(weights))
         gradients, contribution = sweeper.once(
             self._loss.add,
             *(data, whole, result.totals, total),
@@ -59,6 +59,11 @@ class LossCheck:
         )
         goals = sweeper.once(sketch.goals, gradients)
         del gradients
+        # This is the one time in the window that the host waits for the device.
+        leaves, structure = optree.tree_flatten((weights, total, sketches, goals))
+        weights, total, sketches, goals = structure.unflatten(
+            map(on_host, backend.buffers.to_host(leaves))
+        )
         shares = [weight / total for weight in weights]
         by_output = zip(zip(*sketches, strict=True), goals, strict=True)
         gaps = [self._gap(*pair, shares, window) for pair in by_output]
@@ -78,21 +83,21 @@ class LossCheck:
     ) -> Gap:
         """Compares one output's sketches, each weighted as its gradients were."""
         given = [x for x in (*parts, goal and goal.sketch) if x is not None]
-        wanted = on_host(goal.sketch) if goal else 0.0
+        wanted = goal.sketch if goal else 0.0
         if given and not len(given[0].shape):
             # The loss got a scalar's mean, so each sample has an equal part in it.
             wanted = np.full(window.samples, wanted / window.samples)
             pairs = zip(shares, window.sizes, strict=True)
             shares = [share / max(size, 1) for share, size in pairs]
         found = [
-            np.full(size, 0.0 if part is None else on_host(part) * share)
+            np.full(size, 0.0 if part is None else part * share)
             for part, share, size in zip(parts, shares, window.sizes, strict=True)
             if size
         ]
         local = np.concatenate([[], *found])
         local = local if window.order is None else local[np.argsort(window.order)]
         joined = self._objective.step.replicas.gather(local)
-        norm = on_host(goal.norm) if goal and len(goal.sketch.shape) else 0.0
+        norm = goal.norm if goal and len(goal.sketch.shape) else 0.0
         return Gap.of(np.asarray(joined), wanted, norm)
 
     def _rounding(self, data: Any, whole: Prediction, totals: Totals) -> Grads:

@@ -2,9 +2,9 @@
 
 from typing import Any
 
-import numpy as np
 from keras import ops
 
+from gradient_accumulator._backends import backend
 from gradient_accumulator._engine.objectives import Objective
 from gradient_accumulator._engine.plan import Plan
 from gradient_accumulator._engine.sweeper import Sweeper
@@ -22,9 +22,10 @@ class Denominators:
             return plan
         # Counts need only masks and shapes, so a compiled run drops the network.
         counts = sweeper.compiled(self._count, is_pure=True)(window.micro_batches)
-        local = np.sum([ops.convert_to_numpy(x) for x in counts], 0, keepdims=True)
-        by_worker = self._objective.step.replicas.gather(local)
-        return plan.with_totals(denominators=np.sum(by_worker, axis=0))
+        total = self._objective.step.replicas.over_workers(
+            backend.buffers.add_up(counts)
+        )
+        return plan.with_totals(denominators=total)
 
     def _must_count(self, window: Window) -> bool:
         objective = self._objective

@@ -78,7 +78,7 @@ class GradientSum(backend.trainer.holder):  # type: ignore[name-defined]
             )
         check_shapes("gradients", gradients, self._templates)
         self._given |= self._sums.add(enumerate(gradients), weight, may_be_zero(weight))
-        self.count.assign(self.count.value + 1)
+        backend.buffers.remember(self.count, backend.buffers.remembered(self.count) + 1)
 
     @backend.compiling.verbatim
     def mean(self) -> list[Tensor | None]:
@@ -107,7 +107,8 @@ class GradientSum(backend.trainer.holder):  # type: ignore[name-defined]
             update(self.mean())
             self.clear()
 
-        backend.compiling.cond(self.count.value >= check_steps(steps), close)
+        count = backend.buffers.remembered(self.count)
+        backend.compiling.cond(count >= check_steps(steps), close)
 
 
 def checked_weight(weight: Any) -> Any:

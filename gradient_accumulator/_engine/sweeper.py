@@ -45,7 +45,7 @@ class WindowResult(NamedTuple):
     def with_whole(self, whole: Contribution) -> "WindowResult":
         """The result, given what a loss on the whole window has added to the sums."""
         missing = self.missing & whole.missing.keys()
-        return self._replace(missing=missing, logs=_mean_logs([(whole.logs, 1)]))
+        return self._replace(missing=missing, logs=whole.logs)
 
 
 class Sweeper:
@@ -208,8 +208,10 @@ class Sweeper:
     ) -> Contribution:
         given: set[int] = set()
         # Only with several replicas can a micro-batch have no samples, and weight zero.
-        may_be_zero = self._step.replicas.total > 1
-        is_empty = not (self._step.replicas.in_lockstep or size_of(batch.data))
+        # Those in lockstep share one trace, and any other knows its batch's size.
+        replicas = self._step.replicas
+        may_be_zero = replicas.total > 1 and replicas.in_lockstep
+        is_empty = not (replicas.in_lockstep or size_of(batch.data))
         spread, squares = None if objective.is_coupled else self.sums.spread, []
 
         def add(gradients: Pairs, weight: Tensor) -> None:
@@ -225,7 +227,8 @@ class Sweeper:
         )
         if objective.calls.add_loss_layers:
             losses.clear_added_losses(self._step.model)
-        self.sums.add([(self._count, outcome.loss)], outcome.weight, may_be_zero)
+        if not is_empty:
+            self.sums.add([(self._count, outcome.loss)], outcome.weight, may_be_zero)
         if spread:
             spread.add(sum(squares), outcome.weight, objective.samples(batch.data))
         self.moments.add(enumerate(outcome.moments))
@@ -275,11 +278,11 @@ def _without_batch(call: Any, fixed: Any, _: None, *shared: Any) -> Any:
 
 
 def _mean_logs(parts: list[tuple[Logs, int]]) -> Logs:
-    sizes = [size for _, size in parts]
-    return {
-        key: np.average([ops.convert_to_numpy(x[key]) for x, _ in parts], 0, sizes)
-        for key in (parts[0][0] if parts else ())
-    }
+    keys, sizes = list(parts[0][0] if parts else ()), [size for _, size in parts]
+    values = backend.buffers.to_host([logs[key] for key in keys for logs, _ in parts])
+    starts = range(0, len(values), len(parts) or 1)
+    means = (np.average(values[i : i + len(parts)], 0, sizes) for i in starts)
+    return dict(zip(keys, means, strict=True))
 
 
 # The values of the variables, for each local replica.

@@ -142,7 +142,7 @@ class Comparison:
 
     def _measure(self, batch: Any, totals: Totals) -> _Measures:
         batches = [batch] * self._objective.step.replicas.local
-        with backend.compiling.without_tf32():
+        with backend.devices.full_precision():
             found = self._compiled(batches, totals)[0]
         return _Measures(*optree.tree_map(on_host, found))
 

@@ -58,7 +58,7 @@ class Updater:
 
     @property
     def skipped_windows(self) -> int:
-        return sum(int(counter.numpy()) for counter in self._skipped)
+        return sum(int(backend.buffers.remembered(x)) for x in self._skipped)
 
     def export(self) -> Arrays:
         clipper = self.clipper.variables if self.clipper else []
@@ -135,7 +135,8 @@ class Updater:
         return [g if g is None else ops.where(finite, new, g) for new, g in pairs]
 
     def count_skipped(self) -> None:
-        self._skipped[0].assign_add(1)
+        (counter,) = self._skipped
+        backend.buffers.remember(counter, backend.buffers.remembered(counter) + 1)
 
     def _measure(
         self, optimizer: Any, gradients: Grads, variables: Any, spread: Any = None

@@ -7,11 +7,12 @@ from typing import Any, NamedTuple, TypeVar
 
 import keras
 
+from gradient_accumulator._keras import threads
 from gradient_accumulator._keras.batch_norm import is_symbolic
 from gradient_accumulator._keras.graph import is_built
 from gradient_accumulator._keras.guards import changed, imported
 from gradient_accumulator._keras.patching import Hook, call_with
-from gradient_accumulator._keras.variables import get_global, set_global
+from gradient_accumulator._keras.variables import get_global
 
 T = TypeVar("T")
 # Takes a layer, its `call`, and the arguments of that as `(args, kwargs)`.
@@ -136,18 +137,12 @@ class Surroundings(NamedTuple):
 
     def run(self, function: Callable[[], T]) -> tuple[T, "Surroundings"]:
         """Calls `function` in a copy of these, and returns that copy too."""
-        names = ("current_call_ctx", "autocast_scope")
-        before = list(map(get_global, names))
         own = self._replace(context=self.context and _CallContext(entry_layer=None))
         if own.context:
             vars(own.context).update(self.settings)
-        try:
-            for name, value in zip(names, own, strict=True):
-                set_global(name, value)
+        scopes = {"current_call_ctx": own.context, "autocast_scope": own.autocast}
+        with threads.using(scopes):
             return function(), own
-        finally:
-            for name, value in zip(names, before, strict=True):
-                set_global(name, value)
 
     def pass_on(self) -> None:
         """In Keras, a `training` that one layer was given holds for the next too."""

@@ -103,7 +103,8 @@ class MovingAverage(OptimizerWrapper):
         self, grads: list[Tensor], variables: list[Variable], **rest: Any
     ) -> None:
         # Weights may have been loaded since `build`, so the averages start only now.
-        backend.compiling.cond(ops.equal(self._averaged_at, 0), self._start)
+        is_new = backend.buffers.remembered(self._averaged_at) < 1
+        backend.compiling.cond(is_new, self._start)
         if rest:
             self.inner_optimizer.apply(grads, variables, **rest)
         else:

@@ -50,7 +50,14 @@ class SlicedLayer:
             return call(*args, **kwargs)
         most = None if switched_off.get() else size
         slicer = Slicer(most, mode, findings, warn, levels=levels)
-        return slicer.run(slicer.call, network, call, (args, kwargs))
+        outputs = slicer.run(slicer.call, network, call, (args, kwargs))
+        for name, obstacle in slicer.whole.items():
+            if obstacle.is_unproven:
+                levels.tell(
+                    f"Not slicing {name!r}, as it {obstacle.reason}. It runs on the "
+                    f"whole batch, and not on {size} samples at a time."
+                )
+        return outputs
 
     def _is_watched(self) -> bool:
         """Whether the model strategy is seeing to this network's batch norm itself."""

@@ -23,7 +23,7 @@ def enforce(subject: str, clauses: Sequence[Callable[[Any], None]], given: Any) 
     broken = []
     for clause in clauses:
         try:
-            with backend.compiling.without_tf32():
+            with backend.devices.full_precision():
                 clause(given)
         except AssertionError as error:
             broken.append(f"- {clause.__name__}: {error}")

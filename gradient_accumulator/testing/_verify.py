@@ -89,7 +89,7 @@ def verify(
             f"`x` must make one whole window of {strategy.steps} batches, to verify "
             f"`{type(strategy.plugin).__name__}`. Received: {len(batches)} batches."
         )
-    with backend.compiling.without_tf32(), warnings.catch_warnings():
+    with backend.devices.full_precision(), warnings.catch_warnings():
         # The report gives the causes instead.
         warnings.simplefilter("ignore", InexactWarning)
         return _Comparison(strategy, batches).run()

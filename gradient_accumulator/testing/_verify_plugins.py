@@ -3,13 +3,13 @@
 import functools
 import numbers
 from collections.abc import Sequence
-from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import keras
 import numpy as np
 from keras import ops
 
+from gradient_accumulator._backends import backend
 from gradient_accumulator._engine.gradient_sum import GradientSum
 from gradient_accumulator._engine.slicing.rollback import Rollback
 from gradient_accumulator._keras import Hook, call_with, optimizers
@@ -85,8 +85,7 @@ def combined(
         return seen[0] if len(seen) == 1 else list(map(np.zeros_like, values))
 
     # A new thread has none of the hooks and scopes in which `verify` runs the step.
-    with ThreadPoolExecutor(1) as pool:
-        return pool.submit(run).result()
+    return backend.devices.in_new_thread(run)
 
 
 def with_new_sums(rollback: Rollback) -> Hook:

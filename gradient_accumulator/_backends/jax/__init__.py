@@ -2,6 +2,7 @@
 
 from gradient_accumulator._backends.jax.buffers import JaxBuffers
 from gradient_accumulator._backends.jax.compiling import JaxCompiling
+from gradient_accumulator._backends.jax.devices import JaxDevices
 from gradient_accumulator._backends.jax.gradients import JaxGradients
 from gradient_accumulator._backends.jax.replicas import JaxReplicas
 from gradient_accumulator._backends.jax.slices import JaxSlices
@@ -9,5 +10,11 @@ from gradient_accumulator._backends.jax.trainer import JaxTrainer
 from gradient_accumulator._backends.protocols import Backend
 
 BACKEND = Backend(
-    JaxGradients(), JaxCompiling(), JaxBuffers(), JaxReplicas, JaxSlices(), JaxTrainer()
+    JaxGradients(),
+    JaxCompiling(),
+    JaxBuffers(),
+    JaxDevices(),
+    JaxReplicas,
+    JaxSlices(),
+    JaxTrainer(),
 )

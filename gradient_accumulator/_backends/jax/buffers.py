@@ -13,11 +13,6 @@ from gradient_accumulator._kernel import Tensor, Variable
 
 
 class JaxBuffers(Buffers):
-    def is_out_of_memory(self, error: BaseException) -> bool:
-        signs = ("RESOURCE_EXHAUSTED", "Out of memory")
-        is_runtime = isinstance(error, RuntimeError | ValueError)
-        return is_runtime and any(sign in str(error) for sign in signs)
-
     def nans(self, shape: tuple[int, ...], dtype: str) -> Tensor:
         if (distribution := keras.distribution.distribution()) is None:
             return super().nans(shape, dtype)

@@ -121,5 +121,10 @@ class JaxCompiling(protocols.Compiling):
             jax.eval_shape(lambda branch=branch: branch())
         assign(list(written.values()), jax.lax.cond(holds, *branches))
 
-    def without_tf32(self) -> Any:
-        return jax.default_matmul_precision("highest")
+    def require(self, holds: Tensor, message: str) -> None:
+        def check(holds: Any) -> None:
+            if not holds:
+                raise ValueError(message)
+
+        # With the `cond`, the device waits for the host only when there is an error.
+        jax.lax.cond(holds, lambda: None, lambda: jax.debug.callback(check, holds))

@@ -3,11 +3,18 @@
 from gradient_accumulator._backends.protocols import Backend
 from gradient_accumulator._backends.tensorflow.buffers import TfBuffers
 from gradient_accumulator._backends.tensorflow.compiling import TfCompiling
+from gradient_accumulator._backends.tensorflow.devices import TfDevices
 from gradient_accumulator._backends.tensorflow.gradients import TfGradients
 from gradient_accumulator._backends.tensorflow.replicas import TfReplicas
 from gradient_accumulator._backends.tensorflow.slices import TfSlices
 from gradient_accumulator._backends.tensorflow.trainer import TfTrainer
 
 BACKEND = Backend(
-    TfGradients(), TfCompiling(), TfBuffers(), TfReplicas, TfSlices(), TfTrainer()
+    TfGradients(),
+    TfCompiling(),
+    TfBuffers(),
+    TfDevices(),
+    TfReplicas,
+    TfSlices(),
+    TfTrainer(),
 )

@@ -20,9 +20,6 @@ NEVER_XLA = "_is_never_xla"
 class TfBuffers(Buffers):
     carry_logits = True
 
-    def is_out_of_memory(self, error: BaseException) -> bool:
-        return isinstance(error, tf.errors.ResourceExhaustedError)
-
     def to_tensors(self, batch: Any) -> Any:
         def leaf(value: Any) -> Any:
             # This is how Keras gets a None through `tf.data`.

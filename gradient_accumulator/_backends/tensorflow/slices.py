@@ -254,7 +254,10 @@ def _with_rows(tensor: Tensor, count: Any) -> Tensor:
     )
     check = tf.debugging.assert_equal(tf.shape(tensor)[0], count, message)
     with tf.control_dependencies([check]):
-        return tf.identity(tensor)
+        # XLA drops assertions, but refuses to compile a reshape that doesn't fit.
+        shape = tf.concat([[count], tf.shape(tensor)[1:]], 0)
+        whole = tf.reshape(tensor, shape, "first_axes_of_a_sliced_layer_must_agree")
+    return tf.ensure_shape(whole, tensor.shape)
 
 
 def _refilled(like: tuple[Tensors, Tensors], values: Any) -> tuple[Tensors, Tensors]:

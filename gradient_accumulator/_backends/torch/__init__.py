@@ -6,6 +6,7 @@ from gradient_accumulator._backends.protocols import Backend
 from gradient_accumulator._backends.torch import ddp
 from gradient_accumulator._backends.torch.buffers import TorchBuffers
 from gradient_accumulator._backends.torch.compiling import TorchCompiling
+from gradient_accumulator._backends.torch.devices import TorchDevices
 from gradient_accumulator._backends.torch.gradients import TorchGradients
 from gradient_accumulator._backends.torch.replicas import TorchReplicas
 from gradient_accumulator._backends.torch.slices import TorchSlices
@@ -19,6 +20,7 @@ BACKEND = Backend(
     TorchGradients(),
     TorchCompiling(),
     TorchBuffers(),
+    TorchDevices(),
     TorchReplicas,
     TorchSlices(),
     TorchTrainer(),

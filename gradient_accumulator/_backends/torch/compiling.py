@@ -1,7 +1,6 @@
 """Runs functions as they are."""
 
-import contextlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import keras
@@ -37,14 +36,3 @@ class TorchCompiling(Compiling):
         if not torch.is_tensor(value) or value.dtype == torch.bfloat16:
             return super().concrete(value)
         return np.asarray(value.numpy(force=True))
-
-    @contextlib.contextmanager
-    def without_tf32(self) -> Iterator[None]:
-        cuda, cudnn = torch.backends.cuda, torch.backends.cudnn
-        # Older versions have no settings by operation.
-        kinds = (cuda.matmul, cudnn.conv, cudnn.rnn) if hasattr(cudnn, "conv") else ()
-        with contextlib.ExitStack() as stack:
-            for op in kinds:
-                stack.callback(setattr, op, "fp32_precision", op.fp32_precision)
-                op.fp32_precision = "ieee"
-            yield

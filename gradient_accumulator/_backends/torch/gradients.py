@@ -47,7 +47,7 @@ class TorchGradients(Gradients):
         with torch.enable_grad():
             hook = sparse_lookups(torch.nn.functional, tables)
             value, extra = call_with([hook], function, [])
-        weight = float(extra[0])
+        weight = extra[0].detach()
 
         def add_and_free(positions: Iterable[int], *_: Tensor) -> None:
             add([(position, live[position].grad) for position in positions], weight)

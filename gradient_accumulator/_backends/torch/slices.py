@@ -9,7 +9,8 @@ import torch
 
 from gradient_accumulator._backends import slices
 from gradient_accumulator._backends.slices import Backward, Body, Tensors, each, present
-from gradient_accumulator._keras import Hook, attributes, calls, random
+from gradient_accumulator._backends.torch import devices
+from gradient_accumulator._keras import Hook, attributes, calls, random, threads
 from gradient_accumulator._keras.variables import stored
 from gradient_accumulator._kernel import Tensor, Variable
 
@@ -37,11 +38,8 @@ class _Node(torch.autograd.Function):
 
 class TorchSlices(slices.TapedSlices):
     def _as_called(self, body: Body) -> Body:
-        device = "cuda" if _gpus() else "cpu"
-        if torch.is_autocast_enabled(device):
-            # A cached cast of a weight would belong to the graph of an earlier slice.
-            dtype = torch.get_autocast_dtype(device)
-            body = torch.autocast(device, dtype, cache_enabled=False)(body)
+        for autocast in devices.autocasts():
+            body = autocast()(body)  # type: ignore[operator]
         if not torch.is_grad_enabled():
             return body
 
@@ -70,10 +68,14 @@ class TorchSlices(slices.TapedSlices):
         sources = {i: x for i, x in present(inputs) if x.requires_grad}
         if not sources or not torch.is_grad_enabled():
             return results
+        # For an accelerator, autograd runs `pull` in a thread of its own. Keras would
+        # there have another device, and another generator for its unseeded draws.
+        settings = threads.settings()
 
         def pull(gradients: Tensors, needed: list[bool]) -> Tensors:
             wanted = slices.placed(needed, list(sources), len(inputs))
-            found = backward(gradients, list(map(bool, wanted)), inputs)
+            with threads.using(settings):
+                found = backward(gradients, list(map(bool, wanted)), inputs)
             return [found[i] for i in sources]
 
         # Autograd will say whether it needs a view's gradient, but not a leaf's.
@@ -88,7 +90,7 @@ class TorchSlices(slices.TapedSlices):
 
     def can_host_drive(self, tensors: Sequence[Tensor]) -> bool:
         # The backward pass would run outside the caller's `autocast`.
-        return not torch.is_autocast_enabled("cuda" if _gpus() else "cpu")
+        return not devices.autocasts()
 
     def vjp(
         self,
@@ -146,11 +148,8 @@ class TorchSlices(slices.TapedSlices):
         return hooks + self.no_dropout(lambda: None)
 
     def refusing_hidden(self, run: Callable[[], Any], reads: dict[int, Any]) -> Any:
-        def states() -> Tensors:
-            return [torch.get_rng_state(), *map(torch.cuda.get_rng_state, _gpus())]
-
-        before, result = states(), run()
-        if not all(map(torch.equal, before, states())):
+        before, result = devices.rng_states(), run()
+        if not all(map(torch.equal, before, devices.rng_states())):
             slices.refuse_draw()
         return result
 
@@ -161,11 +160,11 @@ class TorchSlices(slices.TapedSlices):
         return has_hook or any(x.grad_fn for x in attributes.tensors(layer))
 
     def replayable(self) -> Callable[[Tensor], Any]:
-        base = int(torch.randint(2**62, ()))
-        return lambda numbers: _seeded(base + int(numbers[0]))
+        base = int(torch.randint(2**62, (), device="cpu"))
+        return lambda numbers: devices.seeded(base + int(numbers[0]))
 
     def aside(self) -> Any:
-        return _seeded(0)
+        return devices.seeded(0)
 
     def own_variables(self, layer: keras.Layer) -> list[Any]:
         tensors = [x for x in attributes.held(layer) if torch.is_tensor(x)]
@@ -210,20 +209,6 @@ def _without_hooks(tensors: list[Tensor]) -> Iterator[None]:
     finally:
         for hooks, entries in saved:
             hooks.update(entries)
-
-
-def _gpus() -> list[int]:
-    return [torch.cuda.current_device()] if torch.cuda.is_initialized() else []
-
-
-@contextlib.contextmanager
-def _seeded(seed: int) -> Iterator[None]:
-    gpus = _gpus()
-    with torch.random.fork_rng(gpus):
-        torch.default_generator.manual_seed(seed)
-        for index in gpus:
-            torch.cuda.default_generators[index].manual_seed(seed)
-        yield
 
 
 def _add(total: Tensor | None, value: Tensor) -> Tensor:

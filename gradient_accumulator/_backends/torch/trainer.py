@@ -2,6 +2,7 @@
 
 import copy
 import functools
+import itertools
 import threading
 import warnings
 from collections.abc import Callable, Iterator
@@ -14,6 +15,7 @@ import torch
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from gradient_accumulator._backends.protocols import Collect, Save, Trainer
+from gradient_accumulator._backends.torch.devices import TorchDevices
 from gradient_accumulator._keras import call_with, compiled, graph
 from gradient_accumulator._keras.loop import Run, WindowedLoop
 from gradient_accumulator._kernel import Logs
@@ -24,16 +26,28 @@ class _Loop(WindowedLoop):
         # Keras would run the model on a whole batch, and for real where torch can't do
         # that without data. A micro-batch builds it as well.
         size = self._micro_batch_size()
+        first_step = functools.cache(lambda: list(itertools.islice(iterator, 1)))
 
-        def small(batch: Any) -> Any:
-            return optree.tree_map(lambda x: x[:size] if np.ndim(x) else x, batch)
+        def build_from(rows: int | None) -> None:
+            def small(batch: Any) -> Any:
+                return optree.tree_map(lambda x: x[:rows] if np.ndim(x) else x, batch)
 
-        def small_batches() -> Iterator[Any]:
-            for first, last, batches in iterator:
-                yield first, last, [small(batches[0])]
+            # Keras reads from the iterator only if there is anything to build.
+            def small_batches() -> Iterator[Any]:
+                for first, last, batches in first_step():
+                    yield first, last, [small(batches[0])]
+
+            try:
+                build(None if iterator is None else small_batches(), small(batch))
+                return
+            except Exception as error:
+                if rows == 1 or not TorchDevices().is_out_of_memory(error):
+                    raise
+            # "auto" finds its size in training, and must get that far.
+            build_from(1)
 
         try:
-            build(None if iterator is None else small_batches(), small(batch))
+            build_from(size)
         except Exception:
             # A model for one batch size needs no more, as losses build themselves.
             if not (size and graph.is_built(self)):

@@ -1,10 +1,12 @@
 """Where a window's tensors wait between levels: in the host's memory, then in a file.
 
 The file has no name and only its owner may read it. The system removes it when it is
-closed or the process dies. A thread moves the tensors while the network runs.
+closed or the process dies. A thread moves the tensors while the network runs. Where a
+device allows only one thread at a time, the second handles nothing but the file.
 """
 
 import collections
+import functools
 import tempfile
 import weakref
 from collections.abc import Callable, Hashable, Mapping
@@ -14,6 +16,7 @@ from typing import IO, Any, NamedTuple, TypeVar
 import numpy as np
 
 from gradient_accumulator._backends import backend
+from gradient_accumulator._backends.protocols import Bytes
 from gradient_accumulator._engine.levels.values import Value
 from gradient_accumulator._engine.window import bytes_of
 from gradient_accumulator._kernel import Tensor
@@ -21,6 +24,8 @@ from gradient_accumulator._kernel import Tensor
 K = TypeVar("K")
 # The offset and the length of a stretch of the file.
 Extent = tuple[int, int]
+# A tensor's bytes on the host, and the function that makes it again from those.
+Packed = tuple[Bytes, Callable[[Bytes], Tensor]]
 # How many tensors may wait to be moved. Each is still on the device until then.
 _BACKLOG = 4
 # The frameworks take over an array that is aligned like this, and copy any other.
@@ -41,8 +46,8 @@ class StoreError(OSError):
 
 class _Entry(NamedTuple):
     size: int
-    # Gives the tensor back.
-    load: Callable[[], Tensor]
+    # Does the mover's part of loading. What it returns does the rest.
+    load: Callable[[], Callable[[], Tensor]]
     is_moved: bool
     extents: list[Extent] | None = None
 
@@ -59,6 +64,7 @@ class Store:
         # One thread does all the moves in order, so no read can overtake a write.
         self._mover = ThreadPoolExecutor(1, "exact_batch")
         self._backlog: collections.deque[Future[Any]] = collections.deque()
+        self._callers_device = backend.devices.thread_scope()
 
     def __contains__(self, name: Hashable) -> bool:
         return name in self._entries
@@ -70,15 +76,18 @@ class Store:
         """Begins to load these values. The function that it returns waits for them."""
         wanted = {key: self._entries[name] for key, name in names.items()}
 
-        def load() -> dict[K, Value]:
+        def load() -> dict[K, dict[str, Callable[[], Tensor]]]:
             return {
                 key: {part: entry.load() for part, entry in entries.items()}
                 for key, entries in wanted.items()
             }
 
-        if not any(x.is_moved for entries in wanted.values() for x in entries.values()):
-            return load
-        return self._mover.submit(load).result
+        is_moved = any(x.is_moved for xs in wanted.values() for x in xs.values())
+        loaded = self._submit(load).result if is_moved else load
+        return lambda: {
+            key: {part: finish() for part, finish in parts.items()}
+            for key, parts in loaded().items()
+        }
 
     def drop(self, name: Hashable) -> None:
         for entry in self._entries.pop(name, {}).values():
@@ -100,21 +109,26 @@ class Store:
         if self._directory and not is_fixed and self._in_memory + size > self._memory:
             self._file = file = self._file or _File(self._directory)
             extents = self._allocate(size)
-            written = self._move(file.write, tensor, extents)
-            return _Entry(
-                size, lambda: file.read(written.result(), extents), True, extents
-            )
+            pack = _packing(tensor)
+            written = self._move(lambda: file.write(pack(), extents))
+            return _moved(tensor, lambda: file.read(written.result(), extents), extents)
         self._in_memory += size
         if is_fixed or buffers.is_on_host(tensor):
-            return _Entry(size, lambda: tensor, False)
-        copied = self._move(buffers.to_bytes, tensor)
-        return _Entry(size, lambda: copied.result()[1](copied.result()[0]), True)
+            return _Entry(size, lambda: lambda: tensor, False)
+        return _moved(tensor, self._move(_packing(tensor)).result)
 
-    def _move(self, function: Callable[..., Any], *args: Any) -> Future[Any]:
+    def _move(self, function: Callable[[], Any]) -> Future[Any]:
         while len(self._backlog) >= _BACKLOG:
             self._backlog.popleft().result()
-        self._backlog.append(self._mover.submit(function, *args))
+        self._backlog.append(self._submit(function))
         return self._backlog[-1]
+
+    def _submit(self, function: Callable[[], Any]) -> Future[Any]:
+        def on_callers_device() -> Any:
+            with self._callers_device():
+                return function()
+
+        return self._mover.submit(on_callers_device)
 
     def _allocate(self, size: int) -> list[Extent]:
         """Fills the gaps first, so the file is never larger than what it must hold."""
@@ -131,6 +145,30 @@ class Store:
         return extents
 
 
+def _packing(tensor: Tensor) -> Callable[[], Packed]:
+    """For the mover to call. A copy that it may not make itself is made now."""
+    if backend.devices.allows_background_copy(tensor):
+        return functools.partial(backend.buffers.to_bytes, tensor)
+    packed = backend.buffers.to_bytes(tensor)
+    return lambda: packed
+
+
+def _moved(
+    tensor: Tensor, read: Callable[[], Packed], extents: list[Extent] | None = None
+) -> _Entry:
+    """The entry of a tensor whose bytes `read` gives. It doesn't hold the tensor."""
+    in_background = backend.devices.allows_background_copy(tensor)
+
+    def load() -> Callable[[], Tensor]:
+        data, rebuild = read()
+        if not in_background:
+            return functools.partial(rebuild, data)
+        loaded = rebuild(data)
+        return lambda: loaded
+
+    return _Entry(bytes_of(tensor), load, True, extents)
+
+
 class _File:
     def __init__(self, directory: str) -> None:
         self._directory = directory
@@ -141,19 +179,19 @@ class _File:
         # A sliced layer's caller may never ask for the gradient that would close it.
         self.close = weakref.finalize(self, _close, self._file)
 
-    def write(self, tensor: Tensor, extents: list[Extent]) -> Callable[[Any], Tensor]:
+    def write(self, packed: Packed, extents: list[Extent]) -> Callable[[Bytes], Tensor]:
         """Returns the function that makes the tensor again from its bytes."""
-        data, rebuild = backend.buffers.to_bytes(tensor)
+        data, rebuild = packed
         self._transfer(self._file.write, data, extents)
         return rebuild
 
-    def read(self, rebuild: Callable[[Any], Tensor], extents: list[Extent]) -> Tensor:
+    def read(self, rebuild: Callable[[Bytes], Tensor], extents: list[Extent]) -> Packed:
         size = sum(length for _, length in extents)
         room = np.empty(size + _ALIGNMENT, "uint8")
         start = -room.ctypes.data % _ALIGNMENT
         data = room[start : start + size]
         self._transfer(self._file.readinto, data, extents)  # type: ignore[attr-defined]
-        return rebuild(data)
+        return data, rebuild
 
     def _transfer(self, move: Any, data: Any, extents: list[Extent]) -> None:
         try:

@@ -6,8 +6,8 @@ gets through a gate that is still zero and through a signal too weak to measure,
 answer holds for the weights that training will bring, too.
 """
 
-import concurrent.futures
 import contextlib
+import warnings
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
@@ -16,11 +16,16 @@ import numpy as np
 
 from gradient_accumulator._backends import backend
 from gradient_accumulator._backends.slices import DRAWS_ELSEWHERE, Unsliceable
-from gradient_accumulator._engine.causes import is_out_of_memory
+from gradient_accumulator._engine import causes
 from gradient_accumulator._engine.slicing.pieces import Piece
-from gradient_accumulator._engine.slicing.probe_runs import ProbeRuns, Run
+from gradient_accumulator._engine.slicing.probe_runs import (
+    PieceFailed,
+    ProbeRuns,
+    Run,
+    is_fatal,
+    running_piece,
+)
 from gradient_accumulator._keras import call_with, calls, random
-from gradient_accumulator._keras.guards import KerasChanged
 from gradient_accumulator._kernel import Variable
 
 # The sizes to try, in turn, for an axis whose size a trace doesn't know.
@@ -50,6 +55,8 @@ class Obstacle(NamedTuple):
     reason: str
     # Whether summing is known to be wrong for it, so that no trial is needed.
     is_inexact: bool = False
+    # Whether the probe came to no answer, so that the piece may well be sliceable.
+    is_unproven: bool = False
 
     @property
     def mixes(self) -> bool:
@@ -68,7 +75,8 @@ def probe(piece: Piece, size: int) -> Traits | Obstacle:
         return Obstacle("sets its float8 scales by its samples", is_inexact=True)
     try:
         hooks = [*calls.on_no_call(), *backend.slices.inlining()]
-        call_with(hooks, calls.build_inside, piece.layers, piece.run, piece.tensors)
+        with running_piece():
+            call_with(hooks, calls.build_inside, piece.layers, piece.run, piece.tensors)
         count, generator = min(max(size, 2), 4), random.global_generator()
         found, used = _in_new_thread(piece, count, generator)
         is_drawn = isinstance(found, Traits) and any(v is used for v in found.written)
@@ -80,34 +88,39 @@ def probe(piece: Piece, size: int) -> Traits | Obstacle:
         return _in_new_thread(piece, count, generator)[0]
     except Unsliceable as reason:
         return Obstacle(str(reason))
+    except PieceFailed as error:
+        return Obstacle(f"fails on a few made-up samples ({error})", is_unproven=True)
     except Exception as error:
-        if is_out_of_memory(error) or isinstance(error, KerasChanged):
+        if is_fatal(error):
             raise
-        return Obstacle("fails on a few samples")
+        warnings.warn(
+            "gradient_accumulator's probe failed in its own code, which says nothing "
+            "about your layers. Those that it couldn't try are not sliced, so they may "
+            f"need the large batch's memory. The error was {causes.summary(error)}",
+            stacklevel=2,
+        )
+        return Obstacle("couldn't be probed", is_unproven=True)
 
 
 def _in_new_thread(
     piece: Piece, count: int, generator: Any
 ) -> tuple[Traits | Obstacle, Variable]:
-    """Also returns the state of the global generator that the piece had.
-
-    A trace, a tape and each scope of Keras belong to a thread. So in a new one, the
-    piece runs eagerly and unseen, wherever it was called.
-    """
+    """Also returns the state of the global generator that the piece had."""
 
     def run() -> tuple[Traits | Obstacle, Variable]:
         random.use_global_generator(generator or keras.random.SeedGenerator(0))
-        return _at_any_length(piece, count), random.global_generator().state
+        # Rounding that depends on the number of rows would look like mixing.
+        with backend.devices.full_precision():
+            return _at_any_length(piece, count), random.global_generator().state
 
-    with concurrent.futures.ThreadPoolExecutor(1) as pool:
-        return pool.submit(run).result()
+    return backend.devices.in_new_thread(run)
 
 
 def _at_any_length(piece: Piece, count: int) -> Traits | Obstacle:
     is_open = any(None in tuple(x.shape)[1:] for x in piece.tensors)
     *earlier, last = _LENGTHS if is_open else _LENGTHS[:1]
     for length in earlier:
-        with contextlib.suppress(Exception):
+        with contextlib.suppress(PieceFailed):
             return _judge(ProbeRuns(piece, count, length))
     return _judge(ProbeRuns(piece, count, last))
 
@@ -124,7 +137,7 @@ def _compare(runs: ProbeRuns) -> Traits | Obstacle:
     first, second = slice(runs.count // 2), slice(runs.count // 2, None)
     whole, parts = runs.run(), [runs.run(first), runs.run(second)]
     if any(map(_has_nan, whole.values)):
-        return Obstacle("gives NaN for made-up samples")
+        return Obstacle("gives NaN for made-up samples", is_unproven=True)
     tolerance = runs.tolerance
     if not _agree(whole, parts, tolerance):
         repeats = _agree(whole, [runs.run()], tolerance)
@@ -173,13 +186,9 @@ def _has_linear_gradient(runs: ProbeRuns, parts: tuple[slice, slice]) -> bool:
     high, low = (2.0**4, 2.0**-4) if runs.is_narrow else (2.0**12, 2.0**-20)
     # Code that prepares the data may refuse a gradient, and is given none in training.
     for with_inputs in (True, False):
-        try:
+        with contextlib.suppress(PieceFailed):
             whole = runs.gradients(slice(None), high, with_inputs) / high
             summed = sum(runs.gradients(rows, low, with_inputs) for rows in parts) / low
-        except Exception as error:
-            if is_out_of_memory(error):
-                raise
-        else:
             gap = np.linalg.norm(whole - summed)
             return not gap > runs.tolerance * np.linalg.norm(whole)
     return True
@@ -203,7 +212,7 @@ def _poisoned(runs: ProbeRuns) -> Iterator[tuple[int, Run]]:
     """Spares the first sample and then the last. Any random index points elsewhere."""
     for row, slope in ((0, -1), (runs.count - 1, 1)):
         # Code that refuses a NaN has still passed the comparison.
-        with contextlib.suppress(Exception):
+        with contextlib.suppress(PieceFailed):
             yield row, runs.run(spared=row, slope=slope)
 
 

@@ -11,6 +11,7 @@ from keras import ops
 
 from gradient_accumulator._backends import backend
 from gradient_accumulator._backends.slices import refuse_draw
+from gradient_accumulator._engine import causes
 from gradient_accumulator._engine.sketch import fingerprint, sketch
 from gradient_accumulator._engine.slicing.pieces import Piece, Template
 from gradient_accumulator._keras import (
@@ -23,8 +24,29 @@ from gradient_accumulator._keras import (
     losses,
     random,
 )
+from gradient_accumulator._keras.guards import KerasChanged
 from gradient_accumulator._keras.variables import WatchedSandbox
 from gradient_accumulator._kernel import Tensor, Variable, dot, is_float
+
+
+class PieceFailed(Exception):
+    """The piece has raised an error. Any other error in a probe is the probe's own."""
+
+
+@contextlib.contextmanager
+def running_piece() -> Iterator[None]:
+    """Turns the block's errors into `PieceFailed`, if they tell of the piece."""
+    try:
+        yield
+    except Exception as error:
+        if is_fatal(error):
+            raise
+        raise PieceFailed(causes.summary(error)) from error
+
+
+def is_fatal(error: Exception) -> bool:
+    """Whether the error must reach the caller, who may go on at a smaller size."""
+    return causes.is_out_of_memory(error) or isinstance(error, KerasChanged)
 
 
 class Run(NamedTuple):
@@ -49,6 +71,7 @@ class ProbeRuns:
         self._piece, self.count = piece, count
         self.layers = piece.inside()
         self.is_narrow = any("16" in str(layer.compute_dtype) for layer in self.layers)
+        self.is_narrow |= backend.devices.is_autocasting()
         # These are loose, so that rounding never counts. The NaNs find what is faint.
         self.tolerance = 5e-2 if self.is_narrow else 1e-3
         self._rng = np.random.default_rng(0)
@@ -177,7 +200,7 @@ class ProbeRuns:
         pairs = zip(self._rows_of(self._inputs, rows), self._piece.is_row, strict=True)
         inputs = [poisoned(x) if is_row else x for x, is_row in pairs]
         weights = zip(self.variables.values(), self._values.values(), strict=True)
-        with WatchedSandbox(weights) as sandbox:
+        with WatchedSandbox(weights) as sandbox, running_piece():
             run = functools.partial(call_with, hooks, run or self._piece.run, inputs)
             outputs, _ = backend.slices.refusing_hidden(run, sandbox.reads)
         self._include(

@@ -84,7 +84,7 @@ class Slicer:
         # To get at a backbone keeps more outputs, so only a budget makes that safe.
         self._opens_backbones = self._levels is not None and budget < math.inf
         # The innermost layers that ran on the whole window, by name, with the reasons.
-        self.whole: dict[str, str] = {}
+        self.whole: dict[str, Obstacle] = {}
 
     def run(self, function: Callable[..., T], *args: Any) -> T:
         # Outside the slices, batch norm sees the whole window and has nothing to pool.
@@ -123,7 +123,7 @@ class Slicer:
         )
         outputs = call_with(hooks, function, arguments)
         if len(self.whole) == before:
-            self.whole[layer.name] = found.reason
+            self.whole[layer.name] = found
         if self.kept == kept:
             self._keep(sum(map(bytes_of, Template.of(outputs)[1])))
         return outputs

@@ -57,7 +57,7 @@ class Runs:
         if key not in self._compiled:
             self._compiled[key] = backend.compiling.compile(self._step.function(call))
         tensors = backend.buffers.to_tensors(arguments)
-        with backend.compiling.without_tf32():
+        with backend.devices.full_precision():
             return self._compiled[key]([tensors] * self._step.replicas.local)[0]
 
     def predict(self, batch: Any) -> Prediction:

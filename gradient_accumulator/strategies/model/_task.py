@@ -105,7 +105,7 @@ class Task:
 
 
 def _description(first: str | None, slicer: Slicer, samples: int, size: int) -> str:
-    reasons = [f"{layer!r} {reason}" for layer, reason in slicer.whole.items()]
+    reasons = [f"{layer!r} {why.reason}" for layer, why in slicer.whole.items()]
     reasons = [first, *reasons] if first else reasons
     why = "; ".join(reasons[:3] + ["and so on"] * (len(reasons) > 3))
     return (

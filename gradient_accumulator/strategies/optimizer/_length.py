@@ -56,7 +56,9 @@ class WindowLength:
         return self.schedule.is_constant and not self._open
 
     def at(self, iterations: Variable) -> int:
-        return self.most if self.is_constant else self._at(int(iterations.numpy()))
+        if self.is_constant:
+            return self.most
+        return self._at(int(backend.buffers.remembered(iterations)))
 
     def _at(self, update: int) -> int:
         return self._open.get(update) or self.schedule.at(update)

@@ -227,8 +227,8 @@ class AccumulatingOptimizer(OptimizerWrapper):
 
     def _count(self, present: list[int], passed: Iterable[int]) -> None:
         """Counts a micro-batch, and closes the window if that fills it."""
-        pending = self.pending_steps.value + 1
-        self.pending_steps.assign(pending)
+        pending = backend.buffers.remembered(self.pending_steps) + 1
+        backend.buffers.remember(self.pending_steps, pending)
         is_full = self._length.is_reached(pending, self.iterations)
         if not self._replicas.are_independent:
             backend.compiling.cond(is_full, lambda: self._close(present, passed))
@@ -326,7 +326,7 @@ class AccumulatingOptimizer(OptimizerWrapper):
         spread, dtype = None, sum_dtype(*(variable.dtype for variable in variables))
         if self._updater.monitor.measures_noise:
             spread = noise.Spread(dtype, is_summed=self.reduction == "sum")
-        self._window = OpenWindow(variables, self.pending_steps, spread)
+        self._window = OpenWindow(variables, self.pending_steps, self._length, spread)
         self._build_update(variables)
         self._length.build()
         self._warnings.build()
@@ -366,13 +366,14 @@ class AccumulatingOptimizer(OptimizerWrapper):
             self._window.clear()
         elif spread := self._window.sums.spread:
             spread.spoil()
-        self._drop_overfull()
+        self._after_loading()
 
     def set_weights(self, weights: Sequence[Any]) -> None:
         super().set_weights(weights)
-        self._drop_overfull()
+        self._after_loading()
 
-    def _drop_overfull(self) -> None:
+    def _after_loading(self) -> None:
+        self._window.note_loaded()
         if (pending := int(self.pending_steps.numpy())) >= self._length.most:
             self._window.clear()
             warn_of_overfull(self.name, pending, self._length.most)
