@@ -5,7 +5,6 @@ import itertools
 import json
 import os
 import platform
-import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
@@ -14,51 +13,22 @@ from pathlib import Path
 from typing import Any
 
 from benchmarks import report
-from benchmarks.jobs import Job, jobs
+from benchmarks.jobs import Job, jobs, run
 from benchmarks.tables import SUITES
 
 BACKENDS = ["tensorflow", "jax", "torch"]
-
-
-def run(job: Job, quick: bool) -> list[dict[str, Any]]:
-    code = (
-        f"import json; from benchmarks.{job.module} import measure; "
-        f"print('\\n' + json.dumps(measure(quick={quick}, **{job.arguments!r})))"
-    )
-    setup = job.arguments.get("setup")
-    environment = os.environ | {
-        "KERAS_BACKEND": job.backend,
-        "TF_CPP_MIN_LOG_LEVEL": "3",
-        # Left to itself, TensorFlow turns oneDNN on for some processors only.
-        "TF_ENABLE_ONEDNN_OPTS": str(int(setup == "oneDNN")),
-    }
-    if job.counts_memory:
-        # Makes the allocator return freed blocks, so that the peak is of live memory.
-        environment["MALLOC_MMAP_THRESHOLD_"] = "65536"
-    if not job.is_timed:
-        # torch's idle threads would otherwise spin, and starve the job beside it.
-        environment["OMP_WAIT_POLICY"] = "passive"
-    if setup == "no YNNPACK":
-        environment["XLA_FLAGS"] = "--xla_cpu_experimental_ynn_fusion_type="
-    done = subprocess.run(
-        [sys.executable, "-c", code], env=environment, capture_output=True, text=True
-    )
-    if done.returncode:
-        sys.exit(f"{job} failed:\n{done.stderr[-4000:]}")
-    print(job.backend, job.module, job.arguments, "done", file=sys.stderr)
-    place: dict[str, Any] = {"backend": job.backend}
-    if job.backend == "tensorflow":
-        place["onednn"] = setup == "oneDNN"
-    rows = json.loads(done.stdout.splitlines()[-1])
-    return [place | job.arguments | row for row in rows]
 
 
 def run_all(todo: list[Job], quick: bool) -> list[dict[str, Any]]:
     rows = []
     for is_timed, group in itertools.groupby(todo, lambda job: job.is_timed):
         with ThreadPoolExecutor(1 if is_timed and not quick else 2) as pool:
-            for found in pool.map(partial(run, quick=quick), group):
-                rows += found
+            started = list(group)
+            for job, made in zip(
+                started, pool.map(partial(run, quick=quick), started), strict=True
+            ):
+                print(job.backend, job.module, job.arguments, "done", file=sys.stderr)
+                rows += made
     return rows
 
 

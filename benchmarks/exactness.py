@@ -41,6 +41,9 @@ def train(case: Case, way: str) -> tuple[Any, Any]:
         model, optimizer = common.fresh(partial(case.build, *arguments)), make()
         if way == "ours":
             model = ga.get_accumulator("model", model, steps=case.steps, **case.options)
+        elif way == "optimizer":
+            options = {"steps": case.steps, **case.options}
+            optimizer = ga.get_accumulator("optimizer", optimizer, **options)
         model.compile(
             common.densified(optimizer) if way == "large" else optimizer, case.loss
         )

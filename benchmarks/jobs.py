@@ -1,5 +1,9 @@
-"""The measurements that each suite is made of."""
+"""The measurements that each suite is made of, and how one is run."""
 
+import json
+import os
+import subprocess
+import sys
 from typing import Any, NamedTuple
 
 MODELS = ["ResNet-50", "3D U-Net", "DistilGPT-2", "Two towers", "Recommender", "GAN"]
@@ -15,6 +19,42 @@ class Job(NamedTuple):
     counts_memory: bool = False
     # Only a timing needs the machine to itself.
     is_timed: bool = True
+
+
+class JobFailed(RuntimeError):
+    """A job's process has ended with an error."""
+
+
+def run(job: Job, quick: bool) -> list[dict[str, Any]]:
+    code = (
+        f"import json; from benchmarks.{job.module} import measure; "
+        f"print('\\n' + json.dumps(measure(quick={quick}, **{job.arguments!r})))"
+    )
+    setup = job.arguments.get("setup")
+    environment = os.environ | {
+        "KERAS_BACKEND": job.backend,
+        "TF_CPP_MIN_LOG_LEVEL": "3",
+        # Left to itself, TensorFlow turns oneDNN on for some processors only.
+        "TF_ENABLE_ONEDNN_OPTS": str(int(setup == "oneDNN")),
+    }
+    if job.counts_memory:
+        # Makes the allocator return freed blocks, so that the peak is of live memory.
+        environment["MALLOC_MMAP_THRESHOLD_"] = "65536"
+    if not job.is_timed:
+        # torch's idle threads would otherwise spin, and starve the job beside it.
+        environment["OMP_WAIT_POLICY"] = "passive"
+    if setup == "no YNNPACK":
+        environment["XLA_FLAGS"] = "--xla_cpu_experimental_ynn_fusion_type="
+    done = subprocess.run(
+        [sys.executable, "-c", code], env=environment, capture_output=True, text=True
+    )
+    if done.returncode:
+        raise JobFailed(f"{job} failed:\n{done.stderr[-4000:]}")
+    place: dict[str, Any] = {"backend": job.backend}
+    if job.backend == "tensorflow":
+        place["onednn"] = setup == "oneDNN"
+    rows = json.loads(done.stdout.splitlines()[-1])
+    return [place | job.arguments | row for row in rows]
 
 
 def jobs(suite: str, backends: list[str], quick: bool) -> list[Job]:

@@ -40,17 +40,23 @@ def check_exact(workload: Workload, options: dict[str, Any]) -> float:
     return error
 
 
+def fits(workload: Workload, windows: int, **options: Any) -> dict[str, peers.Loop]:
+    """For the built-in and each strategy, a function that times one `fit`."""
+    size, runs = workload.micro_batch, dict[str, peers.Loop]()
+    x, y = workload.data(windows * STEPS * size)
+    for name in ("built-in", "model", "optimizer"):
+        model = compiled(name, workload, keras.optimizers.Adam, **options)
+        runs[name] = functools.partial(common.timed_fit, model, x, y, batch_size=size)
+    return runs
+
+
 def measure(workload: str, setup: str, quick: bool) -> list[dict[str, Any]]:
     chosen = WORKLOADS[workload]
     options = {"jit_compile": True} if setup == "xla" else {}
     error = check_exact(chosen, options)
     size, count = chosen.micro_batch, 1 if quick else chosen.windows
-    x, y = chosen.data(count * STEPS * size)
-    runs: dict[str, peers.Loop] = {}
-    for name in ("built-in", "model", "optimizer"):
-        model = compiled(name, chosen, keras.optimizers.Adam, **options)
-        runs[name] = functools.partial(common.timed_fit, model, x, y, batch_size=size)
-    windows = peers.windows_of((x, y), size, STEPS)
+    runs = fits(chosen, count, **options)
+    windows = peers.windows_of(chosen.data(count * STEPS * size), size, STEPS)
     loops = {"floor": peers.floor, "optax": peers.multi_steps}
     for name in ["floor"] + ["optax"] * (common.BACKEND == "jax"):
         plain = compiled("plain", chosen, keras.optimizers.Adam, **options)

@@ -150,8 +150,10 @@ def allows_tf32():
     if BACKEND == "tensorflow":
         yield framework.config.experimental.tensor_float_32_execution_enabled
     elif BACKEND == "jax":
-        with framework.default_matmul_precision("tensorfloat32"):
-            yield lambda: framework.config.jax_default_matmul_precision != "highest"
+        # Unlike jax's context manager, this holds in all threads, as a device's does.
+        framework.config.update("jax_default_matmul_precision", "tensorfloat32")
+        yield lambda: framework.config.jax_default_matmul_precision != "highest"
+        framework.config.update("jax_default_matmul_precision", "highest")
     else:
         kinds = framework.backends.cuda.matmul, framework.backends.cudnn.conv
         framework.set_float32_matmul_precision("high")

@@ -80,7 +80,8 @@ def test_a_second_pass_draws_the_masks_of_the_first(route, accelerator):
         model, x = wrapped(lambda: encoder(layers.Dropout(0.5))), (x, x)
     else:
         options = {"steps": 3, "normalization": "exact_batch"}
-        model = accumulating("model", lambda: normed(layers.Dropout(0.5)), **options)
+        middle = layers.Dropout(0.5), layers.BatchNormalization()
+        model = accumulating("model", lambda: normed(*middle), **options)
     fit(model, (x, y), 4)
     accelerator.masks.clear()
     fit(model, (x, y), 4)

@@ -43,7 +43,9 @@ class TorchGradients(Gradients):
         live = {i: x for i, x in enumerate(raw_values(variables)) if x.requires_grad}
         if not live:
             return function([])[1]
-        tables = [x for x in live.values() if x.dtype == torch.float32 and not x.is_mps]
+        # Other devices lack some of the operations on sparse tensors.
+        tables = (x for x in live.values() if x.is_cpu or x.is_cuda)
+        tables = (x for x in tables if x.dtype == torch.float32)
         with torch.enable_grad():
             hook = sparse_lookups(torch.nn.functional, tables)
             value, extra = call_with([hook], function, [])
