@@ -23,7 +23,8 @@ def test_the_citation_is_of_this_version():
     citation = yaml.safe_load((ROOT / "CITATION.cff").read_text())
     assert citation["version"] == ga.__version__
     changes = (ROOT / "CHANGELOG.md").read_text()
-    assert re.findall(r"^## (.*)", changes, re.MULTILINE)[0] == ga.__version__
+    releases = re.findall(r"^## (?!Unreleased)(.*)", changes, re.MULTILINE)
+    assert releases[0] == ga.__version__
     assert not (ROOT / ".zenodo.json").exists()
 
 
