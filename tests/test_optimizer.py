@@ -300,17 +300,6 @@ def test_sparse_gradients_are_never_made_dense_between_updates():
     assert not [x for op in operations for x in op.outputs if x.shape == table.shape]
 
 
-@TAPE
-def test_a_compiled_step_that_drops_a_variable_mid_window_is_stopped():
-    import tensorflow as tf
-
-    optimizer, first = descent(2)
-    second = keras.Variable(np.zeros(2, "float32"))
-    optimizer.apply([tensor([1, 1])] * 2, [first, second])
-    with pytest.raises(tf.errors.InvalidArgumentError, match="Pass zeros"):
-        tf.function(lambda: optimizer.apply([tensor([1, 1])], [first]))()
-
-
 class Gan(keras.Model):
     def __init__(self, wrap):
         super().__init__()

@@ -212,13 +212,18 @@ def test_the_probe_uses_all_digits_and_leaves_the_settings_as_they_were(way):
 
 
 @contextlib.contextmanager
-def counting_reads():
-    """Lists the calls that would make the host wait for a tensor on a device."""
+def counting_reads(*on_host):
+    """Lists the calls that would make the host wait for a tensor on a device.
+
+    Only the variables that are `on_host` say that they are.
+    """
     names = {"item", "tolist", "numpy", "__array__", "equal"}
     names |= {"__bool__", "__float__", "__int__", "__index__"}
 
     class Counting(torch.overrides.TorchFunctionMode):
         def __torch_function__(self, function, types, args=(), kwargs=None):
+            if function == torch.Tensor.is_cpu.__get__:
+                return any(args[0] is variable.value for variable in on_host)
             if function.__name__ in names:
                 reads.append(function.__name__)
             return function(*args, **(kwargs or {}))
@@ -274,11 +279,12 @@ def test_a_summed_window_waits_for_the_device_at_most_once(case):
     if is_averaged:
         model.compile(averaging(), "mse")
     fit(model, data, 4)
-    marks = []
+    marks, names = [], ("pending_steps", "given", "skipped_windows")
+    on_host = [v for v in model.optimizer.variables if v.name in names]
     mark = keras.callbacks.LambdaCallback(
         on_train_batch_begin=lambda *_, **__: marks.append(len(reads))
     )
-    with counting_reads() as reads:
+    with counting_reads(*on_host) as reads:
         fit(model, data, 4, callbacks=[mark])
     # A callback gets no logs at a batch's start, and these two are a window apart.
     calls = len(marks) // 3
@@ -289,29 +295,56 @@ def test_a_gradient_sum_never_waits_for_its_count():
     variable, means = keras.Variable(0.0), []
     sums = ga.GradientSum([variable])
     sums.add([ops.ones(())])
-    with counting_reads() as reads:
+    with counting_reads(sums.count) as reads:
         for _ in range(5):
             sums.add([ops.ones(())])
             sums.every(3, means.append)
     assert (len(means), reads) == (2, [])
 
 
-@given(st.lists(st.sampled_from(["add", "clear", "assign", "stateless"]), max_size=8))
-def test_the_hosts_copy_of_a_count_follows_every_write(actions):
+def test_what_the_host_decides_on_is_kept_there():
+    # A device that holds no data stands in for an accelerator.
+    with keras.device("meta"):
+        variable = keras.Variable(0.0)
+        optimizer = ga.get_accumulator("optimizer", steps=2, skip_nonfinite=True)
+        optimizer.build([variable])
+        variables = [*optimizer.variables, *ga.GradientSum([variable]).variables]
+    on_host = {v.name for v in variables if v.value.is_cpu}
+    assert on_host == {"pending_steps", "given", "skipped_windows", "count"}
+
+
+WRITES = ["add", "clear", "assign", "through data", "new data", "stateless"]
+
+
+@given(st.lists(st.sampled_from(WRITES), max_size=8))
+def test_the_host_sees_every_write_to_a_count(writes):
     sums, count = ga.GradientSum([keras.Variable(0.0)]), 0
-    for action in actions:
-        if action == "add":
+    for write in writes:
+        if write == "add":
             sums.add([ops.ones(())])
-        elif action == "clear":
+        elif write == "clear":
             sums.clear()
-        elif action == "assign":
+        elif write == "assign":
             sums.count.assign(7)
+        elif write == "through data":
+            sums.count.value.data.fill_(7)
+        elif write == "new data":
+            sums.count.value.data = ops.array(7)
         else:
             with keras.StatelessScope():
                 sums.add([ops.ones(())])
-                sums.clear()
-        count = {"add": count + 1, "clear": 0, "assign": 7}.get(action, count)
-        assert backend.buffers.remembered(sums.count) == sums.count.numpy() == count
+        count = {"add": count + 1, "clear": 0, "stateless": count}.get(write, 7)
+        assert backend.buffers.control_value(sums.count) == count
+
+
+def test_an_optimizer_loads_in_inference_mode(tmp_path):
+    model = accumulating("optimizer", steps={0: 2, 1: 3})
+    for _ in range(3):
+        model.train_on_batch(*regression(4))
+    model.save(tmp_path / "a.keras")
+    with torch.inference_mode():
+        loaded = keras.saving.load_model(tmp_path / "a.keras")
+        assert (loaded.optimizer.steps, loaded.optimizer.pending_steps) == (3, 1)
 
 
 def test_a_failed_attempt_is_freed_before_the_next():

@@ -1,15 +1,21 @@
 """What XLA, the default on a GPU, can't do: read int32 from the host, and assert."""
 
+import contextlib
+
 import keras
 import numpy as np
 import pytest
+from hypothesis import example, given
+from hypothesis import strategies as st
 from keras import ops
 
 import gradient_accumulator as ga
+from gradient_accumulator._backends import backend
 from tests.oracle import (
     BACKEND,
     STRATEGIES,
     accumulating,
+    adam,
     compare,
     fit,
     flat,
@@ -24,6 +30,8 @@ from tests.trainers import DATA, encoder, framework, wrapped
 
 TENSORFLOW = only_on("tensorflow", because="it is about TensorFlow's devices and XLA")
 COMPILED = only_on("tensorflow", "jax", because="torch decides eagerly")
+LEAVES_SOME_OUT = pytest.mark.filterwarnings("ignore:Gradients do not exist")
+SLOW = pytest.mark.slow
 EAGER = {"run_eagerly": True}
 
 
@@ -72,7 +80,7 @@ def test_no_variable_that_the_library_makes_is_int32():
 
 @TENSORFLOW
 @STRATEGIES
-@pytest.mark.slow
+@SLOW
 def test_xla_trains_where_int32_is_kept_on_another_device(strategy):
     # The second CPU stands in for the host, and the first for a GPU.
     def place(create, **options):
@@ -88,83 +96,135 @@ def test_xla_trains_where_int32_is_kept_on_another_device(strategy):
         compare(strategy, compiling={"jit_compile": True}, **options)
 
 
+def everything():
+    """It moves a variable even at a gradient of zero, in each way that Keras has."""
+    options = {"use_ema": True, "ema_momentum": 0.5}
+    return adam(weight_decay=0.5, global_clipnorm=2.0, **options)
+
+
+def four_variables():
+    variables = [keras.Variable(normal(2, seed=i)) for i in range(4)]
+    variables[2].constraint = keras.constraints.MinMaxNorm(0, 0.1, 0.5)
+    variables[3].overwrite_with_gradient = True
+    return variables
+
+
 class Loop:
-    """Compiled steps that each give a gradient of one to some of two variables."""
+    """A compiled step for each set of variables, beside plain Keras on each window."""
 
-    def __init__(self, steps=2):
-        self.variables = [keras.Variable(0.0), keras.Variable(0.0)]
-        inner = keras.optimizers.SGD(1.0)
-        self.optimizer = ga.get_accumulator("optimizer", inner, steps=steps)
-        self.optimizer.build(self.variables)
-        self.both, self.first = self.step([1, 1]), self.step([1, None])
+    def __init__(self, make=everything, mode="XLA", strategy=None):
+        with strategy.scope() if strategy else contextlib.nullcontext():
+            self.variables = four_variables()
+            self.optimizer = ga.get_accumulator("optimizer", make(), steps=2)
+            self.optimizer.build(self.variables)
+        self.expected, self.plain = four_variables(), make()
+        self.plain.build(self.expected)
+        self.mode, self.strategy, self.steps = mode, strategy, {}
+        self.scale = float(self.plain.scale_loss(1.0))
 
-    def step(self, *calls):
-        optimizer, variables = self.optimizer, self.variables
-        calls = [[x if x is None else ops.full((), x) for x in xs] for xs in calls]
+    def gradients(self, names, scale):
+        values = (ops.array([i + 1.0, -0.5]) for i in range(4))
+        return [
+            (x if name == "d" else x * scale) if name in names else None
+            for name, x in zip("abcd", values, strict=True)
+        ]
 
-        def stateful():
-            for gradients in calls:
-                optimizer.apply(gradients, variables)
+    def step(self, names):
+        if names not in self.steps:
+            self.steps[names] = self.compiled(names)
+        return self.steps[names]
 
-        def stateless(values, state):
-            for gradients in calls:
-                values, state = optimizer.stateless_apply(state, gradients, values)
-            return values, state
+    def compiled(self, names):
+        optimizer, variables, strategy = self.optimizer, self.variables, self.strategy
+        gradients = self.gradients(names, self.scale / (2 if strategy else 1))
+
+        def apply():
+            optimizer.apply(gradients, variables) if names else optimizer.flush()
 
         if BACKEND == "tensorflow":
-            return framework.function(stateful, jit_compile=True)
-        compiled, groups = framework.jit(stateless), (variables, optimizer.variables)
+            run = (lambda: strategy.run(apply)) if strategy else apply
+            is_xla = self.mode == "XLA"
+            return framework.function(run, jit_compile=is_xla, autograph=False)
+        state = [*variables, *optimizer.variables]
+
+        @framework.jit
+        def stateless(values):
+            with keras.StatelessScope(list(zip(state, values, strict=True))) as scope:
+                apply()
+            return list(map(scope.get_current_value, state))
 
         def run():
-            after = compiled(*([v.value for v in group] for group in groups))
-            after = keras.tree.flatten(framework.block_until_ready(after))
-            for variable, value in zip(keras.tree.flatten(groups), after, strict=True):
+            after = stateless([variable.value for variable in state])
+            for variable, value in zip(state, after, strict=True):
                 variable.assign(value)
 
         return run
 
+    def check(self, *window, run=None):
+        """Each entry names a micro-batch's variables. An empty one is a flush."""
+        for step in [run] if run else map(self.step, window):
+            step()
+        batches = [names for names in window if names]
+        summed = self.gradients("".join(batches), self.scale)
+        for i, name in enumerate("abc"):
+            if count := sum(name in names for names in batches):
+                summed[i] *= count / len(batches)
+        backend.gradients.apply(self.plain, summed, self.expected)
+        np.testing.assert_allclose(
+            flat([*self.variables, *self.optimizer.inner_optimizer.variables]),
+            flat([*self.expected, *self.plain.variables]),
+            1e-5,
+            1e-7,
+        )
 
-@COMPILED
-@pytest.mark.filterwarnings("ignore:Gradients do not exist")
-def test_a_variable_may_be_left_out_between_windows_but_not_within_one():
-    loop = Loop()
-    for step in (loop.first, loop.first, loop.both, loop.both, loop.first, loop.first):
-        step()
-    assert flat(loop.variables).tolist() == [-3, -1]
-    # Both steps are compiled by now, so no trace can find the fault.
-    loop.both()
-    before = flat([*loop.variables, *loop.optimizer.variables])
-    with pytest.raises(Exception, match="Pass zeros"):
-        loop.first()
-    assert np.array_equal(flat([*loop.variables, *loop.optimizer.variables]), before)
-    zeros = loop.step([1, 0.0])
-    zeros()
-    assert flat(loop.variables).tolist() == [-4, -1.5]
 
-
-@COMPILED
-@pytest.mark.filterwarnings("ignore:Gradients do not exist")
-def test_a_step_that_leaves_a_variable_out_between_its_own_calls():
-    with pytest.raises(Exception, match="Pass zeros"):
-        Loop().step([1, 1], [1, None])()
-    loop = Loop(steps=1)
-    loop.step([1, 1], [1, None])()
-    assert flat(loop.variables).tolist() == [-2, -1]
+def scaled():
+    return keras.optimizers.LossScaleOptimizer(everything())
 
 
 @COMPILED
-@pytest.mark.filterwarnings("ignore:Gradients do not exist")
-def test_a_variable_that_has_a_gradient_only_in_a_loaded_window():
-    saved, loop = Loop(), Loop()
-    saved.both()
-    loop.optimizer.set_weights([v.numpy() for v in saved.optimizer.variables])
-    with pytest.raises(Exception, match="Pass zeros"):
-        loop.first()
+@LEAVES_SOME_OUT
+@pytest.mark.parametrize(
+    ("make", "mode"),
+    [
+        (everything, "XLA"),
+        (everything, "graph"),
+        pytest.param(scaled, "XLA", marks=SLOW),
+    ],
+)
+def test_each_micro_batch_may_leave_out_other_variables(make, mode):
+    loop, names = Loop(make, mode), st.sampled_from(["a", "ab", "cd", "abcd"])
+
+    @given(names, st.just("") | names)
+    @example("abcd", "a")
+    @example("ab", "a")
+    @example("ab", "")
+    def window(first, second):
+        loop.check(first, second)
+
+    window()
 
 
 @TENSORFLOW
-@pytest.mark.slow
-@pytest.mark.filterwarnings("ignore:Gradients do not exist")
+@LEAVES_SOME_OUT
+def test_steps_that_are_compiled_already_and_run_inside_another_function():
+    loop = Loop()
+    loop.check("a", "ab")
+    both = framework.function(lambda: [loop.step("ab")(), loop.step("a")()])
+    loop.check("ab", "a", run=both)
+
+
+@LEAVES_SOME_OUT
+@SLOW
+def test_replicas_may_leave_out_variables_too(mirrored):
+    loop = Loop(mode="graph", strategy=mirrored)
+    for window in [("ac", "a"), ("ab", "a"), ("a", "a")]:
+        loop.check(*window)
+
+
+@TENSORFLOW
+@SLOW
+@LEAVES_SOME_OUT
 def test_fit_runs_several_steps_at_once_with_a_variable_that_is_never_used():
     def build():
         model = mlp()

@@ -17,6 +17,7 @@ from gradient_accumulator._backends.slices import Slices
 from gradient_accumulator._keras import Hook, call_with, frames, losses, optimizers
 from gradient_accumulator._keras.loop import WindowedLoop
 from gradient_accumulator._keras.saving import SavedState
+from gradient_accumulator._keras.variables import state_variable
 from gradient_accumulator._kernel import Tensor, Variable
 
 F = TypeVar("F", bound=Callable[..., Any])
@@ -81,8 +82,8 @@ class Gradients(Protocol):
     def positions(self, optimizer: Any, variables: Sequence[Variable]) -> list[int]:
         """Where each variable stands among those that the optimizer was built with."""
         built = optimizers.built_variables(optimizer)
-        known = {self._identity(v): position for position, v in enumerate(built)}
-        found = [known.get(self._identity(variable), -1) for variable in variables]
+        known = {self.identity(v): position for position, v in enumerate(built)}
+        found = [known.get(self.identity(variable), -1) for variable in variables]
         if -1 in found:
             raise ValueError(
                 f"Unknown variable: {variables[found.index(-1)]}. An optimizer trains "
@@ -90,7 +91,8 @@ class Gradients(Protocol):
             )
         return found
 
-    def _identity(self, variable: Variable) -> int:
+    def identity(self, variable: Variable) -> int:
+        """The same for all the forms in which an optimizer may get a variable."""
         return id(variable)
 
     def project(self, values: Tensor, factors: Tensor) -> Tensor:
@@ -166,22 +168,6 @@ class Compiling(Protocol):
         """Never needed where all values are concrete."""
         return
 
-    def require(self, holds: Tensor, message: str) -> None:
-        """Stops a traced function when it runs, unless `holds`.
-
-        That has no effect in an `unchecked_graph`, so such a graph needs a check of its
-        own, which `require_ahead` makes.
-        """
-        return
-
-    def unchecked_graph(self) -> Any:
-        """The graph that is being traced, if it can't raise as it runs; else None."""
-        return None
-
-    def require_ahead(self, holds: Callable[[], bool], message: str) -> None:
-        """Has the host ask `holds` before each call of the `unchecked_graph`."""
-        return
-
     def outside_trace(self) -> Context:
         """A context for creating state while a step is being traced."""
         return contextlib.nullcontext()
@@ -223,17 +209,23 @@ class Buffers(Protocol):
         """Small tensors in NumPy, for which the host waits as seldom as it can."""
         return [np.asarray(ops.convert_to_numpy(value)) for value in values]
 
-    def remembered(self, variable: Variable) -> Tensor:
-        """The value of a counter or a flag, for deciding what to run next.
+    def control_variable(self, shape: Any, dtype: str, name: str) -> Variable:
+        """A counter or flags that decide what runs next, kept where that is decided."""
+        return state_variable(shape, dtype, name)
 
-        Reading it would make the host wait for the device. So a framework that decides
-        on the host keeps a copy there, and returns that while the variable is the same.
-        """
+    def control_value(self, variable: Variable) -> Tensor:
+        """A small variable's value to decide on, if possible without a wait for it."""
         return variable.value
 
-    def remember(self, variable: Variable, value: Tensor) -> None:
-        """Assigns a value that was worked out from `remembered` ones."""
+    def assign_control(self, variable: Variable, value: Tensor) -> None:
+        """Assigns to a `control_variable`, without going by way of the device."""
         variable.assign(value)
+
+    def count_up(self, variable: Variable) -> Tensor:
+        """Adds one to a `control_variable`, and returns its new value."""
+        count = self.control_value(variable) + 1
+        self.assign_control(variable, count)
+        return count
 
     def nans(self, shape: tuple[int, ...], dtype: str) -> Tensor:
         """NaN, in a form that a variable can take on any devices."""

@@ -11,7 +11,6 @@ from keras import ops
 from gradient_accumulator._backends import backend
 from gradient_accumulator._checks import check_number, check_steps
 from gradient_accumulator._engine.sums import Sums
-from gradient_accumulator._keras import state_variable
 from gradient_accumulator._kernel import Tensor, Variable
 
 
@@ -58,7 +57,7 @@ class GradientSum(backend.trainer.holder):  # type: ignore[name-defined]
         self._templates, self._given = given, set[int]()
         with backend.compiling.outside_trace():
             self._sums = Sums(given)
-            self.count = state_variable((), "int", "count")
+            self.count = backend.buffers.control_variable((), "int", "count")
         self.variables = [self.count, *self._sums.variables]
 
     @backend.compiling.verbatim
@@ -78,7 +77,7 @@ class GradientSum(backend.trainer.holder):  # type: ignore[name-defined]
             )
         check_shapes("gradients", gradients, self._templates)
         self._given |= self._sums.add(enumerate(gradients), weight, may_be_zero(weight))
-        backend.buffers.remember(self.count, backend.buffers.remembered(self.count) + 1)
+        backend.buffers.count_up(self.count)
 
     @backend.compiling.verbatim
     def mean(self) -> list[Tensor | None]:
@@ -107,7 +106,7 @@ class GradientSum(backend.trainer.holder):  # type: ignore[name-defined]
             update(self.mean())
             self.clear()
 
-        count = backend.buffers.remembered(self.count)
+        count = backend.buffers.control_value(self.count)
         backend.compiling.cond(count >= check_steps(steps), close)
 
 

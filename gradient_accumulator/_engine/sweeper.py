@@ -45,7 +45,10 @@ class WindowResult(NamedTuple):
     def with_whole(self, whole: Contribution) -> "WindowResult":
         """The result, given what a loss on the whole window has added to the sums."""
         missing = self.missing & whole.missing.keys()
-        return self._replace(missing=missing, logs=whole.logs)
+        # A tensor is left on its device, so that the host needn't wait for it.
+        others = {key: x for key, x in whole.logs.items() if not ops.is_tensor(x)}
+        logs = whole.logs | _mean_logs([(others, 1)])
+        return self._replace(missing=missing, logs=logs)
 
 
 class Sweeper:

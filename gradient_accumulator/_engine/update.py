@@ -14,7 +14,7 @@ from gradient_accumulator._checks import InexactWarning, check_flag
 from gradient_accumulator._engine.monitor import Monitor, MonitorLike
 from gradient_accumulator._engine.noise import Spread
 from gradient_accumulator._engine.sums import is_overwritten
-from gradient_accumulator._keras import call_with, state_variable
+from gradient_accumulator._keras import call_with
 from gradient_accumulator._keras.optimizers import loss_scaler, report_overflow, stack
 from gradient_accumulator._keras.saving import Arrays, export, restore
 from gradient_accumulator._keras.variables import on_assign
@@ -43,7 +43,9 @@ class Updater:
     def build(self, variables: Sequence[Variable]) -> None:
         self.monitor.build()
         if self.skip_nonfinite and not self._skipped:
-            self._skipped = [state_variable((), "int", "skipped_windows")]
+            self._skipped = [
+                backend.buffers.control_variable((), "int", "skipped_windows")
+            ]
         if self.clipper is not None:
             prepare(self.clipper, [v for v in variables if not is_overwritten(v)])
 
@@ -58,7 +60,7 @@ class Updater:
 
     @property
     def skipped_windows(self) -> int:
-        return sum(int(backend.buffers.remembered(x)) for x in self._skipped)
+        return sum(int(backend.buffers.control_value(x)) for x in self._skipped)
 
     def export(self) -> Arrays:
         clipper = self.clipper.variables if self.clipper else []
@@ -135,8 +137,7 @@ class Updater:
         return [g if g is None else ops.where(finite, new, g) for new, g in pairs]
 
     def count_skipped(self) -> None:
-        (counter,) = self._skipped
-        backend.buffers.remember(counter, backend.buffers.remembered(counter) + 1)
+        backend.buffers.count_up(self._skipped[0])
 
     def _measure(
         self, optimizer: Any, gradients: Grads, variables: Any, spread: Any = None

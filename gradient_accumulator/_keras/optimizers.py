@@ -1,6 +1,7 @@
 """Looks into stacks of optimizers, and steps in on what they do."""
 
 import contextlib
+import functools
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -120,6 +121,41 @@ def no_all_reduce(outer: Any) -> list[Hook]:
         for optimizer in stack(outer)
         for method, handler in ((name, skip), ("update_step", update_step))
     ]
+
+
+def changing_only_if(
+    outer: Any,
+    variables: Sequence[Variable],
+    run_if: Callable[[Variable, Callable[[], None]], None],
+) -> list[Hook]:
+    """Has `run_if(variable, change)` make each change that an update makes to these.
+
+    A variable with no gradient gets no step, no decay and no constraint, and its slots
+    stay as they are. Those are the changes; moving averages go on for all variables.
+    """
+
+    def update_step(
+        original: Any, self: Any, gradient: Any, variable: Any, rate: Any
+    ) -> None:
+        run_if(variable, lambda: original(self, gradient, variable, rate))
+
+    def decay(original: Any, decayed: Sequence[Variable]) -> None:
+        for variable in decayed:
+            run_if(variable, functools.partial(original, [variable]))
+
+    def constrain(original: Any, variable: Variable) -> Any:
+        # Keras assigns the result, which is then the value that the variable has.
+        run_if(variable, lambda: variable.assign(original(variable)))
+        return keras.ops.convert_to_tensor(variable)
+
+    innermost = [x for x in stack(outer) if len(list(stack(x))) == 1]
+    # The classes are hooked, because `no_all_reduce` hooks the same method of objects.
+    hooks = [Hook(type(x), "update_step", update_step) for x in innermost]
+    decaying = (x for x in innermost if x.weight_decay is not None)
+    hooks += [Hook(x, "_apply_weight_decay", decay) for x in decaying]
+    hooks += [Hook(v, "_constraint", constrain) for v in variables if v.constraint]
+    # TensorFlow's replicas update in other threads.
+    return [hook._replace(all_threads=True) for hook in hooks]
 
 
 class ScaledInside(LossScaleOptimizer):

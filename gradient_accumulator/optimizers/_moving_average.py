@@ -103,7 +103,7 @@ class MovingAverage(OptimizerWrapper):
         self, grads: list[Tensor], variables: list[Variable], **rest: Any
     ) -> None:
         # Weights may have been loaded since `build`, so the averages start only now.
-        is_new = backend.buffers.remembered(self._averaged_at) < 1
+        is_new = backend.buffers.control_value(self._averaged_at) < 1
         backend.compiling.cond(is_new, self._start)
         if rest:
             self.inner_optimizer.apply(grads, variables, **rest)

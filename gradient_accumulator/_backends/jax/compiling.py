@@ -120,11 +120,3 @@ class JaxCompiling(protocols.Compiling):
         for branch in branches:
             jax.eval_shape(lambda branch=branch: branch())
         assign(list(written.values()), jax.lax.cond(holds, *branches))
-
-    def require(self, holds: Tensor, message: str) -> None:
-        def check(holds: Any) -> None:
-            if not holds:
-                raise ValueError(message)
-
-        # With the `cond`, the device waits for the host only when there is an error.
-        jax.lax.cond(holds, lambda: None, lambda: jax.debug.callback(check, holds))

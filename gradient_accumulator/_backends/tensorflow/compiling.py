@@ -146,32 +146,6 @@ class TfCompiling(protocols.Compiling):
         context = tf.distribute.get_replica_context()
         context.merge_call(self.verbatim(merged), (holds, then, otherwise))
 
-    def require(self, holds: Tensor, message: str) -> None:
-        tf.debugging.Assert(holds, [message])
-
-    def unchecked_graph(self) -> Any:
-        # XLA drops assertions.
-        if tf.__internal__.get_enclosing_xla_context() is None:
-            return None
-        graph = tf.compat.v1.get_default_graph()
-        while graph.outer_graph.building_function:
-            graph = graph.outer_graph
-        return graph
-
-    def require_ahead(self, holds: Callable[[], bool], message: str) -> None:
-        with tf.init_scope():
-            unused = tf.constant(0.0)
-
-        def check() -> Tensor:
-            if not holds():
-                raise tf.errors.InvalidArgumentError(None, None, message)
-            return unused
-
-        # The graph gets one more input, which TensorFlow asks `check` for at each call.
-        # It must be the outermost one, as a `cond` passes no such input on.
-        with (graph := self.unchecked_graph()).as_default():
-            graph.capture_call_time_value(check, tf.TensorSpec(()))
-
     def outside_trace(self) -> Any:
         return tf.init_scope()
 

@@ -31,7 +31,7 @@ class TfGradients(Gradients):
     def already_summed(self, optimizer: Any) -> list[Hook]:
         return optimizers.no_all_reduce(optimizer)
 
-    def _identity(self, variable: Variable) -> int:
+    def identity(self, variable: Variable) -> int:
         # Optimizers also take the `tf.Variable` inside, or one replica's copy of it.
         inner = variable.value if isinstance(variable, keras.Variable) else variable
         return id(tf.distribute.get_strategy().extended.value_container(inner))

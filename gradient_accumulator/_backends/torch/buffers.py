@@ -15,13 +15,14 @@ from gradient_accumulator._keras.variables import raw_values
 from gradient_accumulator._kernel import Tensor, Variable
 
 
-class _HostCopy(NamedTuple):
-    # torch counts the writes to each tensor, so the copy holds while this count does.
-    version: int
+class _Reading(NamedTuple):
+    """A tensor in NumPy, which holds for as long as `_stamp` gives the same."""
+
+    stamp: int
     value: Any
 
 
-_copies = WeakTensorKeyDictionary()
+_readings = WeakTensorKeyDictionary()
 
 
 class TorchBuffers(Buffers):
@@ -54,13 +55,9 @@ class TorchBuffers(Buffers):
                 torch._foreach_addcmul_(*zip(*dense, strict=True), weights)
 
     def clear(self, variables: Sequence[Variable]) -> None:
-        if not variables:
-            return
-        tensors = raw_values(variables)
-        with torch.no_grad():
-            torch._foreach_zero_(tensors)
-        for tensor in filter(_copies.__contains__, tensors):
-            _keep_copy(tensor, np.zeros_like(_copies[tensor].value))
+        if variables:
+            with torch.no_grad():
+                torch._foreach_zero_(raw_values(variables))
 
     def add_up(self, values: Sequence[Tensor]) -> Tensor:
         return torch.stack(list(values)).sum(0)
@@ -68,31 +65,33 @@ class TorchBuffers(Buffers):
     def to_host(self, values: Sequence[Any]) -> list[Any]:
         tensors = {i: x.detach() for i, x in enumerate(values) if torch.is_tensor(x)}
         arrays = list(values)
-        # The tensors of each dtype are joined, so that one copy brings them all.
-        for dtype in dict.fromkeys(x.dtype for x in tensors.values()):
-            group = {i: x for i, x in tensors.items() if x.dtype == dtype}
-            flat = [ops.convert_to_tensor(x, dtype).reshape(-1) for x in group.values()]
+        # The tensors of each kind are joined, so that one copy brings them all.
+        for kind in dict.fromkeys((x.device, x.dtype) for x in tensors.values()):
+            group = {i: x for i, x in tensors.items() if (x.device, x.dtype) == kind}
+            flat = [x.reshape(-1) for x in group.values()]
             ends = np.cumsum(list(map(len, flat)))
             parts = np.split(ops.convert_to_numpy(torch.cat(flat)), ends[:-1])
             for (position, tensor), part in zip(group.items(), parts, strict=True):
                 arrays[position] = part.reshape(tensor.shape)
         return super().to_host(arrays)
 
-    def remembered(self, variable: Variable) -> Tensor:
-        tensor = variable.value
-        if tensor.is_meta or not isinstance(tensor, torch.nn.Parameter):
-            return tensor
-        if tensor not in _copies or _copies[tensor].version != tensor._version:
-            _keep_copy(tensor, tensor.numpy(force=True))
-        return _copies[tensor].value
+    def control_variable(self, shape: Any, dtype: str, name: str) -> Variable:
+        # Python decides here, so this stays on the host, as `torch.optim`'s counts do.
+        with keras.device("cpu"):
+            return super().control_variable(shape, dtype, name)
 
-    def remember(self, variable: Variable, value: Tensor) -> None:
-        if torch.is_tensor(value):
+    def control_value(self, variable: Variable) -> Tensor:
+        tensor = variable.value
+        is_own = isinstance(tensor, torch.nn.Parameter) and not tensor.is_meta
+        if not is_own or tensor.is_inference():
+            return tensor
+        if tensor not in _readings or _readings[tensor].stamp != _stamp(tensor):
+            _readings[tensor] = _Reading(_stamp(tensor), tensor.numpy(force=True))
+        return _readings[tensor].value.copy()
+
+    def assign_control(self, variable: Variable, value: Tensor) -> None:
+        with keras.device(str(variable.value.device)):
             variable.assign(value)
-            return
-        variable.assign(_tensor(value, variable.value.device))
-        if isinstance(tensor := variable.value, torch.nn.Parameter):
-            _keep_copy(tensor, value)
 
     def is_on_host(self, value: Tensor) -> bool:
         return bool(value.is_cpu)
@@ -107,8 +106,10 @@ class TorchBuffers(Buffers):
         return flat.view(torch.uint8).numpy(), rebuild
 
 
-def _keep_copy(tensor: Tensor, value: Any) -> None:
-    _copies[tensor] = _HostCopy(tensor._version, np.array(value))
+def _stamp(tensor: Tensor) -> int:
+    # On the host, NumPy shares the tensor's memory and so sees every write. One on a
+    # device, such as Keras's count of updates, is read again once it has been written.
+    return int(tensor.data_ptr() if tensor.is_cpu else tensor._version)
 
 
 def _scaled_rows(gradient: Tensor, weight: Tensor, dtype: Any) -> Tensor:

@@ -58,7 +58,7 @@ class WindowLength:
     def at(self, iterations: Variable) -> int:
         if self.is_constant:
             return self.most
-        return self._at(int(backend.buffers.remembered(iterations)))
+        return self._at(int(backend.buffers.control_value(iterations)))
 
     def _at(self, update: int) -> int:
         return self._open.get(update) or self.schedule.at(update)

@@ -1,26 +1,21 @@
 """What an accumulating optimizer has gathered since its last update."""
 
-import functools
-import weakref
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Any
 
+import keras
 import numpy as np
 from keras import ops
 
 from gradient_accumulator._backends import backend
 from gradient_accumulator._engine.gradient_sum import may_be_zero
 from gradient_accumulator._engine.noise import Spread
-from gradient_accumulator._engine.sums import Pairs, Sums
-from gradient_accumulator._keras import state_variable
-from gradient_accumulator._kernel import Variable
-from gradient_accumulator.strategies.optimizer._length import WindowLength
+from gradient_accumulator._engine.sums import Pairs, Sums, is_overwritten
+from gradient_accumulator._keras import call_with, optimizers, read
+from gradient_accumulator._kernel import Tensor, Variable
 
-_CHANGING_VARIABLES = (
-    "A compiled step gave this optimizer no gradient for a variable that had one "
-    "earlier in the window. Pass zeros for it, use one optimizer for each set of "
-    "variables, or run eagerly."
-)
+# Makes one update, given the gradients by their variables' positions.
+Update = Callable[[dict[int, Tensor]], None]
 
 
 class OpenWindow:
@@ -30,19 +25,13 @@ class OpenWindow:
     """
 
     def __init__(
-        self,
-        variables: list[Variable],
-        pending: Variable,
-        length: WindowLength,
-        spread: Spread | None,
+        self, variables: list[Variable], pending: Variable, spread: Spread | None
     ) -> None:
         self.sums = Sums(variables, spread)
         self.positions = range(len(variables))
-        self.given = state_variable([len(variables)], "float32", "given")
-        self._pending, self._length = pending, length
-        self._ever_given: set[int] = set()
-        # For each graph that can't raise, the sets of positions that it updates.
-        self._by_graph = weakref.WeakKeyDictionary[Any, set[frozenset[int]]]()
+        shape = [len(variables)]
+        self.given = backend.buffers.control_variable(shape, "float32", "given")
+        self._trained, self._pending = variables, pending
         self.saved = [pending, self.given, *self.sums.saved]
         self.variables = [pending, self.given, *self.sums.variables]
         # Whether the latest `add` ran in a trace.
@@ -51,57 +40,81 @@ class OpenWindow:
     def add(self, gradients: Pairs, weight: Any, counts: float) -> list[int]:
         """As `Sums.add`. Returns the positions of the gradients that weren't None."""
         present = sorted(self.sums.add(gradients, weight, may_be_zero(weight), counts))
-        self._ever_given.update(present)
-        known, flags = self._known(), self._flags(present)
+        known = self._known()
         self.is_traced = known is None
         if known is None:
-            self.given.assign(ops.maximum(self.given, flags))
+            self.given.assign(ops.maximum(self.given, self._flags(present)))
         elif not known[present].all():
-            backend.buffers.remember(self.given, np.maximum(known, flags))
+            flags = np.maximum(known, self._flags(present))
+            backend.buffers.assign_control(self.given, flags)
         return present
 
-    def note_loaded(self) -> None:
-        """To be called when a file has filled the window."""
-        self._ever_given.update(np.flatnonzero(self._known()).tolist())
+    def hand_over(
+        self,
+        update: Update,
+        optimizer: keras.Optimizer,
+        present: list[int],
+        as_mean: bool,
+    ) -> None:
+        """Has `update` run `optimizer` on the variables that have had a gradient.
 
-    def usual(self) -> list[int]:
-        """The positions that a flush expects, as it comes with no gradients."""
-        return sorted(self._ever_given or self.positions)
-
-    def to_update(self, expected: list[int]) -> list[int]:
-        """The positions that have had a gradient. A trace must take them on trust."""
-        if (known := self._known()) is not None:
-            return list(np.flatnonzero(known).tolist())
-        if is_partial := len(expected) < len(self.positions):
-            has_no_others = ops.all(self.given <= self._flags(expected))
-            backend.compiling.require(has_no_others, _CHANGING_VARIABLES)
-        if (graph := backend.compiling.unchecked_graph()) is not None:
-            updated = self._by_graph.setdefault(graph, set())
-            if is_partial and frozenset(expected) not in updated:
-                misses_none = functools.partial(self._misses_none, updated)
-                backend.compiling.require_ahead(misses_none, _CHANGING_VARIABLES)
-            updated.add(frozenset(expected))
-        return expected
-
-    def _misses_none(self, updated: set[frozenset[int]]) -> bool:
-        """Whether a graph that updates these sets of positions may be called now.
-
-        The host can't know how many calls of `apply` the graph will make, nor in what
-        order. So it assumes that any of them may be the one that closes the window.
+        A trace knows that only of those that are `present` in its own micro-batch.
+        Another function may have given more earlier in the window, and XLA couldn't
+        even raise an error for that. So the trace gets a second branch for that case.
         """
-        if len(updated) > 1:
-            return self._length.most == 1
-        # While every step has the same variables, nothing is read from the device.
-        others = sorted(self._ever_given.difference(*updated))
-        return not (others and self._known()[others].any())
 
-    def _known(self) -> Any:
-        """The flags of the variables that have had a gradient, or None in a trace."""
-        return backend.compiling.concrete(backend.buffers.remembered(self.given))
+        def update_only(positions: list[int]) -> None:
+            update(self.sums.read(positions, as_mean))
+
+        def update_flagged() -> None:
+            self._update_flagged(update, optimizer, present, as_mean)
+
+        if (known := self._known()) is not None:
+            update_only(np.flatnonzero(known).tolist())
+        elif len(present) == len(self.positions):
+            update_only(present)
+        elif not present:
+            update_flagged()
+        else:
+            has_no_others = ops.all(self.given <= self._flags(present))
+            backend.compiling.cond(
+                has_no_others, lambda: update_only(present), update_flagged
+            )
+
+    def _update_flagged(
+        self,
+        update: Update,
+        optimizer: keras.Optimizer,
+        present: list[int],
+        as_mean: bool,
+    ) -> None:
+        """Passes all variables, and has each change only if it has had a gradient."""
+        identity = backend.gradients.identity
+        gradients = self.sums.read(self.positions, as_mean)
+        flags = ops.unstack(read(self.given) > 0)
+        others = {i: self._trained[i] for i in set(self.positions) - set(present)}
+        by_identity = {identity(variable): flags[i] for i, variable in others.items()}
+        for i, variable in others.items():
+            # Such a gradient becomes the variable's value, so this one changes nothing.
+            if is_overwritten(variable):
+                gradients[i] = ops.where(flags[i], gradients[i], read(variable))
+
+        def run_if(variable: Variable, change: Callable[[], None]) -> None:
+            if (flag := by_identity.get(identity(variable))) is None:
+                change()
+            else:
+                backend.compiling.cond(flag, change)
+
+        hooks = optimizers.changing_only_if(optimizer, list(others.values()), run_if)
+        call_with(hooks, update, gradients)
 
     def clear(self) -> None:
         self.sums.clear()
         backend.buffers.clear([self.given, self._pending])
+
+    def _known(self) -> Any:
+        """The flags of the variables that have had a gradient, or None in a trace."""
+        return backend.compiling.concrete(backend.buffers.control_value(self.given))
 
     def _flags(self, positions: Iterable[int]) -> Any:
         flags = np.zeros(len(self.positions), "float32")

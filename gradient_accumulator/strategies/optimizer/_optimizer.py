@@ -16,7 +16,7 @@ from gradient_accumulator._checks import (
 from gradient_accumulator._engine import gradient_sum, noise
 from gradient_accumulator._engine.monitor import Monitor, MonitorLike
 from gradient_accumulator._engine.update import Updater
-from gradient_accumulator._keras import optimizers, state_variable
+from gradient_accumulator._keras import optimizers
 from gradient_accumulator._keras.saving import Arrays, export, restore
 from gradient_accumulator._kernel import Tensor, Variable, sum_dtype
 from gradient_accumulator._registry import PACKAGE
@@ -100,7 +100,7 @@ class AccumulatingOptimizer(OptimizerWrapper):
         self._assignments = Assignments(self._assignable)
         # Keras's `__setattr__` would track the variable and wrap the containers.
         self.__dict__.update(
-            pending_steps=state_variable((), "int", "pending_steps"),
+            pending_steps=backend.buffers.control_variable((), "int", "pending_steps"),
             _listeners=[],
         )
 
@@ -227,8 +227,7 @@ class AccumulatingOptimizer(OptimizerWrapper):
 
     def _count(self, present: list[int], passed: Iterable[int]) -> None:
         """Counts a micro-batch, and closes the window if that fills it."""
-        pending = backend.buffers.remembered(self.pending_steps) + 1
-        backend.buffers.remember(self.pending_steps, pending)
+        pending = backend.buffers.count_up(self.pending_steps)
         is_full = self._length.is_reached(pending, self.iterations)
         if not self._replicas.are_independent:
             backend.compiling.cond(is_full, lambda: self._close(present, passed))
@@ -239,24 +238,30 @@ class AccumulatingOptimizer(OptimizerWrapper):
         """Returns whether all of the processes are flushing."""
         given, are_done = self._peers.meet(self, self._window.given, is_flushing)
         if given.any():
-            self._window.given.assign(given)
+            backend.buffers.assign_control(self._window.given, given)
             self._close([], passed)
         return are_done
 
     def _close(self, present: list[int], passed: Iterable[int] = ()) -> None:
-        """Updates the variables at `present`; those `passed` get Keras's warning."""
-        sums, present = self._window.sums, self._window.to_update(present)
-        gradients = sums.read(present, as_mean=self.reduction == "mean")
-        variables = optimizers.built_variables(self)
-        positions = sorted({*present, *passed})
-        self._updater.apply(
-            self.inner_optimizer,
-            [gradients.get(position) for position in positions],
-            [variables[position] for position in positions],
-            on_skip=self._undo_layers,
-            spread=sums.spread,
-        )
-        self._window.clear()
+        """Updates the variables that have had a gradient, such as those `present`.
+
+        Any of those `passed` that have had none get Keras's warning.
+        """
+        window, variables = self._window, optimizers.built_variables(self)
+
+        def update(gradients: dict[int, Tensor]) -> None:
+            positions = sorted({*gradients, *passed})
+            self._updater.apply(
+                self.inner_optimizer,
+                [gradients.get(position) for position in positions],
+                [variables[position] for position in positions],
+                on_skip=self._undo_layers,
+                spread=window.sums.spread,
+            )
+
+        as_mean = self.reduction == "mean"
+        window.hand_over(update, self.inner_optimizer, present, as_mean)
+        window.clear()
         self._watch.end_window()
         for listener in self._listeners:
             listener()
@@ -275,13 +280,13 @@ class AccumulatingOptimizer(OptimizerWrapper):
         """Closes a partial window: updates with what is pending, if anything is."""
         if not self.built:
             return
-        everything, present = self._window.positions, self._window.usual()
+        everything = self._window.positions
         for layer in self._watch.layers():
             layer.flush()
 
         def close() -> None:
             is_open = ops.greater(self.pending_steps, 0)
-            backend.compiling.cond(is_open, lambda: self._close(present, everything))
+            backend.compiling.cond(is_open, lambda: self._close([], everything))
 
         if self._replicas.are_independent:
             # A process that has run out of data takes part in the others' updates.
@@ -326,7 +331,7 @@ class AccumulatingOptimizer(OptimizerWrapper):
         spread, dtype = None, sum_dtype(*(variable.dtype for variable in variables))
         if self._updater.monitor.measures_noise:
             spread = noise.Spread(dtype, is_summed=self.reduction == "sum")
-        self._window = OpenWindow(variables, self.pending_steps, self._length, spread)
+        self._window = OpenWindow(variables, self.pending_steps, spread)
         self._build_update(variables)
         self._length.build()
         self._warnings.build()
@@ -366,14 +371,13 @@ class AccumulatingOptimizer(OptimizerWrapper):
             self._window.clear()
         elif spread := self._window.sums.spread:
             spread.spoil()
-        self._after_loading()
+        self._drop_overfull()
 
     def set_weights(self, weights: Sequence[Any]) -> None:
         super().set_weights(weights)
-        self._after_loading()
+        self._drop_overfull()
 
-    def _after_loading(self) -> None:
-        self._window.note_loaded()
+    def _drop_overfull(self) -> None:
         if (pending := int(self.pending_steps.numpy())) >= self._length.most:
             self._window.clear()
             warn_of_overfull(self.name, pending, self._length.most)
