@@ -199,6 +199,22 @@ def test_an_overflow_on_the_second_replica_skips_everywhere(
 
 
 @STRATEGIES
+def test_a_schedule_and_the_count_of_skipped_windows(strategy, two_devices):
+    x, y = regression(24)
+    y[:4] = np.nan
+    goal = large()
+    start = flat(goal)
+    goal.train_on_batch(x[4:8], y[4:8])
+    fit(goal, (x[8:], y[8:]), 8)
+    with two_devices():
+        model = accumulating(strategy, steps={0: 1, 1: 2}, skip_nonfinite=True)
+    fit(model, (x, y), 4)
+    assert_exact(model, goal, start)
+    accumulator = model if strategy == "model" else model.optimizer
+    assert (accumulator.steps, accumulator.skipped_windows) == (2, 1)
+
+
+@STRATEGIES
 def test_gradients_cross_replicas_once_per_window(strategy, mirrored, monkeypatch):
     import tensorflow as tf
 

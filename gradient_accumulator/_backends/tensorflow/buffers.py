@@ -78,6 +78,10 @@ class TfBuffers(Buffers):
                 zeros = tf.zeros(tf.raw_ops.VariableShape(input=handle), variable.dtype)
                 tf.raw_ops.AssignVariableOp(resource=handle, value=zeros)
 
+    def control_value(self, variable: Variable) -> Tensor:
+        # A variable that is mirrored over replicas doesn't convert to a Python number.
+        return tf.convert_to_tensor(variable.value)
+
     def copy(self, value: Tensor) -> Tensor:
         if isinstance(value, tf.__internal__.CompositeTensor):
             return tf.nest.map_structure(self.copy, value, expand_composites=True)
