@@ -26,6 +26,11 @@ def stack(optimizer: Any) -> Iterator[Any]:
             yield from stack(inner)
 
 
+def is_innermost(optimizer: Any) -> bool:
+    """Whether it wraps no other optimizer, and so makes its updates itself."""
+    return len(list(stack(optimizer))) == 1
+
+
 def learning_rates(optimizer: Any) -> list[float]:
     """Those that a callback can assign, in the optimizer and all inside it."""
     variables = (v for x in stack(optimizer) if x is not None for v in x.variables)
@@ -83,8 +88,7 @@ def show_through(outer: Any, is_wrapped: bool = True) -> None:
         shows_groups = not hides_groups and hasattr(inner, "optimizers")
         if shows_groups and not hasattr(outer, "optimizers"):
             vars(outer)["optimizers"] = inner.optimizers
-        is_innermost = len(list(stack(inner))) == 1
-        if is_innermost and inner.built and inner.use_ema:
+        if is_innermost(inner) and inner.built and inner.use_ema:
             private(inner, _AVERAGES)
         if hasattr(inner, _AVERAGES) and not hasattr(outer, "optimizers"):
             vars(outer).setdefault(_AVERAGES, getattr(inner, _AVERAGES))
@@ -148,7 +152,7 @@ def changing_only_if(
         run_if(variable, lambda: variable.assign(original(variable)))
         return keras.ops.convert_to_tensor(variable)
 
-    innermost = [x for x in stack(outer) if len(list(stack(x))) == 1]
+    innermost = list(filter(is_innermost, stack(outer)))
     # The classes are hooked, because `no_all_reduce` hooks the same method of objects.
     hooks = [Hook(type(x), "update_step", update_step) for x in innermost]
     decaying = (x for x in innermost if x.weight_decay is not None)

@@ -200,7 +200,7 @@ def _group(pair: Any) -> tuple[keras.Optimizer, list[keras.Layer]]:
 
 def _member(name: str, identifier: Any) -> keras.Optimizer:
     optimizer = get_optimizer(name, identifier)
-    is_wrapper = len(list(optimizers.stack(optimizer))) > 1
+    is_wrapper = not optimizers.is_innermost(optimizer)
     if is_wrapper or optimizer.loss_scale_factor is not None:
         raise ValueError(
             f"`{name}` must be a plain optimizer, with no loss scaling. Received: "
