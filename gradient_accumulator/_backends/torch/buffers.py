@@ -82,6 +82,8 @@ class TorchBuffers(Buffers):
 
     def control_value(self, variable: Variable) -> Tensor:
         tensor = variable.value
+        # Only the variable's own tensor is followed. A stateless scope gives another,
+        # a meta tensor has no data, and one from inference mode has no count of writes.
         is_own = isinstance(tensor, torch.nn.Parameter) and not tensor.is_meta
         if not is_own or tensor.is_inference():
             return tensor

@@ -11,7 +11,7 @@ from gradient_accumulator._backends import backend
 from gradient_accumulator._engine.gradient_sum import may_be_zero
 from gradient_accumulator._engine.noise import Spread
 from gradient_accumulator._engine.sums import Pairs, Sums, is_overwritten
-from gradient_accumulator._keras import call_with, optimizers, read
+from gradient_accumulator._keras import Hook, call_with, optimizers, read
 from gradient_accumulator._kernel import Tensor, Variable
 
 # Makes one update, given the gradients by their variables' positions.
@@ -67,7 +67,11 @@ class OpenWindow:
             update(self.sums.read(positions, as_mean))
 
         def update_flagged() -> None:
-            self._update_flagged(update, optimizer, present, as_mean)
+            # Each absent variable gets a flag for whether it had a gradient earlier.
+            given = ops.unstack(read(self.given) > 0)
+            flags = {i: given[i] for i in set(self.positions) - set(present)}
+            gradients = self._read_all(flags, as_mean)
+            call_with(self._guards(flags, optimizer), update, gradients)
 
         if (known := self._known()) is not None:
             update_only(np.flatnonzero(known).tolist())
@@ -81,23 +85,19 @@ class OpenWindow:
                 has_no_others, lambda: update_only(present), update_flagged
             )
 
-    def _update_flagged(
-        self,
-        update: Update,
-        optimizer: keras.Optimizer,
-        present: list[int],
-        as_mean: bool,
-    ) -> None:
-        """Passes all variables, and has each change only if it has had a gradient."""
-        identity = backend.gradients.identity
+    def _read_all(self, flags: dict[int, Tensor], as_mean: bool) -> dict[int, Tensor]:
+        """A gradient for every variable, also for those whose flag is off."""
         gradients = self.sums.read(self.positions, as_mean)
-        flags = ops.unstack(read(self.given) > 0)
-        others = {i: self._trained[i] for i in set(self.positions) - set(present)}
-        by_identity = {identity(variable): flags[i] for i, variable in others.items()}
-        for i, variable in others.items():
+        for i, flag in flags.items():
             # Such a gradient becomes the variable's value, so this one changes nothing.
-            if is_overwritten(variable):
-                gradients[i] = ops.where(flags[i], gradients[i], read(variable))
+            if is_overwritten(variable := self._trained[i]):
+                gradients[i] = ops.where(flag, gradients[i], read(variable))
+        return gradients
+
+    def _guards(self, flags: dict[int, Tensor], optimizer: Any) -> list[Hook]:
+        """Hooks that keep the optimizer from changing a variable whose flag is off."""
+        identity = backend.gradients.identity
+        by_identity = {identity(self._trained[i]): flag for i, flag in flags.items()}
 
         def run_if(variable: Variable, change: Callable[[], None]) -> None:
             if (flag := by_identity.get(identity(variable))) is None:
@@ -105,8 +105,8 @@ class OpenWindow:
             else:
                 backend.compiling.cond(flag, change)
 
-        hooks = optimizers.changing_only_if(optimizer, list(others.values()), run_if)
-        call_with(hooks, update, gradients)
+        variables = [self._trained[i] for i in flags]
+        return optimizers.changing_only_if(optimizer, variables, run_if)
 
     def clear(self) -> None:
         self.sums.clear()
