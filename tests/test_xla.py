@@ -214,6 +214,15 @@ def test_steps_that_are_compiled_already_and_run_inside_another_function():
     loop.check("ab", "a", run=both)
 
 
+@COMPILED
+@LEAVES_SOME_OUT
+def test_a_variable_that_has_a_gradient_only_in_a_loaded_window():
+    saved, loop = Loop(), Loop()
+    saved.step("ab")()
+    loop.optimizer.set_weights([v.numpy() for v in saved.optimizer.variables])
+    loop.check("ab", "a", run=loop.step("a"))
+
+
 @LEAVES_SOME_OUT
 @SLOW
 def test_replicas_may_leave_out_variables_too(mirrored):
