@@ -25,10 +25,10 @@ class JaxBuffers(Buffers):
     def copy(self, value: Tensor) -> Tensor:
         if not isinstance(value, jax.Array) or isinstance(value, jax.core.Tracer):
             return jax.numpy.array(value)
-        # Only on a CPU can an array share NumPy's memory. A copy by jax would be made
-        # in the background, and so perhaps too late.
+        # jax copies in the background, and so perhaps too late. On an accelerator, it
+        # is enough to wait for the transfer. On a CPU, an array shares NumPy's memory.
         if all(device.platform != "cpu" for device in value.devices()):
-            return value
+            return value.block_until_ready()
         if not value.is_fully_addressable:
             own = [self.copy(shard.data) for shard in value.addressable_shards]
             join = jax.make_array_from_single_device_arrays
