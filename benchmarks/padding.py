@@ -11,7 +11,7 @@ from keras import layers, ops
 import gradient_accumulator as ga
 from benchmarks import common
 from benchmarks.figures import is_exact
-from gradient_accumulator._engine.trimming.trimmer import bucket
+from gradient_accumulator._engine.padding.trimmer import bucket
 
 STEPS, MICRO_BATCH, MEDIAN, LENGTH, WORDS = 8, 8, 48, 256, 2000
 WINDOW = STEPS * MICRO_BATCH

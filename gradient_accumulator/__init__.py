@@ -4,7 +4,7 @@ __version__ = "1.1.0"
 
 from gradient_accumulator import testing
 from gradient_accumulator._checks import InexactWarning
-from gradient_accumulator._engine.gradient_sum import GradientSum
+from gradient_accumulator._engine.update.gradient_sum import GradientSum
 from gradient_accumulator.clippers import (
     Clipper,
     get_clipper,

@@ -135,8 +135,11 @@ def no_budget(monkeypatch):
 def disk(monkeypatch, tmp_path):
     """Has "auto" keep nothing in memory. Its `free` is the disk's free bytes."""
     usage = types.SimpleNamespace(free=2**40)
-    monkeypatch.setattr("gradient_accumulator._engine.levels.space._IN_MEMORY", 0)
-    monkeypatch.setattr("gradient_accumulator._engine.levels.space._LEAST_IN_MEMORY", 0)
+    space = "gradient_accumulator._engine.segments.space"
+    monkeypatch.setattr(f"{space}._IN_MEMORY", 0)
+    monkeypatch.setattr(
+        "gradient_accumulator._engine.segments.space._LEAST_IN_MEMORY", 0
+    )
     monkeypatch.setattr("shutil.disk_usage", lambda _: usage)
     monkeypatch.setattr("psutil.disk_partitions", lambda all: [])
     monkeypatch.setattr("tempfile.tempdir", str(tmp_path))
@@ -180,7 +183,7 @@ def _own_registries(monkeypatch):
 @pytest.fixture
 def cuts(monkeypatch):
     """For each window that runs, the lengths that its micro-batches' inputs have."""
-    from gradient_accumulator._engine.sweeper import Sweeper
+    from gradient_accumulator._engine.summing.sweeper import Sweeper
 
     found, accumulate = [], Sweeper.accumulate
 

@@ -13,7 +13,7 @@ from keras import callbacks, ops
 
 from gradient_accumulator._backends.processes import Processes
 from gradient_accumulator._backends.replicas import WorkerFailed, WorkerLost
-from gradient_accumulator._engine.joining import Joiner
+from gradient_accumulator._engine.summing.joining import Joiner
 from gradient_accumulator._engine.window import Window, filled_up, size_of
 from gradient_accumulator._keras import guards, iterators
 from gradient_accumulator.strategies.model._devices import (

@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 from keras import layers, ops
 
-from gradient_accumulator._engine.sums import Sums
+from gradient_accumulator._engine.update.sums import Sums
 from gradient_accumulator.testing._clauses import in_mode
 from tests.oracle import (
     accumulating,

@@ -363,7 +363,7 @@ def test_running_out_of_memory_is_no_verdict_on_the_model(monkeypatch):
         raise MemoryError
 
     for method in ("with_noise", "predict"):
-        runs = "gradient_accumulator._engine.trimming.runs.Runs"
+        runs = "gradient_accumulator._engine.padding.runs.Runs"
         monkeypatch.setattr(f"{runs}.{method}", fail)
         with pytest.raises(MemoryError):
             eager(Tagger).train_on_batch(*named([2, 3]))

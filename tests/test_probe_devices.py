@@ -9,7 +9,7 @@ import pytest
 from keras import ops
 
 import gradient_accumulator as ga
-from gradient_accumulator._engine.slicing import probe_runs
+from gradient_accumulator._engine.analysis import probe_runs
 from tests.oracle import BACKEND, accumulating, fit, flat, mlp, normal, only_on
 from tests.trainers import framework
 

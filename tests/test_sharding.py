@@ -8,7 +8,7 @@ import pytest
 from keras import layers, ops
 
 from benchmarks.collectives import count_collectives
-from gradient_accumulator._engine.sums import Sums
+from gradient_accumulator._engine.update.sums import Sums
 from tests.oracle import (
     BACKEND,
     accumulating,

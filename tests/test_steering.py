@@ -300,7 +300,7 @@ def test_a_clipper_can_be_assigned_to_a_sliced_step():
 
 
 def test_an_assigned_micro_batch_size_cuts_the_next_window(monkeypatch):
-    from gradient_accumulator._engine.sweeper import Sweeper
+    from gradient_accumulator._engine.summing.sweeper import Sweeper
 
     sizes, accumulate = [], Sweeper.accumulate
 

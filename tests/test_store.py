@@ -20,7 +20,7 @@ from keras import layers, ops
 
 import gradient_accumulator as ga
 from gradient_accumulator._backends import backend
-from gradient_accumulator._engine.levels.store import Store
+from gradient_accumulator._engine.segments.store import Store
 from tests.oracle import (
     accumulating,
     compare,
@@ -197,7 +197,7 @@ def test_the_file_is_private_and_goes_with_an_interrupt(tmp_path, monkeypatch):
 KILLED = """
 import os, sys
 from keras import ops
-from gradient_accumulator._engine.levels.store import Store
+from gradient_accumulator._engine.segments.store import Store
 store = Store(0, sys.argv[1])
 store.put(0, {"value": ops.ones((100,))})
 print(float(ops.sum(store.fetch({0: 0})()[0]["value"])), flush=True)

@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from keras import layers, ops
 
 import gradient_accumulator as ga
-from gradient_accumulator._engine.trimming.trimmer import bucket
+from gradient_accumulator._engine.padding.trimmer import bucket
 from tests.oracle import (
     BACKEND,
     accumulating,
@@ -411,7 +411,7 @@ def test_verify_holds_the_trimmed_window_against_the_padded_batch(cuts):
 @pytest.mark.slow
 @NOT_ON_JAX
 def test_a_window_with_no_padding_runs_no_check(monkeypatch, cuts):
-    monkeypatch.delattr("gradient_accumulator._engine.trimming.check.PaddingCheck.run")
+    monkeypatch.delattr("gradient_accumulator._engine.padding.check.PaddingCheck.run")
     trimmed(data=named(np.full(24, LENGTH)))
     assert cuts[0] == [LENGTH] * 3
 

@@ -13,26 +13,26 @@ from collections.abc import Callable
 
 from gradient_accumulator._backends import backend
 from gradient_accumulator._backends.replicas import WorkerFailed, WorkerLost
-from gradient_accumulator._engine import causes
-from gradient_accumulator._engine.checked_loss import LossCheck, NothingShown
-from gradient_accumulator._engine.dry_run import DryRun
-from gradient_accumulator._engine.joining import ReadsPadding
+from gradient_accumulator._engine import messages
+from gradient_accumulator._engine.analysis.dry_run import DryRun
 from gradient_accumulator._engine.known_causes import KnownCauses
-from gradient_accumulator._engine.levels.stage import LevelByLevel
-from gradient_accumulator._engine.levels.store import StoreError
-from gradient_accumulator._engine.objectives import (
+from gradient_accumulator._engine.padding.trimmer import Arrange, Trimmer, hint
+from gradient_accumulator._engine.run import Check, Route, Stage, run_window, stages_of
+from gradient_accumulator._engine.segments.stage import LevelByLevel
+from gradient_accumulator._engine.segments.store import StoreError
+from gradient_accumulator._engine.step.protocol import Step
+from gradient_accumulator._engine.summing.joining import ReadsPadding
+from gradient_accumulator._engine.summing.loss_check import LossCheck, NothingShown
+from gradient_accumulator._engine.summing.objectives import (
     CheckedObjective,
     CoupledObjective,
     LossObjective,
     Objective,
     OwnStepObjective,
 )
-from gradient_accumulator._engine.run import Check, Route, Stage, run_window, stages_of
-from gradient_accumulator._engine.spot_check import SpotCheck
-from gradient_accumulator._engine.step import Step
-from gradient_accumulator._engine.sweeper import Snapshot, Sweeper, WindowResult
-from gradient_accumulator._engine.trial import Trial
-from gradient_accumulator._engine.trimming.trimmer import Arrange, Trimmer, hint
+from gradient_accumulator._engine.summing.spot_check import SpotCheck
+from gradient_accumulator._engine.summing.sweeper import Snapshot, Sweeper, WindowResult
+from gradient_accumulator._engine.summing.trial import Trial
 from gradient_accumulator._engine.window import Window
 from gradient_accumulator._keras.guards import KerasChanged
 
@@ -128,7 +128,7 @@ class Engine:
             return self._run_joined(window, kept)
         loss = self._step.opaque_loss_name()
         if self._differs:
-            self._warn(causes.summed_loss(loss, self._step.coupled_loss))
+            self._warn(messages.summed_loss(loss, self._step.coupled_loss))
         elif self._joins and self._found.has_opaque_loss:
             self._tell(
                 f"Summing: a window's outputs take over {self._budget // 2**20} MB, so "
@@ -144,7 +144,7 @@ class Engine:
         if isinstance(first, WindowResult):
             return first
         anywhere = self._step.replicas.anywhere
-        if anywhere(causes.is_out_of_memory(first)):
+        if anywhere(backend.devices.is_out_of_memory(first)):
             return self._give_up(window, first)
         # Any other error counts as a difference, as a loss may raise for a micro-batch
         # that has nothing in it to count.
@@ -189,7 +189,7 @@ class Engine:
             self._warn(str(error))
             # The remedy for anything that a trial found would fail on the padding too.
             self._unchecked = self._route(self.objective, Trial(self.objective, _quiet))
-        is_full = self._step.replicas.anywhere(causes.is_out_of_memory(error))
+        is_full = self._step.replicas.anywhere(backend.devices.is_out_of_memory(error))
         if is_full:
             self._spot_budget = self._found.output_bytes(window) // 2
         route = self._spot_checked if is_full else self._unchecked
@@ -243,5 +243,5 @@ def _unchecked_objective(step: Step, found: DryRun) -> Objective:
     if not (step.coupled_loss is True or (step.coupled_loss == "auto" and is_known)):
         return LossObjective(step, found)
     if found.has_hidden_output:
-        raise ValueError(causes.hidden_output(step.model))
+        raise ValueError(messages.hidden_output(step.model))
     return CoupledObjective(step, found)

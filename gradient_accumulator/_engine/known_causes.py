@@ -6,10 +6,11 @@ from typing import Any
 from keras import ops
 
 from gradient_accumulator._backends import backend
-from gradient_accumulator._engine import causes
-from gradient_accumulator._engine.objectives import Objective
-from gradient_accumulator._engine.plan import Plan
-from gradient_accumulator._engine.sweeper import Sweeper
+from gradient_accumulator._engine import messages
+from gradient_accumulator._engine.analysis import stock
+from gradient_accumulator._engine.summing.objectives import Objective
+from gradient_accumulator._engine.summing.plan import Plan
+from gradient_accumulator._engine.summing.sweeper import Sweeper
 from gradient_accumulator._engine.window import Window
 from gradient_accumulator._keras import Sandbox
 from gradient_accumulator._kernel import Tensor
@@ -38,33 +39,33 @@ class KnownCauses:
                 self._warn(cause)
             replays = objective.is_exact_batch or objective.is_coupled
             if replays and not _repeats(objective, window.plain):
-                self._warn(causes.unreplayable())
+                self._warn(messages.unreplayable())
             self._is_told = True
         if self._counts_padding and window.has_uneven_targets():
-            self._warn(causes.reads_padding())
+            self._warn(messages.reads_padding())
         return plan
 
 
 def known_causes(objective: Objective) -> list[str]:
     """What the dry run alone shows."""
     calls, state = objective.calls, objective.dry_run.layer_state
-    found = [causes.coupled_loss(t.loss) for t in calls.terms if t.is_known_to_couple]
+    found = [messages.coupled_loss(t.loss) for t in calls.terms if t.is_known_to_couple]
     if calls.norm_layers and objective.step.batch_norm_mode != "exact_batch":
-        found.append(causes.batch_norm(calls.norm_layers))
+        found.append(messages.batch_norm(calls.norm_layers))
     if inexact := windowed.declared(objective.step.model, as_exact=False):
-        found.append(causes.declared_inexact(inexact))
+        found.append(messages.declared_inexact(inexact))
     is_replicated = objective.step.replicas.total > 1
     if is_replicated and (unpooled := windowed.unpooled(objective.step.model)):
-        found.append(causes.unpooled_state(unpooled))
+        found.append(messages.unpooled_state(unpooled))
     # A hand-written average starts out equal to its model, so a trial sees no change.
     if objective.step.has_own_step and state:
-        found.append(causes.changing_state(state))
+        found.append(messages.changing_state(state))
     return found
 
 
 def _repeats(objective: Objective, window: Window) -> bool:
     """Whether two passes from the same seeds give the same outputs."""
-    if all(map(causes.runs_only_keras, objective.layers)):
+    if all(map(stock.runs_only_keras, objective.layers)):
         return True
 
     def outputs(batch: Any) -> list[Tensor]:

@@ -5,13 +5,13 @@ from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from gradient_accumulator._backends import backend
-from gradient_accumulator._engine.coupled_loss import OutputGradients
-from gradient_accumulator._engine.denominators import Denominators
-from gradient_accumulator._engine.levels.stage import LevelByLevel
-from gradient_accumulator._engine.norm_sweeps import NormSweeps
-from gradient_accumulator._engine.objectives import Objective
-from gradient_accumulator._engine.plan import Plan
-from gradient_accumulator._engine.sweeper import Sweeper, WindowResult
+from gradient_accumulator._engine.segments.norm_sweeps import NormSweeps
+from gradient_accumulator._engine.segments.stage import LevelByLevel
+from gradient_accumulator._engine.summing.cache import OutputGradients
+from gradient_accumulator._engine.summing.denominators import Denominators
+from gradient_accumulator._engine.summing.objectives import Objective
+from gradient_accumulator._engine.summing.plan import Plan
+from gradient_accumulator._engine.summing.sweeper import Sweeper, WindowResult
 from gradient_accumulator._engine.window import Window
 
 # A stage finds something that depends on the whole window, and adds it to the plan.

@@ -7,7 +7,7 @@ from typing import Any, Literal, TypeVar, overload
 import keras
 
 from gradient_accumulator._checks import check_options, refuse_keras_2
-from gradient_accumulator._engine.monitor import MonitorLike
+from gradient_accumulator._engine.update.monitor import MonitorLike
 from gradient_accumulator._schedule import Schedule, StepsLike
 from gradient_accumulator.clippers import ClipperLike
 from gradient_accumulator.normalization import (

@@ -10,7 +10,7 @@ import numpy as np
 import optree
 from keras import ops
 
-from gradient_accumulator._engine import causes
+from gradient_accumulator._engine import messages
 from gradient_accumulator._keras import graph
 from gradient_accumulator._kernel import Tensor
 from gradient_accumulator.testing._clauses import Array, arrays
@@ -82,7 +82,7 @@ def report(
     if error <= _EXACT:
         return Report(True, error, [])
     if large(whole).distance(goal) > _tolerance(model, 0):
-        return Report(False, error, [causes.unreplayable()])
+        return Report(False, error, [messages.unreplayable()])
     # The same batch in reverse shows how much of the distance is only rounding.
     backward = optree.tree_map(lambda a: ops.flip(a, 0) if len(a.shape) else a, whole)
     tolerance = _tolerance(model, large(backward).distance(goal))

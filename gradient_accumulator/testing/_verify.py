@@ -11,8 +11,8 @@ import optree
 
 from gradient_accumulator._backends import backend
 from gradient_accumulator._checks import InexactWarning, check_integer, refuse_keras_2
-from gradient_accumulator._engine import causes
-from gradient_accumulator._engine.dry_run import DryRun, dry_run
+from gradient_accumulator._engine import messages
+from gradient_accumulator._engine.analysis.dry_run import DryRun, dry_run
 from gradient_accumulator._engine.window import are_streams, can_join, cut, join
 from gradient_accumulator._keras import call_with, compiled, graph, optimizers, random
 from gradient_accumulator.normalization import AccumulatingBatchNormalization, _layers
@@ -126,13 +126,13 @@ class _Comparison:
             return self._steps.compare(self._whole, self._batches, None)
         if step.has_own_step and step.replicas.total == 1:
             self._blame_batch_norm([strategy.model])
-            self._steps.causes.append(causes.own_step_on_batches(strategy.model))
+            self._steps.causes.append(messages.own_step_on_batches(strategy.model))
             return self._steps.compare(self._whole, self._batches, None)
         return self.summed(self.dry_run(), 0)
 
     def _blame_batch_norm(self, layers: list[keras.Layer]) -> None:
         if norms := [norm for layer in layers for norm in _layers.trained_norms(layer)]:
-            self._steps.causes.append(causes.batch_norm(norms))
+            self._steps.causes.append(messages.batch_norm(norms))
 
     def sliced(self, batch: Any, size: int | None, budget: float) -> Report:
         return self._steps.compare(batch, [batch], size, budget)

@@ -10,8 +10,8 @@ import numpy as np
 from keras import ops
 
 from gradient_accumulator._backends import backend
-from gradient_accumulator._engine.gradient_sum import GradientSum
-from gradient_accumulator._engine.slicing.rollback import Rollback
+from gradient_accumulator._engine.state import Rollback
+from gradient_accumulator._engine.update.gradient_sum import GradientSum
 from gradient_accumulator._keras import Hook, call_with, optimizers
 from gradient_accumulator._kernel import Variable
 from gradient_accumulator._registry import PACKAGE

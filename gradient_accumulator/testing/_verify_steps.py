@@ -20,8 +20,8 @@ from keras import ops
 from gradient_accumulator._backends import backend
 from gradient_accumulator._backends.protocols import Grads
 from gradient_accumulator._engine.slicing.leveled_call import Levels
-from gradient_accumulator._engine.slicing.rollback import Rollback
 from gradient_accumulator._engine.slicing.slicer import Findings, Slicer, switched_off
+from gradient_accumulator._engine.state import Rollback
 from gradient_accumulator._engine.window import size_of
 from gradient_accumulator._keras import (
     call_with,

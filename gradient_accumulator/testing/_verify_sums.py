@@ -6,13 +6,13 @@ from typing import Any
 import numpy as np
 
 from gradient_accumulator._backends.protocols import Grads
-from gradient_accumulator._engine import causes
-from gradient_accumulator._engine.dry_run import DryRun
+from gradient_accumulator._engine import messages
+from gradient_accumulator._engine.analysis.dry_run import DryRun
 from gradient_accumulator._engine.engine import Engine
 from gradient_accumulator._engine.known_causes import known_causes
-from gradient_accumulator._engine.objectives import CoupledObjective, Objective
-from gradient_accumulator._engine.sweeper import Snapshot
-from gradient_accumulator._engine.trial import Comparison
+from gradient_accumulator._engine.summing.objectives import CoupledObjective, Objective
+from gradient_accumulator._engine.summing.sweeper import Snapshot
+from gradient_accumulator._engine.summing.trial import Comparison
 from gradient_accumulator._engine.window import Window, size_of
 from gradient_accumulator._keras.batch_norm import moving_statistics
 from gradient_accumulator._kernel import Tensor
@@ -128,15 +128,15 @@ def _weighting_causes(
     found = []
     for term in objective.calls.terms:
         if term.is_sum != (reduction == "sum"):
-            found.append(causes.other_reduction(term.loss, term.is_sum))
+            found.append(messages.other_reduction(term.loss, term.is_sum))
         elif term.is_weighted and not term.is_sum:
-            found.append(causes.own_counts(term.loss))
+            found.append(messages.own_counts(term.loss))
     if reduction == "mean" and len(set(map(size_of, parts))) > 1:
-        found.append(causes.unequal_sizes())
+        found.append(messages.unequal_sizes())
     for layer, sums in zip(objective.calls.add_loss_layers, is_summed, strict=True):
         if sums != (reduction == "sum"):
             how = f"the `add_loss` of {layer.name!r} needs another"
-            found.append(causes.unequal_micro_batches(how))
+            found.append(messages.unequal_micro_batches(how))
     return found
 
 

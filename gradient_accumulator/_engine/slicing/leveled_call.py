@@ -26,14 +26,14 @@ from gradient_accumulator._backends.slices import (
     present,
     widened,
 )
-from gradient_accumulator._engine.levels.network import Network
-from gradient_accumulator._engine.levels.program import Call, Unreadable, read_program
-from gradient_accumulator._engine.levels.segments import Segment, run_calls
-from gradient_accumulator._engine.levels.store import StoreError
-from gradient_accumulator._engine.levels.traversal import Traversal
-from gradient_accumulator._engine.levels.values import Boundary, Value
-from gradient_accumulator._engine.slicing.pieces import Piece, Template, select
-from gradient_accumulator._engine.slicing.probe import Traits
+from gradient_accumulator._engine.analysis.pieces import Piece, Template, select
+from gradient_accumulator._engine.analysis.probe import Traits
+from gradient_accumulator._engine.segments.cutting import Segment, run_calls
+from gradient_accumulator._engine.segments.network import Network
+from gradient_accumulator._engine.segments.program import Call, Unreadable, read_program
+from gradient_accumulator._engine.segments.store import StoreError
+from gradient_accumulator._engine.segments.traversal import Traversal
+from gradient_accumulator._engine.segments.values import Boundary, Value
 from gradient_accumulator._engine.slicing.sliced_call import SlicedCall, shifted
 from gradient_accumulator._engine.window import cut
 from gradient_accumulator._keras import attributes, batch_norm, call_with, calls, graph

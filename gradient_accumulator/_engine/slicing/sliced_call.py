@@ -22,15 +22,15 @@ from keras import ops
 from gradient_accumulator import _kernel
 from gradient_accumulator._backends import backend
 from gradient_accumulator._backends.slices import Tensors, count_of
-from gradient_accumulator._engine.forward_pass import StopPass
-from gradient_accumulator._engine.slicing.pieces import (
+from gradient_accumulator._engine.analysis.pieces import (
     Piece,
     Template,
     interleave,
     select,
 )
-from gradient_accumulator._engine.slicing.probe import Traits
-from gradient_accumulator._engine.slicing.probe_runs import is_small_state
+from gradient_accumulator._engine.analysis.probe import Traits
+from gradient_accumulator._engine.analysis.probe_runs import is_small_state
+from gradient_accumulator._engine.step.forward_pass import StopPass
 from gradient_accumulator._engine.window import bytes_of
 from gradient_accumulator._keras import (
     attributes,

@@ -16,19 +16,20 @@ from typing import Any, TypeVar
 import keras
 
 from gradient_accumulator._backends import backend
-from gradient_accumulator._engine import causes
+from gradient_accumulator._engine import messages
+from gradient_accumulator._engine.analysis import stock
+from gradient_accumulator._engine.analysis.pieces import (
+    Piece,
+    Template,
+    select,
+)
+from gradient_accumulator._engine.analysis.probe import Obstacle, Traits, probe
 from gradient_accumulator._engine.slicing.leveled_call import (
     LEAST_NORMS,
     LeveledCall,
     Levels,
     holds_backbone,
 )
-from gradient_accumulator._engine.slicing.pieces import (
-    Piece,
-    Template,
-    select,
-)
-from gradient_accumulator._engine.slicing.probe import Obstacle, Traits, probe
 from gradient_accumulator._engine.slicing.sliced_call import Outdated, SlicedCall
 from gradient_accumulator._engine.window import bytes_of
 from gradient_accumulator._keras import attributes, batch_norm, call_with, calls, graph
@@ -192,9 +193,9 @@ class Slicer:
             if self._opens_backbones and holds_backbone(piece.network, found):
                 return Obstacle("holds a graph with batch norm"), None
             if found.norms and self._mode in (None, "batch"):
-                self._warn(causes.batch_norm(found.norms))
+                self._warn(messages.batch_norm(found.norms))
             elif found.norms and backend.replicas.is_one_of_several():
-                self._warn(causes.batch_norm_of_share(found.norms))
+                self._warn(messages.batch_norm_of_share(found.norms))
             try:
                 return found, self._call_of(piece, found).run()
             except Outdated:
@@ -284,4 +285,4 @@ def _gains_nothing(layer: keras.Layer) -> bool:
         return True
     is_alone = len(graph.all_layers(layer)) == 1 and not layer.weights
     is_light = not isinstance(layer, keras.layers.Lambda | keras.layers.Attention)
-    return is_alone and is_light and causes.is_from_keras(layer)
+    return is_alone and is_light and stock.is_from_keras(layer)

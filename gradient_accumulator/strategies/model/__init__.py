@@ -5,7 +5,7 @@ from typing import Any, Literal
 
 import keras
 
-from gradient_accumulator._engine.monitor import MonitorLike
+from gradient_accumulator._engine.update.monitor import MonitorLike
 from gradient_accumulator._schedule import StepsLike
 from gradient_accumulator.clippers import ClipperLike
 from gradient_accumulator.normalization import NormalizationLike

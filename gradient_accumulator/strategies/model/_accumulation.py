@@ -10,9 +10,8 @@ from optree import tree_structure
 
 from gradient_accumulator._backends import backend
 from gradient_accumulator._checks import Warner
-from gradient_accumulator._engine import noise
-from gradient_accumulator._engine.causes import is_out_of_memory
-from gradient_accumulator._engine.monitor import joined
+from gradient_accumulator._engine.update import noise
+from gradient_accumulator._engine.update.monitor import joined
 from gradient_accumulator._engine.window import Window
 from gradient_accumulator._keras import attributes, compiled, graph, loop, random
 from gradient_accumulator._keras.saving import Arrays, SavedState
@@ -196,7 +195,9 @@ class Accumulation:
             try:
                 return task.run(batches, self.settings.size)
             except Exception as error:
-                if not (is_out_of_memory(error) and self.settings.finds_size):
+                if not (
+                    backend.devices.is_out_of_memory(error) and self.settings.finds_size
+                ):
                     raise
                 self._halve(batches, error)
 

@@ -12,11 +12,15 @@ from typing import Any, Protocol, TypeVar
 import keras
 from keras import layers
 
-from gradient_accumulator._engine import causes, noise
-from gradient_accumulator._engine.dry_run import DryRun
+from gradient_accumulator._backends import backend
+from gradient_accumulator._engine import messages
+from gradient_accumulator._engine.analysis import stock
+from gradient_accumulator._engine.analysis.dry_run import DryRun
+from gradient_accumulator._engine.analysis.probe import Obstacle, Traits
 from gradient_accumulator._engine.slicing.leveled_call import holds_backbone
-from gradient_accumulator._engine.slicing.probe import Obstacle, Traits
 from gradient_accumulator._engine.slicing.slicer import Findings, OverBudget, Slicer
+from gradient_accumulator._engine.summing.trial import is_about_shapes
+from gradient_accumulator._engine.update import noise
 from gradient_accumulator._engine.window import (
     are_streams,
     can_join,
@@ -87,7 +91,7 @@ class Choice:
         if self._has_own_step and not self._are_streams:
             self._are_streams = are_streams(batches)
         if not can_join(batches, self._are_streams):
-            cause = causes.unjoinable(self._step.model)
+            cause = messages.unjoinable(self._step.model)
             return self._sum(ways, cause, warns=self._has_own_step)
         sizes = list(map(size_of, batches))
         size = min(size or math.inf, max(sizes))  # type: ignore[assignment]
@@ -97,7 +101,7 @@ class Choice:
         except OverBudget:
             pass
         except Exception as error:
-            may_be_its_size = not self._has_sliced and causes.is_about_shapes(error)
+            may_be_its_size = not self._has_sliced and is_about_shapes(error)
             if not (may_be_its_size and size) or ways.has_changed():
                 raise
             return self._sum_fixed_size(ways, error, sum(sizes))
@@ -148,7 +152,9 @@ class Choice:
         except Exception as error:
             # It may be written for the large batch, as with `ops.eye(BATCH_SIZE)`. If
             # the fault lies elsewhere, slicing raises it again.
-            is_final = isinstance(error, KerasChanged) or causes.is_out_of_memory(error)
+            is_final = isinstance(
+                error, KerasChanged
+            ) or backend.devices.is_out_of_memory(error)
             if is_final or not step.has_opaque_loss():
                 raise
             return f"{step.opaque_loss_name()} fails on a micro-batch"
@@ -197,9 +203,9 @@ class Choice:
         if warns:
             self._warn(why)
         if self._obstacle and self._obstacle.mixes:
-            self._warn(causes.mixing_layer(model))
+            self._warn(messages.mixing_layer(model))
         elif self._obstacle and self._obstacle.is_inexact:
-            self._warn(causes.summed_obstacle(model, self._obstacle.reason))
+            self._warn(messages.summed_obstacle(model, self._obstacle.reason))
         return ways.summed(found, BUDGET)
 
     def _sum_fixed_size(self, ways: Ways[T], error: Exception, samples: int) -> T:
@@ -207,7 +213,7 @@ class Choice:
         try:
             found = self._dry_run(ways)
         except Exception as other:
-            if causes.is_out_of_memory(other):
+            if backend.devices.is_out_of_memory(other):
                 raise
             raise ValueError(
                 f"The model strategy runs `{type(self._step.model).__name__}` on each "
@@ -216,7 +222,7 @@ class Choice:
                 f"of that size, and `micro_batch_size`. The error was: {error}"
             ) from error
         self._slices = False
-        self._warn(causes.fixed_batch_size(self._step.model, error))
+        self._warn(messages.fixed_batch_size(self._step.model, error))
         return ways.summed(found, BUDGET)
 
     def _beyond_budget(self, ways: Ways[T], batches: list[Any], size: int | None) -> T:
@@ -225,7 +231,7 @@ class Choice:
             # Summing would move a hand-written average or queue at each micro-batch.
             can_sum = not (self._step.has_own_step and found and found.layer_state)
         except Exception as error:
-            if causes.is_out_of_memory(error):
+            if backend.devices.is_out_of_memory(error):
                 raise
             can_sum = False
         if can_sum:
@@ -246,8 +252,8 @@ def _is_stock(operation: Any) -> bool:
         return False
     axes = keras.tree.flatten([getattr(operation, x, None) for x in ("axis", "axes")])
     return (
-        causes.is_from_keras(operation)
-        and causes.runs_only_keras(operation)
+        stock.is_from_keras(operation)
+        and stock.runs_only_keras(operation)
         and operation.quantization_mode != "float8"
         and not any(axis == 0 for axis in axes)
         and not getattr(operation, "stateful", False)

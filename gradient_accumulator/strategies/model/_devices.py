@@ -5,7 +5,7 @@ from collections.abc import Callable
 from typing import Any
 
 from gradient_accumulator._backends import backend
-from gradient_accumulator._engine.dry_run import DryRun, dry_run
+from gradient_accumulator._engine.analysis.dry_run import DryRun, dry_run
 from gradient_accumulator._engine.window import Window, example
 from gradient_accumulator.strategies.model._step import ModelStep
 

@@ -6,11 +6,11 @@ from typing import Any
 from gradient_accumulator._backends import backend
 from gradient_accumulator._backends.protocols import Grads
 from gradient_accumulator._checks import Warner
-from gradient_accumulator._engine import noise
-from gradient_accumulator._engine.drift import Drift
-from gradient_accumulator._engine.dry_run import DryRun
+from gradient_accumulator._engine.analysis.dry_run import DryRun
 from gradient_accumulator._engine.engine import Engine
-from gradient_accumulator._engine.sweeper import Saved, Snapshot, WindowResult
+from gradient_accumulator._engine.summing.drift import Drift
+from gradient_accumulator._engine.summing.sweeper import Saved, Snapshot, WindowResult
+from gradient_accumulator._engine.update import noise
 from gradient_accumulator._engine.window import Window
 from gradient_accumulator._keras import compiled, loop
 from gradient_accumulator._keras.batch_norm import moving_statistics

@@ -7,9 +7,9 @@ from typing import Any, Literal
 import keras
 
 from gradient_accumulator._checks import check_integer
-from gradient_accumulator._engine import noise
-from gradient_accumulator._engine.monitor import MonitorLike
-from gradient_accumulator._engine.update import Updater
+from gradient_accumulator._engine.update import noise
+from gradient_accumulator._engine.update.monitor import MonitorLike
+from gradient_accumulator._engine.update.updater import Updater
 from gradient_accumulator._schedule import Schedule, StepsLike
 from gradient_accumulator.clippers import ClipperLike
 from gradient_accumulator.normalization import (

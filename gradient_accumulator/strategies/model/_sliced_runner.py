@@ -13,8 +13,8 @@ from gradient_accumulator import _kernel
 from gradient_accumulator._backends import backend
 from gradient_accumulator._backends.protocols import Compiled, Grads
 from gradient_accumulator._engine.slicing.leveled_call import Levels, NeedsHost
-from gradient_accumulator._engine.slicing.rollback import Rollback
 from gradient_accumulator._engine.slicing.slicer import Findings, Slicer
+from gradient_accumulator._engine.state import Rollback
 from gradient_accumulator._engine.window import size_of
 from gradient_accumulator._keras import call_with, graph, optimizers, updates
 from gradient_accumulator._keras.variables import Sandbox, on_assign, state_variable

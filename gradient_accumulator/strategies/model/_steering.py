@@ -7,7 +7,7 @@ import keras
 import numpy as np
 
 from gradient_accumulator._backends.replicas import Replicas
-from gradient_accumulator._engine.monitor import Monitor
+from gradient_accumulator._engine.update.monitor import Monitor
 from gradient_accumulator._keras import compiled
 from gradient_accumulator._keras.saving import Arrays
 from gradient_accumulator._schedule import Schedule

@@ -11,9 +11,11 @@ from keras.utils import unpack_x_y_sample_weight
 from gradient_accumulator._backends import backend
 from gradient_accumulator._backends.protocols import Function, Grads, Mode
 from gradient_accumulator._backends.replicas import Replicas
-from gradient_accumulator._engine import causes, trimmed
-from gradient_accumulator._engine.dry_run import DryRun
-from gradient_accumulator._engine.step import Step
+from gradient_accumulator._engine import messages
+from gradient_accumulator._engine.analysis import stock
+from gradient_accumulator._engine.analysis.dry_run import DryRun
+from gradient_accumulator._engine.step import trimmed
+from gradient_accumulator._engine.step.protocol import Step
 from gradient_accumulator._keras import Sandbox, call_with, compiled, losses, optimizers
 from gradient_accumulator._keras.patching import defining
 from gradient_accumulator._keras.variables import assign, current
@@ -104,7 +106,7 @@ class ModelStep(Step):
         return is_stock and len(compiled.losses(self.model)) == 1
 
     def _opaque_losses(self) -> list[keras.Loss]:
-        return [x for x in compiled.losses(self.model) if not causes.is_stock(x)]
+        return [x for x in compiled.losses(self.model) if not stock.is_stock(x)]
 
     def has_opaque_loss(self) -> bool:
         return self.has_own_loss or bool(self._opaque_losses())
@@ -113,19 +115,17 @@ class ModelStep(Step):
         if self.has_own_loss:
             return f"the loss in `{type(self.model).__name__}.compute_loss`"
         given = self._opaque_losses() or compiled.losses(self.model)
-        return f"the loss {causes.names(given)}"
+        return f"the loss {messages.names(given)}"
 
     def has_opaque_metrics(self) -> bool:
-        is_stock = all(map(causes.is_from_keras, compiled.flat_metrics(self.model)))
+        is_stock = all(map(stock.is_from_keras, compiled.flat_metrics(self.model)))
         return self.has_own_metrics or not is_stock or bool(self.metric_functions())
 
     def metric_functions(self) -> list[keras.Metric]:
         pairs = (
             (x, losses.function_of_metric(x)) for x in compiled.flat_metrics(self.model)
         )
-        return [
-            x for x, f in pairs if f is not None and not causes.is_stock_function(f)
-        ]
+        return [x for x, f in pairs if f is not None and not stock.is_stock_function(f)]
 
     def scale_loss(self, loss: Tensor) -> Tensor:
         if self._loss_scale is not None:

@@ -5,9 +5,9 @@ from collections.abc import Callable
 from typing import Any
 
 from gradient_accumulator._checks import Warner
-from gradient_accumulator._engine.dry_run import DryRun, dry_run
+from gradient_accumulator._engine.analysis.dry_run import DryRun, dry_run
+from gradient_accumulator._engine.padding.refusals import warn_of_no_effect
 from gradient_accumulator._engine.slicing.slicer import Slicer
-from gradient_accumulator._engine.trimming.refusals import warn_of_no_effect
 from gradient_accumulator._engine.window import Window, size_of
 from gradient_accumulator._keras import loop
 from gradient_accumulator._kernel import Logs

@@ -13,7 +13,7 @@ import keras
 
 from gradient_accumulator._backends import backend
 from gradient_accumulator._checks import warn_of_assigning
-from gradient_accumulator._engine import causes
+from gradient_accumulator._engine import messages
 from gradient_accumulator._engine.window import filled_up
 from gradient_accumulator._keras import frames
 from gradient_accumulator._keras.compiled import overrides
@@ -150,7 +150,7 @@ class AccumulatingModel(backend.trainer.loop):  # type: ignore[name-defined]
             )
 
     def _on_short_epochs(self, batches: int, steps: int) -> None:
-        accumulation_of(self).warn(causes.short_epochs(batches, steps))
+        accumulation_of(self).warn(messages.short_epochs(batches, steps))
 
     def _runs_tests(self) -> bool:
         # Keras runs a step of the user's on each replica, which is what that expects.

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from gradient_accumulator._engine.monitor import MonitorLike
+from gradient_accumulator._engine.update.monitor import MonitorLike
 from gradient_accumulator._schedule import StepsLike
 from gradient_accumulator.clippers import ClipperLike
 from gradient_accumulator.optimizers import get_optimizer

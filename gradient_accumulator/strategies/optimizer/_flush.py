@@ -5,7 +5,7 @@ from typing import Any
 import keras
 
 from gradient_accumulator._checks import Warner
-from gradient_accumulator._engine import causes
+from gradient_accumulator._engine import messages
 from gradient_accumulator._keras import graph, iterators, loop, optimizers
 from gradient_accumulator.normalization import AccumulatingBatchNormalization
 from gradient_accumulator.strategies.optimizer._optimizer import AccumulatingOptimizer
@@ -22,7 +22,7 @@ class FlushWindow(keras.callbacks.Callback):
     def on_train_begin(self, logs: Any = None) -> None:
         steps = max((x.steps for x in self._optimizers()), default=1)
         if (batches := iterators.epoch_limit()) < steps:
-            Warner()(causes.short_epochs(int(batches), steps))
+            Warner()(messages.short_epochs(int(batches), steps))
 
     def on_epoch_begin(self, epoch: int, logs: Any = None) -> None:
         loop.after_last_batch(self.model, self._flush)

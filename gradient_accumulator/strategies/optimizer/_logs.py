@@ -6,8 +6,9 @@ from typing import Any
 import keras
 
 from gradient_accumulator._backends import backend
-from gradient_accumulator._engine import causes, noise
-from gradient_accumulator._engine.monitor import Monitor, joined
+from gradient_accumulator._engine.analysis import stock
+from gradient_accumulator._engine.update import noise
+from gradient_accumulator._engine.update.monitor import Monitor, joined
 from gradient_accumulator._keras import compiled, fit_logs, loop, optimizers
 from gradient_accumulator._kernel import Logs
 
@@ -45,7 +46,7 @@ class FitLogs:
 
 def check_has_noise_scale(model: keras.Model | None) -> None:
     losses = [] if model is None else compiled.losses(model)
-    for loss in filter(causes.is_known_to_couple, losses):
+    for loss in filter(stock.is_known_to_couple, losses):
         why = f"the loss {loss.name!r} couples the samples, so {noise.COUPLED}"
         raise ValueError(noise.refusal(why))
 

@@ -8,9 +8,9 @@ import numpy as np
 from keras import ops
 
 from gradient_accumulator._backends import backend
-from gradient_accumulator._engine.gradient_sum import may_be_zero
-from gradient_accumulator._engine.noise import Spread
-from gradient_accumulator._engine.sums import Pairs, Sums, is_overwritten
+from gradient_accumulator._engine.update.gradient_sum import may_be_zero
+from gradient_accumulator._engine.update.noise import Spread
+from gradient_accumulator._engine.update.sums import Pairs, Sums, is_overwritten
 from gradient_accumulator._keras import Hook, call_with, optimizers, read
 from gradient_accumulator._kernel import Tensor, Variable
 

@@ -13,9 +13,9 @@ from gradient_accumulator._checks import (
     warn_of_assigning,
     warn_of_overfull,
 )
-from gradient_accumulator._engine import gradient_sum, noise
-from gradient_accumulator._engine.monitor import Monitor, MonitorLike
-from gradient_accumulator._engine.update import Updater
+from gradient_accumulator._engine.update import gradient_sum, noise
+from gradient_accumulator._engine.update.monitor import Monitor, MonitorLike
+from gradient_accumulator._engine.update.updater import Updater
 from gradient_accumulator._keras import optimizers
 from gradient_accumulator._keras.saving import Arrays, export, restore
 from gradient_accumulator._kernel import Tensor, Variable, sum_dtype

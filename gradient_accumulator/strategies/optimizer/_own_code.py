@@ -11,9 +11,10 @@ from keras import ops
 
 from gradient_accumulator._backends import backend
 from gradient_accumulator._backends.replicas import Replicas
-from gradient_accumulator._engine import causes
-from gradient_accumulator._engine.dry_run import DryRun, trace_step
-from gradient_accumulator._engine.slicing.probe import Obstacle
+from gradient_accumulator._engine import messages
+from gradient_accumulator._engine.analysis import stock
+from gradient_accumulator._engine.analysis.dry_run import DryRun, trace_step
+from gradient_accumulator._engine.analysis.probe import Obstacle
 from gradient_accumulator._engine.slicing.slicer import Slicer
 from gradient_accumulator._keras import Sandbox, call_with, compiled, frames, losses
 from gradient_accumulator._keras.guards import KerasChanged
@@ -28,13 +29,13 @@ def doubt(model: keras.Model, running: frames.Call) -> str | None:
     if compiled.overrides(model, "train_step"):
         return _doubt_about_step(model, running.last_argument())
     if compiled.overrides(model, "compute_loss"):
-        return causes.unchecked_by_optimizer(f"the loss in `{name}.compute_loss`")
-    own = [x for x in compiled.losses(model) if not causes.is_stock(x)]
-    if any(map(causes.is_known_to_couple, compiled.losses(model))) or not own:
+        return messages.unchecked_by_optimizer(f"the loss in `{name}.compute_loss`")
+    own = [x for x in compiled.losses(model) if not stock.is_stock(x)]
+    if any(map(stock.is_known_to_couple, compiled.losses(model))) or not own:
         return None
     is_reduced = any(type(x).__call__ is not keras.Loss.__call__ for x in own)
     if is_reduced or _mixes(model, running.get("y"), running.get("y_pred")):
-        return causes.unchecked_by_optimizer(f"the loss {causes.names(own)}")
+        return messages.unchecked_by_optimizer(f"the loss {messages.names(own)}")
     return None
 
 
@@ -63,16 +64,16 @@ def _doubt_about_step(model: keras.Model, batch: Any) -> str | None:
     except KerasChanged:
         raise
     except NotSummable:
-        return causes.own_step_on_batches(model)
+        return messages.own_step_on_batches(model)
     except Exception:
         found = None
     if found and found.layer_state:
-        return causes.own_step_on_batches(model)
+        return messages.own_step_on_batches(model)
     terms = found.calls.terms if found else []
     if terms and not any(term.is_reduced for term in terms):
         return None
     what = f"the loss in `{type(model).__name__}.train_step`"
-    return causes.unchecked_by_optimizer(what)
+    return messages.unchecked_by_optimizer(what)
 
 
 def _dry_run(model: keras.Model, batch: Any) -> DryRun:

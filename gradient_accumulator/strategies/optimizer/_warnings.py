@@ -7,7 +7,8 @@ from keras import ops
 
 from gradient_accumulator._backends import backend
 from gradient_accumulator._checks import Warner
-from gradient_accumulator._engine import causes
+from gradient_accumulator._engine import messages
+from gradient_accumulator._engine.analysis import stock
 from gradient_accumulator._keras import compiled, frames, iterators, losses
 from gradient_accumulator._keras.variables import local_variable
 from gradient_accumulator.normalization import AccumulatingBatchNormalization, _layers
@@ -58,7 +59,7 @@ class Warnings:
             )
         self._has_compared = True
         if len(set(sizes)) > 1 and self._optimizer.reduction == "mean":
-            self._warner(causes.unequal_sizes())
+            self._warner(messages.unequal_sizes())
 
     def check_batch(self, x: Any) -> None:
         leaf = next(leaf for leaf in keras.tree.flatten(x) if leaf is not None)
@@ -69,7 +70,7 @@ class Warnings:
         if self._optimizer.reduction == "sum" or self._replicas.are_independent:
             return
         if self._batch_size not in (None, leaf.shape[0]):
-            self._warn(causes.unequal_sizes())
+            self._warn(messages.unequal_sizes())
         self._batch_size = self._batch_size or leaf.shape[0]
         if self._batch_size is None:
             # One trace serves all sizes, so it must note a change for `check_sizes`.
@@ -84,7 +85,7 @@ class Warnings:
         if self._is_size_traced:
             sizes = backend.compiling.concrete(self._sizes)
             if sizes is not None and sizes[1]:
-                self._warn(causes.unequal_sizes())
+                self._warn(messages.unequal_sizes())
 
     def check_model(self, model: keras.Model, step: frames.Call, is_own: bool) -> None:
         """`is_own` says that the model was compiled with this optimizer."""
@@ -92,7 +93,7 @@ class Warnings:
         self._check_batch_norm(trained, windowed.listeners(model) if is_own else [])
         self._check_windowed(model, is_own)
         if trained:
-            self._warn(causes.batch_norm(trained))
+            self._warn(messages.batch_norm(trained))
         if id(model) not in self._checked:
             self._checked.add(id(model))
             if cause := doubt(model, step):
@@ -111,7 +112,7 @@ class Warnings:
         if exposed and self._optimizer.skip_nonfinite:
             self._warner(
                 "`skip_nonfinite` on the optimizer strategy cannot hold back the "
-                f"moving statistics of {causes.names(exposed)}. Use the model "
+                f"moving statistics of {messages.names(exposed)}. Use the model "
                 "strategy."
             )
 
@@ -120,31 +121,31 @@ class Warnings:
         if strays := [x for x in layers if pairs != [(0, x.steps)]]:
             remedy = f"Give the layers steps={pairs[0][1]}. " * (len(pairs) == 1)
             self._warner(
-                f"The `steps` of {causes.names(strays)} differs from the optimizer's. "
-                f"{remedy}For `steps` that change, use the model strategy."
+                f"The `steps` of {messages.names(strays)} differs from the "
+                f"optimizer's. {remedy}For `steps` that change, use the model strategy."
             )
 
     def _check_windowed(self, model: keras.Model, is_own: bool) -> None:
         if inexact := windowed.declared(model, as_exact=False):
-            self._warn(causes.declared_inexact(inexact))
+            self._warn(messages.declared_inexact(inexact))
         if backend.replicas(model).total > 1 and (unpooled := windowed.unpooled(model)):
-            self._warner(causes.unpooled_state(unpooled))
+            self._warner(messages.unpooled_state(unpooled))
         listeners = windowed.listeners(model)
         if listeners and (backend.trainer.is_stateless or not is_own):
             self._warner(
-                f"The optimizer strategy can't tell {causes.names(listeners)} here "
+                f"The optimizer strategy can't tell {messages.names(listeners)} here "
                 "that a window has ended. Use the model strategy."
             )
 
     def _check_loss(self, loss: keras.Loss, is_masked: bool, is_weighted: bool) -> None:
         sums = loss.reduction in ("sum", "none", None)
-        if causes.is_known_to_couple(loss):
-            self._warn(causes.coupled_loss(loss))
+        if stock.is_known_to_couple(loss):
+            self._warn(messages.coupled_loss(loss))
         elif sums and self._optimizer.reduction == "mean":
-            self._warn(causes.other_reduction(loss, sums))
+            self._warn(messages.other_reduction(loss, sums))
         elif not sums and (
             is_masked
             or losses.option_of(loss, "ignore_class") is not None
             or (is_weighted and loss.reduction == "mean_with_sample_weight")
         ):
-            self._warn(causes.own_counts(loss))
+            self._warn(messages.own_counts(loss))

@@ -1,0 +1,1 @@
+"""Finds out what a step is made of, by runs that change nothing."""

@@ -1,0 +1,247 @@
+"""Runs the step's Python code once, to find what the step is made of."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import keras
+import optree
+from keras import ops
+
+from gradient_accumulator._backends import backend
+from gradient_accumulator._engine.analysis import stock
+from gradient_accumulator._engine.step.forward_pass import ForwardPass
+from gradient_accumulator._engine.step.prediction import Prediction
+from gradient_accumulator._engine.step.protocol import Step
+from gradient_accumulator._engine.window import Window, bytes_of, elements_of, size_of
+from gradient_accumulator._keras import Sandbox, call_with, graph, losses, random
+from gradient_accumulator._keras.calls import before_call
+from gradient_accumulator._keras.probes import check_hooks
+from gradient_accumulator._keras.variables import current, on_assign
+from gradient_accumulator._kernel import Logs, Tensor, Variable
+
+
+class TermKind(NamedTuple):
+    """What is known of one call of a Keras loss."""
+
+    loss: keras.Loss
+    is_sum: bool
+    is_weighted: bool
+    # Whether its denominator is the samples times a number that their shape fixes.
+    is_regular: bool
+    is_known_to_couple: bool
+    # Whether only a check can tell that it adds up over micro-batches.
+    is_opaque: bool
+    # Whether it hands Keras a scalar, having reduced the batch by itself.
+    is_reduced: bool
+    # Whether it has a value for each position, and more padding would change it.
+    counts_padding: bool
+
+
+class Calls(NamedTuple):
+    """The calls that a pass makes, in order. A layer is listed once for each."""
+
+    terms: list[TermKind]
+    add_loss_layers: list[keras.Layer]
+    norm_layers: list[keras.Layer]
+    pooled_layers: list[keras.Layer]
+
+
+class DryRun(NamedTuple):
+    calls: Calls
+    # Those up to the prediction. A step of the user's hides that point, so it has all.
+    calls_before_loss: Calls
+    written: list[Variable]
+    # Those among them that are no seeds, metrics or statistics of batch norm.
+    layer_state: list[Variable]
+    trainable: list[Variable]
+    # For each of the user's logs that is a metric's result, that result's name.
+    metric_logs: dict[str, str]
+    # What the loss and the metrics write, such as a tracker of the user's.
+    written_by_loss: Sequence[Variable] = ()
+    has_opaque_loss: bool = False
+    # The bytes of the outputs, for each element of the batch.
+    bytes_per_element: float = 0
+    # Whether the loss calls a layer that has weights, or adds a loss.
+    calls_network: bool = False
+    # Whether it reads a result of the forward pass that the model doesn't return.
+    has_hidden_output: bool = False
+    # Whether an output, such as a table of prototypes, is the same for all samples.
+    has_shared_output: bool = False
+    # Whether a warning has been given of a layer, whose fault any check would find too.
+    is_told: bool = False
+    # Why a layer needs the whole window, though the step is summed. It ends "it ...".
+    obstacle: str | None = None
+
+    @property
+    def terms_in_loss(self) -> list[TermKind]:
+        return self.calls.terms[len(self.calls_before_loss.terms) :]
+
+    @property
+    def loss_has_state(self) -> bool:
+        """Whether the loss itself moves something, such as a running centre."""
+        return not {*map(id, self.layer_state)}.isdisjoint(
+            map(id, self.written_by_loss)
+        )
+
+    @property
+    def is_loss_apart(self) -> bool:
+        """Whether the loss can run on joined outputs, with no network."""
+        ties = self.calls_network, self.has_hidden_output, self.has_shared_output
+        return not any(ties)
+
+    def output_bytes(self, window: Window) -> int:
+        """An estimate, which takes the outputs to grow with the samples' length."""
+        longest = max(map(elements_of, window.plain.micro_batches))
+        return int(self.bytes_per_element * longest * window.samples)
+
+
+def dry_run(step: Step, batches: Sequence[Any]) -> DryRun:
+    """Takes a batch for each replica. Builds the model, and changes no variable."""
+    check_hooks(backend.buffers.carry_logits)
+    return trace_step(step, batches)
+
+
+def trace_step(step: Step, batches: Sequence[Any]) -> DryRun:
+    """The dry run without its check of Keras, which can't be made inside a trace."""
+
+    def traced(look: Any) -> Any:
+        found: list[Any] = []
+        watch = step.function(lambda batch: found.append(look(step, batch)))
+        backend.compiling.trace(watch, batches)
+        # TensorFlow traces twice if it creates variables. This is the last trace's
+        # first replica, whose batch is never empty.
+        return found[-len(batches)]
+
+    with step.replicas.scope():
+        # A sandbox forbids some ways of creating a variable, so this comes first.
+        build = step.function(step.predict)
+        can_predict = type(step.model).call is not keras.Model.call
+        is_traced = backend.compiling.is_traced(build.mode)
+        if is_traced and can_predict and not graph.is_built(step.model):
+            backend.compiling.trace(build, batches)
+        found: DryRun = traced(_watch)
+        if found.has_opaque_loss and found.trainable and _may_hide(step.model):
+            return found._replace(has_hidden_output=traced(_has_hidden_output))
+    return found
+
+
+def _watch(step: Step, batch: Any) -> DryRun:
+    size = size_of(batch)
+    seen = ForwardPass(ops.cast(size, "float32"), step.batch_norm_mode)
+    reducing: list[tuple[keras.Loss, int]] = []
+    # The results are kept alive, so that no other object can take their ids.
+    results: dict[int, tuple[str, Any]] = {}
+    # A tracker of the user's needn't be among the model's metrics.
+    updated: list[keras.Metric] = []
+
+    def on_loss(loss: keras.Loss, y_pred: Any) -> None:
+        if loss.reduction not in (None, "none"):
+            reducing.append((loss, len(keras.tree.flatten(y_pred)[0].shape)))
+
+    def on_result(metric: keras.Metric, result: Any) -> None:
+        named = result if isinstance(result, dict) else {metric.name: result}
+        results.update({id(value): (name, value) for name, value in named.items()})
+
+    def calls_so_far() -> Calls:
+        pairs = zip(reducing, seen.terms, strict=True)
+        return Calls(
+            [_kind(*call, term, size) for call, term in pairs],
+            [layer for layer, _ in seen.added_losses],
+            list(seen.norm_layers),
+            list(seen.pooled_layers),
+        )
+
+    def names_of(logs: Logs) -> dict[str, str]:
+        return {key: results[id(x)][0] for key, x in logs.items() if id(x) in results}
+
+    def state_of(sandbox: Sandbox, calls: Calls) -> tuple[list[Variable], ...]:
+        model, written = step.model, [variable for variable, _ in sandbox.writes]
+        norms = [v for layer in calls.norm_layers for v in layer.variables]
+        metrics = [v for metric in (*model.metrics, *updated) for v in metric.variables]
+        known = {*map(id, random.seed_states(model) + metrics + norms)}
+        return written, [v for v in written if id(v) not in known]
+
+    def own_step(sandbox: Sandbox) -> DryRun:
+        logs, _, trainable = step.run_own_step(batch, sandbox)
+        calls = calls_so_far()
+        written, state = state_of(sandbox, calls)
+        return DryRun(calls, calls, written, state, trainable, names_of(logs))
+
+    def stock_step(sandbox: Sandbox) -> DryRun:
+        y_pred = step.predict(batch)
+        before_loss = calls_so_far()
+        called: list[keras.Layer] = []
+        by_loss: list[Variable] = []
+        noting = on_assign(by_loss.append)
+        call_with([before_call(called.append), noting], step.loss, batch, y_pred)
+        calls = calls_so_far()
+        written, state = state_of(sandbox, calls)
+        logs = call_with([noting], step.update_metrics, batch, y_pred)
+        adds_loss = len(calls.add_loss_layers) > len(before_loss.add_loss_layers)
+        outputs = filter(ops.is_tensor, keras.tree.flatten(y_pred))
+        size_in_bytes = sum(map(bytes_of, outputs))
+        in_loss = calls.terms[len(before_loss.terms) :]
+        is_opaque = step.has_opaque_loss() or any(term.is_opaque for term in in_loss)
+        return DryRun(
+            calls,
+            before_loss,
+            written,
+            state,
+            step.model.trainable_variables,
+            names_of(logs),
+            written_by_loss=by_loss,
+            has_opaque_loss=is_opaque,
+            bytes_per_element=size_in_bytes / max(1, size * elements_of(batch)),
+            calls_network=adds_loss or any(layer.weights for layer in called),
+        )
+
+    hooks = [*seen.hooks(), losses.on_loss(on_loss), *losses.on_result(on_result)]
+    hooks += losses.on_update(updated.append)
+    with Sandbox() as sandbox:
+        return call_with(hooks, own_step if step.has_own_step else stock_step, sandbox)
+
+
+def _may_hide(model: keras.Model) -> bool:
+    """Whether any code of the user's runs in the forward pass."""
+    return not all(map(stock.runs_only_keras, graph.all_layers(model)))
+
+
+def _has_hidden_output(step: Step, batch: Any) -> bool:
+    """Whether the loss still depends on the forward pass, once its outputs are cut."""
+    variables = step.model.trainable_variables
+
+    def loss(values: list[Tensor]) -> Tensor:
+        with Sandbox(zip(variables, values, strict=True)):
+            y_pred = step.predict(batch)
+
+        with_logits = backend.buffers.carry_logits
+        outputs = optree.tree_map(lambda x: losses.packed(x, with_logits), y_pred)
+        cut = Prediction(optree.tree_map(backend.gradients.detached, outputs), {})
+        # The values of `add_loss` have ended with the first sandbox.
+        with Sandbox():
+            return ops.sum(step.loss(batch, cut.y_pred()))
+
+    values = [backend.gradients.detached(current(variable)) for variable in variables]
+    return backend.gradients.depends(loss, values)
+
+
+def _kind(loss: keras.Loss, rank: int, term: losses.Term, size: Any) -> TermKind:
+    shape = tuple(term.values.shape)
+    is_stock = stock.is_stock(loss)
+    # A custom loss may select samples by their values. A trace shows that by an
+    # unknown shape, but an eager run may happen to select them all.
+    is_sure = is_stock or backend.compiling.concrete(term.values) is None
+    is_per_sample = bool(shape) and shape[0] == size and None not in shape and is_sure
+    is_sum = term.reduction == "sum"
+    is_over_batch = losses.option_of(loss, "axis") in (0, -rank)
+    skips_padding = term.is_weighted or (is_sum and term.sample_weight is not None)
+    return TermKind(
+        loss,
+        is_sum=is_sum,
+        is_weighted=term.is_weighted,
+        is_regular=not term.is_weighted and (is_per_sample or not shape),
+        is_known_to_couple=stock.is_known_to_couple(loss, rank),
+        is_opaque=not (is_stock and shape) or is_over_batch,
+        is_reduced=not shape,
+        counts_padding=len(shape) > 1 and not skips_padding,
+    )

@@ -1,0 +1,50 @@
+"""What is known of Keras's own layers, losses and metrics, without running them."""
+
+from typing import Any
+
+import keras
+
+from gradient_accumulator._keras.losses import function_of, option_of
+
+# These layers are Keras's, but the code that they run is not.
+_WRAPPERS = (
+    *(keras.layers.Lambda, keras.layers.TorchModuleWrapper),
+    *(keras.layers.JaxLayer, keras.layers.TFSMLayer),
+)
+
+
+def is_known_to_couple(loss: keras.Loss, rank: int | None = None) -> bool:
+    """Whether this is one of Keras's losses, set to reduce over the batch axis."""
+    function = function_of(loss)
+    function = getattr(function, "func", function)
+    if function in (keras.losses.dice, keras.losses.tversky):
+        axis = option_of(loss, "axis")
+        axes = keras.tree.flatten(axis)
+        return axis is None or 0 in axes or (rank is not None and -rank in axes)
+    return function is keras.losses.circle
+
+
+def is_stock(loss: keras.Loss) -> bool:
+    function = function_of(loss)
+    return is_from_keras(loss) and (function is None or is_from_keras(function))
+
+
+def is_stock_function(function: Any) -> bool:
+    """Whether a metric's function is known to give a value for each sample."""
+    coupling = keras.losses.dice, keras.losses.tversky, keras.losses.circle
+    is_scalar = isinstance(function, keras.Loss) or function in coupling
+    return is_from_keras(function) and not is_scalar
+
+
+def is_from_keras(value: Any) -> bool:
+    module = str(getattr(value, "__module__", ""))
+    # A backend's objects wrap the user's code, as `ops.custom_gradient` does.
+    return module.startswith("keras.") and not module.startswith("keras.src.backend.")
+
+
+def runs_only_keras(layer: keras.Layer) -> bool:
+    """Whether the layer's own `call` has no code of the user's in it."""
+    names = ("activity_regularizer", "activation", "recurrent_activation")
+    functions = filter(callable, (getattr(layer, name, None) for name in names))
+    is_stock = all(map(is_from_keras, (layer.call, *functions)))
+    return is_stock and not isinstance(layer, _WRAPPERS)

@@ -1,0 +1,282 @@
+"""Finds out by trying whether a model, its loss and its metrics ignore the padding.
+
+A sample goes through the network with one padded position, and with all. In the second
+run the padding's embeddings are noise, and no gradient may reach them. The outputs must
+agree wherever they count, and so must their gradients. The loss and the metrics must
+then come out the same, whatever stands in for the outputs at the padded positions.
+"""
+
+import contextlib
+import itertools
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import numpy as np
+import optree
+from keras import ops
+
+from gradient_accumulator._backends import backend
+from gradient_accumulator._engine.padding import refusals
+from gradient_accumulator._engine.padding.masks import Array, inputs_of, is_mask_name
+from gradient_accumulator._engine.padding.runs import Layout, Runs, Scores
+from gradient_accumulator._engine.padding.sequences import Sequences, Stream
+from gradient_accumulator._engine.step.prediction import Prediction
+from gradient_accumulator._engine.step.trimmed import padded_back
+from gradient_accumulator._engine.summing.objectives import Objective
+from gradient_accumulator._keras.guards import KerasChanged
+from gradient_accumulator._kernel import is_float
+
+# A mask that subtracts 100 from a score leaves less of a gradient than this share.
+_NO_GRADIENT = 1e-30
+
+
+class Uncheckable(Exception):
+    """Says why the check can't be made. Nothing is trimmed then."""
+
+
+class PaddingCheck:
+    def __init__(self, objective: Objective, names: list[str]) -> None:
+        self.runs = Runs(objective)
+        self._model, self._names = objective.step.model, names
+        is_opaque = objective.dry_run.has_opaque_loss
+        self.is_opaque = is_opaque or objective.step.has_opaque_metrics()
+        # Whether the loss and the metrics can do without the targets' padding too.
+        self.can_cut_targets = not self.is_opaque
+        # These are loose, so that rounding never counts. The noise finds what is faint.
+        self._tolerance = 1e-1 if objective.is_narrow else 1e-3
+
+    def run(self, sequences: Sequences, row: int, size: int) -> Layout | None:
+        """Raises if trimming would change a sample. `size` is a micro-batch's.
+
+        Returns None if the sample's loss isn't finite, so that it shows nothing.
+        """
+        # Two copies cost least, but code may be written for the micro-batch's size.
+        if size > 2:
+            with contextlib.suppress(Uncheckable):
+                return self._run(sequences, [row] * 2)
+        return self._run(sequences, [row] * size)
+
+    def _run(self, sequences: Sequences, rows: list[int]) -> Layout | None:
+        lengths, streams = sequences.lengths_of(rows[0]), sequences.streams
+        full = sequences.batch(rows)
+        with _as_uncheckable("the model"):
+            shapes = self.runs.shapes(full)
+        cut = sequences.batch(rows, lengths)
+        short = self._predict_short(sequences, cut)
+        layout = self._layout(short, shapes, streams, lengths)
+        is_taken = list(map(is_float, optree.tree_leaves(short)))
+        floats = list(itertools.compress(zip(shapes, layout, strict=True), is_taken))
+        is_padding = [x.is_padding(n) for x, n in zip(streams, lengths, strict=True)]
+        is_real = [stream.is_real[rows[0]] for stream in streams]
+        real = [_entries(*each, streams, is_real) for each in floats]
+        restored = _padded_back(short, shapes, layout, streams)
+
+        with _as_uncheckable("the model or its loss"):
+            amounts = [x.astype("float32") for x in is_padding]
+            vectors = self._vectors(sequences, full)
+            pushed = list(map(_pushed, floats, real))
+            given = full, vectors, amounts, pushed
+            whole, gradients = self.runs.with_noise(*given)
+            scores = self.runs.scores(full, whole) if any(layout) else None
+            if scores is not None and not np.isfinite(scores.loss):
+                return None
+            gap = self.runs.gap(full, whole, restored, real)
+        if scores is not None:
+            kept = [_entries(*x, streams, [~y for y in is_padding]) for x in floats]
+            for fills in _fills(sequences, floats, kept):
+                self._compare(scores, self.runs.scores(full, whole, fills), 1e-5)
+        pairs = zip(streams, lengths, strict=True)
+        # This takes in the one padded position that stays, if there are any more.
+        unreal = [x.is_padding(n - (n < x.size)) for x, n in pairs]
+        is_reached = any(map(_reaches, gradients, unreal))
+        if not is_reached and 0 < gap <= self._tolerance:
+            # A fresh model's outputs hardly depend on anything, so a small gap may be a
+            # large share of what does. Gradients have no such offset.
+            lost = [np.zeros(n, "float32") for n in lengths]
+            tensors = zip(pushed, short.floats(), floats, strict=True)
+            pushed = [_cropped(x, y.shape, z[1], streams) for x, y, z in tensors]
+            others = self.runs.with_noise(cut, vectors, lost, pushed)[1]
+            for own, other, is_cut in zip(gradients, others, is_padding, strict=True):
+                distance = np.linalg.norm(own[~is_cut] - other)
+                is_reached |= distance > 3 * self._tolerance * np.linalg.norm(other)
+        if gap > self._tolerance and not is_reached:
+            again = self.runs.with_noise(*given)[0]
+            if self.runs.gap(full, whole, again, real) > self._tolerance / 10:
+                raise Uncheckable("the model draws numbers that can't be switched off")
+        if is_reached or gap > self._tolerance or not _same_masks(whole, restored):
+            is_left = any(stream.is_left for stream in streams)
+            raise ValueError(refusals.network_reads(self._model, is_left))
+        if scores is not None and self.can_cut_targets:
+            number = sequences.target_stream(layout)
+            self.can_cut_targets = (
+                number is not None and not self.runs.needs_full_targets
+            )
+            if number is not None and self.can_cut_targets:
+                # Padding may add a constant, or to a count, whatever the outputs are.
+                share = lengths[number] / streams[number].size
+                found = self.runs.scores(cut, short, share=share)
+                self.can_cut_targets = _agree(scores, found, self._tolerance)
+        return layout
+
+    def adds_up(self, sequences: Sequences, rows: list[int]) -> bool:
+        """Whether the loss and the metrics of two samples are those of each, added.
+
+        Only then may a sample change its neighbours.
+        """
+        try:
+            with _as_uncheckable("the loss"):
+                prediction = self.runs.predict(sequences.batch(rows))
+                both, one, other = (
+                    self.runs.scores(
+                        sequences.batch([rows[i] for i in taken]),
+                        _rows(prediction, taken),
+                    )
+                    for taken in ([0, 1], [0, 0], [1, 1])
+                )
+        except Uncheckable:
+            return False
+        mean = optree.tree_map(lambda a, b: (a + b) / 2, one, other)
+        return _agree(both, mean, self._tolerance / 100)
+
+    def _predict_short(self, sequences: Sequences, batch: Any) -> Prediction:
+        try:
+            return self.runs.predict(batch)
+        except Exception as error:
+            if _is_final(error):
+                raise
+            cut = [x for x, y in zip(self._names, sequences.axes, strict=False) if y]
+            raise ValueError(refusals.fixed_length(self._model, cut, error)) from error
+
+    def _layout(
+        self, short: Prediction, shapes: Any, streams: list[Stream], lengths: list[int]
+    ) -> Layout:
+        """An axis runs along the stream that has lost as many positions as it has."""
+        lost = [stream.size - n for stream, n in zip(streams, lengths, strict=True)]
+        layout = []
+        for tensor, shape in zip(optree.tree_leaves(short), shapes, strict=True):
+            axes = []
+            for axis, (own, full) in enumerate(zip(tensor.shape, shape, strict=False)):
+                found = [i for i, count in enumerate(lost) if count == full - own]
+                if own != full and not found:
+                    given = self._model, tuple(tensor.shape), shape
+                    raise ValueError(refusals.other_shape(*given))
+                if own != full:
+                    gaps = [abs(streams[i].size - full) for i in found]
+                    axes.append((axis, found[np.argmin(gaps)]))
+            layout.append(tuple(axes))
+        return tuple(layout)
+
+    def _vectors(self, sequences: Sequences, batch: Any) -> dict[int, int]:
+        inputs = zip(inputs_of(batch), self._names, sequences.axes, strict=False)
+        return {
+            position: axes[0][1]
+            for position, (x, name, axes) in enumerate(inputs)
+            if axes and len(x.shape) > 2 and is_float(x) and not is_mask_name(name)
+        }
+
+    def _compare(self, goal: Scores, found: Scores, tolerance: float) -> None:
+        def differs(one: Any, other: Any) -> bool:
+            # A value that is no probability may give NaN, even at a weight of zero.
+            is_valid = np.isfinite(one).all() and np.isfinite(other).all()
+            return bool(is_valid) and not np.allclose(one, other, tolerance, 0)
+
+        if differs(goal.loss, found.loss):
+            raise ValueError(refusals.loss_reads())
+        # A metric comes after the one that holds it, and has the better name.
+        for key in sorted(goal.metrics, reverse=True):
+            if any(map(differs, goal.metrics[key], found.metrics[key])):
+                raise ValueError(refusals.metric_reads(key[1]))
+
+
+def _agree(one: Scores, other: Any, tolerance: float) -> bool:
+    pairs = zip(optree.tree_leaves(one), optree.tree_leaves(other), strict=True)
+    return all(np.allclose(a, b, tolerance, 0) for a, b in pairs)
+
+
+def _is_final(error: Exception) -> bool:
+    return backend.devices.is_out_of_memory(error) or isinstance(
+        error, KerasChanged | Warning
+    )
+
+
+@contextlib.contextmanager
+def _as_uncheckable(what: str) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:
+        if _is_final(error):
+            raise
+        message = str(error).strip().partition("\n")[0][:200]
+        raise Uncheckable(f"{what} can't be checked ({message})") from error
+
+
+def _entries(
+    shape: Sequence[int], axes: Any, streams: list[Stream], flags: list[Array]
+) -> Array:
+    """Which entries of an output are at flagged positions. It broadcasts to `shape`."""
+    found = np.ones([1] * len(shape), bool)
+    for axis, number in axes:
+        # An output that is longer or shorter than its stream ends where that does.
+        step, size = -1 if streams[number].is_left else 1, shape[axis]
+        along = np.concatenate([np.ones(size, bool), flags[number][::step]])[-size:]
+        found = found & along[::step].reshape(-1, *[1] * (len(shape) - axis - 1))
+    return found
+
+
+def _pushed(output: Any, is_real: Array) -> Array:
+    """A gradient for an output's real entries, which is the same at each position."""
+    shape, axes = output
+    sizes = [1 if axis in dict(axes) else n for axis, n in enumerate(shape)]
+    factors = np.random.default_rng(0).uniform(-1, 1, [1, *sizes[1:]][: len(shape)])
+    return np.asarray(factors * is_real, "float32")
+
+
+def _cropped(array: Array, shape: Any, axes: Any, streams: list[Stream]) -> Array:
+    for axis, number in axes:
+        start = array.shape[axis] - shape[axis] if streams[number].is_left else 0
+        array = array.take(range(start, start + shape[axis]), axis)
+    return array
+
+
+def _fills(sequences: Sequences, floats: Any, kept: list[Array]) -> Iterator[Any]:
+    """Outputs for the padding, among them a right and a wrong guess of its label."""
+    labels = (sequences.fillers.get(position) for position in sequences.targets)
+    numbers = [x.item() for x in labels if x is not None and x.size == 1]
+    for label, sign in itertools.product(dict.fromkeys([0, 1, *numbers]), (1, -1)):
+        fills = []
+        for (shape, axes), is_kept in zip(floats, kept, strict=True):
+            has_classes = len(shape) > 1 and len(shape) - 1 not in dict(axes)
+            classes = np.arange(shape[-1]) if has_classes else np.array(0)
+            fill = sign * (0.05 + 0.9 * (classes == label))
+            fills.append((np.asarray(~is_kept), np.asarray(fill, "float32")))
+        yield fills
+
+
+def _padded_back(
+    short: Prediction, shapes: Any, layout: Layout, streams: list[Stream]
+) -> Prediction:
+    tensors, structure = optree.tree_flatten(short)
+    for index, axes in enumerate(layout):
+        for axis, number in axes:
+            extra = shapes[index][axis] - tensors[index].shape[axis]
+            is_left = streams[number].is_left
+            tensors[index] = padded_back(tensors[index], axis, extra, is_left)
+    return Prediction(*structure.unflatten(tensors))
+
+
+def _reaches(gradient: Array, is_padding: Array) -> bool:
+    sizes = np.abs(np.nan_to_num(gradient))
+    return bool((sizes[is_padding] > _NO_GRADIENT * sizes.max()).any())
+
+
+def _same_masks(one: Prediction, other: Prediction) -> bool:
+    """Keras's loss divides by what an output's mask counts, whatever its weights."""
+    pairs = zip(optree.tree_leaves(one), optree.tree_leaves(other), strict=True)
+    return all(ops.all(ops.equal(a, b)) for a, b in pairs if ops.dtype(a) == "bool")
+
+
+def _rows(prediction: Prediction, rows: list[int]) -> Prediction:
+    def take(tensor: Any) -> Any:
+        return ops.take(tensor, np.array(rows), 0) if len(tensor.shape) else tensor
+
+    return Prediction(*optree.tree_map(take, prediction))

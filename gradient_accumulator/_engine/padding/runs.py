@@ -1,0 +1,242 @@
+"""The compiled runs that the check of the padding makes. They change no state."""
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import keras
+import numpy as np
+import optree
+from keras import ops
+
+from gradient_accumulator._backends import backend
+from gradient_accumulator._engine.analysis.sketch import on_host
+from gradient_accumulator._engine.step.forward_pass import ForwardPass, Totals
+from gradient_accumulator._engine.step.prediction import Prediction
+from gradient_accumulator._engine.summing.objectives import Objective
+from gradient_accumulator._engine.window import size_of
+from gradient_accumulator._keras import Sandbox, call_with, graph, losses, random
+from gradient_accumulator._keras.calls import no_remat
+from gradient_accumulator._keras.variables import current
+from gradient_accumulator._kernel import Tensor, Variable, is_float
+
+# For each tensor of a prediction, its axes that run along a stream, by its number.
+Layout = tuple[tuple[tuple[int, int], ...], ...]
+
+
+class Scores(NamedTuple):
+    """What the loss and the metrics make of a prediction."""
+
+    # Each of its terms is a sum here, so that any that is a mean adds up over samples.
+    loss: Any
+    # The state of each metric after its first update, by its place and its name.
+    metrics: dict[tuple[int, str], list[Any]]
+
+
+class Runs:
+    def __init__(self, objective: Objective) -> None:
+        self._objective, self._step = objective, objective.step
+        self._compiled: dict[Any, Any] = {}
+        # Whether `with_noise` has found an embedding to add its noise to.
+        self.has_lookup = False
+        # Whether the loss or a metric is known to need the targets at full length.
+        self.needs_full_targets = False
+
+    def _run(self, method: Callable[..., Any], fixed: Any, *arguments: Any) -> Any:
+        leaves, structure = optree.tree_flatten(arguments)
+        # Each shape has its own trace, so that all sizes are known in it.
+        key = method, fixed, structure, *(tuple(leaf.shape) for leaf in leaves)
+
+        def call(given: Any) -> Any:
+            hooks = [*losses.as_on_one_device(), no_remat()]
+            hooks += [*random.no_randomness(), *backend.slices.no_draws()]
+            with Sandbox(), backend.slices.aside():
+                return call_with(hooks, method, *fixed, *given)
+
+        if key not in self._compiled:
+            self._compiled[key] = backend.compiling.compile(self._step.function(call))
+        tensors = backend.buffers.to_tensors(arguments)
+        with backend.devices.full_precision():
+            return self._compiled[key]([tensors] * self._step.replicas.local)[0]
+
+    def predict(self, batch: Any) -> Prediction:
+        return Prediction(*self._run(self._predict, (), batch))
+
+    def _predict(self, batch: Any) -> Prediction:
+        objective, variables = self._objective, self._step.model.trainable_variables
+        with Sandbox((v, _opened(v)) for v in variables if is_float(v)):
+            seen = ForwardPass(objective.samples(batch), "frozen")
+            y_pred = call_with(seen.hooks(), self._step.predict, batch)
+            return objective.prediction(y_pred, seen)
+
+    def shapes(self, batch: Any) -> list[tuple[int, ...]]:
+        """Those of the prediction's tensors, for which nothing need be compiled."""
+        found = []
+
+        def note(batch: Any) -> None:
+            with Sandbox(), backend.slices.aside():
+                tensors = optree.tree_leaves(self._predict(batch))
+            found.append([tuple(tensor.shape) for tensor in tensors])
+
+        batches = [batch] * self._step.replicas.local
+        backend.compiling.trace(self._step.function(note), batches)
+        return found[-1]
+
+    def with_noise(
+        self, batch: Any, vectors: dict[int, int], padding: list[Any], pushed: list[Any]
+    ) -> tuple[Prediction, list[Any]]:
+        """The prediction with noise in the padding's embeddings, and what that reaches.
+
+        Args:
+            batch: Whole or cut.
+            vectors: For the position of each input that holds a vector at each
+                position, the number of its stream.
+            padding: For each stream, 1 at the padded positions and 0 elsewhere.
+            pushed: For each of the prediction's floats, the gradient to push back.
+
+        Returns:
+            The prediction, and for each stream the gradient that each position
+            gets. A mask makes that exactly zero, which no distance does.
+        """
+        fixed = (tuple(vectors.items()),)
+        found, gradients = self._run(self._with_noise, fixed, batch, padding, pushed)
+        return Prediction(*found), list(map(on_host, gradients))
+
+    def _with_noise(
+        self, vectors: Any, batch: Any, padding: list[Tensor], pushed: list[Tensor]
+    ) -> Any:
+        def scalar(probes: list[Tensor]) -> tuple[Tensor, Prediction]:
+            def on_lookup(ids: Tensor, found: Tensor) -> Tensor:
+                for probe, is_padding in zip(probes, padding, strict=True):
+                    if tuple(ids.shape) == (size_of(batch), probe.shape[0]):
+                        self.has_lookup = True
+                        # This much wins a maximum, and doesn't yet saturate a gate.
+                        found = _plus_noise(found, 2 * is_padding, varies=True)
+                        found = _plus_noise(found, probe)
+                return found
+
+            leaves, structure = optree.tree_flatten(batch)
+            # These get no noise of any size, as their values may decide their mask.
+            for position, stream in vectors:
+                leaves[position] = _plus_noise(leaves[position], probes[stream])
+            hooks = [graph.on_lookup(on_lookup)]
+            found = call_with(hooks, self._predict, structure.unflatten(leaves))
+            pairs = zip(found.floats(), pushed, strict=True)
+            sums = (ops.sum(ops.cast(x, "float32") * factors) for x, factors in pairs)
+            return sum(sums, 0 * sum(map(ops.sum, probes))), found
+
+        zeros = list(map(ops.zeros_like, padding))
+        found, _, gradients = backend.gradients.compute(scalar, [], zeros)
+        return found, gradients
+
+    def scores(
+        self,
+        batch: Any,
+        prediction: Prediction,
+        fills: Sequence[Any] = (),
+        share: float = 1,
+    ) -> Scores:
+        """`fills` has, for each of the floats, where to replace it and with what.
+
+        `share` is as in `Trimmed`.
+        """
+        given = batch, prediction, list(fills), np.array(share, "float32")
+        found = self._run(self._scores, (), *given)
+        return Scores(*optree.tree_map(on_host, found))
+
+    def _scores(
+        self, batch: Any, prediction: Prediction, fills: list[Any], share: Tensor
+    ) -> Scores:
+        step, floats = self._step, prediction.floats()
+        for index, (where, fill) in enumerate(fills):
+            old = floats[index]
+            floats[index] = ops.where(where, ops.cast(fill, old.dtype), old)
+        prediction = prediction.with_floats(floats)
+        loss = self._loss(batch, prediction)
+        self.needs_full_targets |= bool(len(loss.shape))
+
+        updated: list[keras.Metric] = []
+
+        def note(metric: keras.Metric, values: Tensor, weight: Any) -> None:
+            updated.append(metric)
+            # Only a weight for each position can make up for the padding that is cut.
+            self.needs_full_targets |= len(getattr(weight, "shape", ())) < 2
+
+        update = functools.partial(step.update_metrics, batch, prediction.y_pred())
+        hooks = [*losses.on_update(updated.append), losses.instead_of_mean(note)]
+        call_with(hooks, update)
+        state = step.model.metrics_variables
+        with Sandbox((v, ops.zeros(v.shape, v.dtype)) for v in state):
+            call_with([losses.weighting_means(list, None, None, share)], update)
+            metrics = {
+                (index, metric.name): [ops.copy(v.value) for v in metric.variables]
+                for index, metric in enumerate(updated)
+            }
+        return Scores(ops.sum(loss), metrics)
+
+    def _loss(self, batch: Any, prediction: Prediction) -> Tensor:
+        objective = self._objective
+        samples, terms = objective.samples(batch), objective.dry_run.calls.terms
+        totals = Totals(samples, ops.ones((len(terms),), objective.dtype))
+        hooks = ForwardPass(samples, None, totals).hooks(add_loss=False, norms=False)
+        return call_with(hooks, objective.loss, batch, prediction)
+
+    def gap(
+        self, batch: Any, whole: Prediction, other: Prediction, real: list[Any]
+    ) -> float:
+        """The largest difference at a position that is real, or that the loss reads.
+
+        It is relative to the output's size at those positions.
+        """
+        gaps = self._run(self._gaps, (), batch, whole, other, real)
+        return float(np.max(np.nan_to_num(list(map(on_host, gaps))), initial=0))
+
+    def _gaps(
+        self, batch: Any, whole: Prediction, other: Prediction, real: list[Tensor]
+    ) -> list[Tensor]:
+        def scalar(floats: list[Tensor]) -> tuple[Tensor, None]:
+            return ops.sum(self._loss(batch, whole.with_floats(floats))), None
+
+        gradients = backend.gradients.compute(scalar, [], whole.floats())[2]
+        gaps = []
+        for one, two, counts, gradient in zip(
+            whole.floats(), other.floats(), real, gradients, strict=True
+        ):
+            if gradient is not None:
+                counts = ops.logical_or(counts, ops.abs(gradient) > 0)
+            one, two = (
+                ops.where(counts, ops.cast(x, "float32"), 0) for x in (one, two)
+            )
+            # The largest entry would be no measure, as a model may set some to -1e9.
+            size = ops.maximum(ops.abs(one), ops.abs(two))
+            usual = ops.sum(ops.minimum(size, 1e3)) / ops.sum(ops.sign(size))
+            gaps.append(ops.max(ops.abs(one - two) / (size + usual)))
+        return gaps
+
+
+def _pattern(size: int) -> Any:
+    return np.random.default_rng(size).choice(np.array([-1, 1], "float32"), size)
+
+
+def _opened(variable: Variable) -> Tensor:
+    """Its value, with no zero that could hide a path until training opens it."""
+    value, shape = current(variable), variable.shape
+    small = np.array(0.03, "float32")
+    if len(shape) > 1:
+        small = ops.outer(small * _pattern(shape[-2]), _pattern(shape[-1]))
+    return ops.where(ops.abs(value) < 1e-3, ops.cast(small, variable.dtype), value)
+
+
+def _plus_noise(sequences: Tensor, sizes: Tensor, varies: bool = False) -> Tensor:
+    """Adds a fixed pattern, times the size that `sizes` has for each position.
+
+    Unless it `varies`, all positions have the same pattern.
+    """
+    length, *rest = sequences.shape[1:]
+    noise = (
+        np.random.default_rng(0)
+        .uniform(-1, 1, (length if varies else 1, *rest))
+        .astype("float32")
+    )
+    scaled = ops.multiply(ops.reshape(sizes, [length] + [1] * len(rest)), noise)
+    return sequences + ops.cast(scaled, sequences.dtype)

@@ -1,0 +1,235 @@
+"""Checks each window's padding, and makes trimmed micro-batches of its samples."""
+
+import itertools
+import math
+from collections.abc import Callable, Hashable
+from typing import Any
+
+import numpy as np
+import optree
+from keras import ops
+from keras.utils import unpack_x_y_sample_weight
+
+from gradient_accumulator._backends import backend
+from gradient_accumulator._engine import messages
+from gradient_accumulator._engine.padding import masks, refusals
+from gradient_accumulator._engine.padding.check import PaddingCheck, Uncheckable
+from gradient_accumulator._engine.padding.masks import Array
+from gradient_accumulator._engine.padding.runs import Layout
+from gradient_accumulator._engine.padding.sequences import (
+    Reader,
+    Sequences,
+)
+from gradient_accumulator._engine.step.trimmed import Form, TimeAxis, Trimmed
+from gradient_accumulator._engine.summing.objectives import Objective
+from gradient_accumulator._engine.window import Window
+
+# Takes whether the loss will get the outputs joined, and returns the window to run.
+Arrange = Callable[[bool], Window]
+
+
+def bucket(length: int, size: int, is_compiled: bool) -> int:
+    """What a micro-batch that needs `length` of its `size` positions is cut to.
+
+    Where each shape is compiled, the lengths are 16, 32, 48, 64, 96, 128, 192 and so
+    on. Elsewhere they are multiples of 8. Short sequences have finer steps.
+    """
+    if not is_compiled:
+        step = min(8, math.ceil(size / 4))
+        return min(size, step * math.ceil(max(length, 1) / step))
+    needed = max(length, min(16, size / 4), 1)
+    power = 2 ** math.ceil(math.log2(needed))
+    between = power * 3 // 4
+    return min(size, between if between >= max(needed, 48) else power)
+
+
+def obstacle(objective: Objective) -> str | None:
+    """Why a step that is summed is never trimmed."""
+    found, step = objective.dry_run, objective.step
+    if step.has_own_step:
+        return f"`{type(step.model).__name__}` has its own `train_step`"
+    if found.obstacle:
+        return f"a layer {found.obstacle}"
+    if found.calls.norm_layers:
+        return f"batch norm ({messages.names(found.calls.norm_layers)}) is training"
+    if found.layer_state:
+        return f"the step changes {found.layer_state[0].path!r}"
+    if not found.is_loss_apart or found.calls_before_loss.terms:
+        return "the loss can't run apart from the network"
+    return None
+
+
+def hint(objective: Objective, window: Window, tell: Callable[[str], None]) -> None:
+    """Tells of the option, if it is likely to halve the work."""
+    if obstacle(objective) or not (window.filled() and _is_plain(window)):
+        return
+    share = masks.padding_share(objective.step.model, window.filled())
+    if share > 0.5:
+        tell(
+            f"{share:.0%} of this window is padding. If the model ignores it, "
+            "`trim_padding=True` skips most of that work, with the same result."
+        )
+
+
+def _is_plain(window: Window) -> bool:
+    leaves = optree.tree_leaves(window.micro_batches[0])
+    return window.can_be_cut() and all(map(backend.slices.is_dense, leaves))
+
+
+class Trimmer:
+    """For one step and kind of batch."""
+
+    def __init__(self, objective: Objective, tell: Callable[[str], None]) -> None:
+        self._objective, self._step, self._tell = objective, objective.step, tell
+        self._obstacle = obstacle(objective)
+        self._is_compiled = backend.compiling.is_traced(self._step.function(None).mode)
+        # Whether samples may change their neighbours where the outputs aren't joined.
+        self._adds_up: bool | None = None
+        self._masks: masks.Masks | None = None
+        self._has_warned = False
+        self._windows = 0
+        # What the arrays held at their padded positions when they first had any.
+        self._usual: dict[int, Array] = {}
+        self._checked: set[Hashable] = set()
+        self._layouts: dict[Hashable, Layout] = {}
+
+    def __call__(self, window: Window) -> Arrange:
+        """Raises, on every worker, if trimming would change the window's result."""
+        replicas = self._step.replicas
+        try:
+            found = self._prepare(window)
+        except ValueError:
+            replicas.most(True)
+            raise
+        if replicas.most(False):
+            raise ValueError(refusals.on_other_worker())
+        if found is None or found[1].min() == 1:
+            return lambda is_joined: window
+        return lambda is_joined: self._arranged(window, *found, is_joined)
+
+    def _prepare(self, window: Window) -> tuple[Sequences, Array] | None:
+        """The samples, and the share of its positions that each needs."""
+        if not (self._obstacle or _is_plain(window)):
+            self._obstacle = "an array is sparse, ragged, or has no row for each sample"
+        if not self._obstacle and (sequences := self._read(window.filled())):
+            try:
+                return sequences, self._checked_shares(sequences, max(window.sizes))
+            except Uncheckable as reason:
+                self._obstacle = str(reason)
+        if self._obstacle and not self._has_warned:
+            self._has_warned = True
+            refusals.warn_of_no_effect(self._obstacle)
+        return None
+
+    def _read(self, batches: list[Any]) -> Sequences | None:
+        if not batches:
+            return None
+        if self._masks is None:
+            names = masks.input_names(self._step.model, batches[0])
+            self._reader = Reader(names)
+            self._check = PaddingCheck(self._objective, names)
+            self._masks = masks.find_masks(self._step, batches[0])
+        found = list(map(self._masks, batches))
+        if all(mask.all() for each in found for mask in each):
+            return None
+        return self._reader.read(batches, found)
+
+    def _checked_shares(self, sequences: Sequences, size: int) -> Array:
+        """Checks a sample of each new kind. Those that can't be checked stay whole."""
+        self._windows += 1
+        # With no embedding to put noise into, one sample at one time shows less.
+        if self._windows.bit_count() == 1 and not self._check.runs.has_lookup:
+            self._checked.clear()
+        self._usual = sequences.fillers | self._usual
+        shares = sequences.shares()
+        for kind, rows in sequences.kinds(self._usual).items():
+            by_length = rows[np.argsort(shares[rows], kind="stable")]
+            # In a short sample, what the padding adds stands out most.
+            for row in dict.fromkeys(by_length[[0, len(rows) // 2, -1]]):
+                if kind in self._checked:
+                    break
+                if layout := self._check.run(sequences, row, size):
+                    self._checked.add(kind)
+                    known = self._layouts.get(sequences.key, layout)
+                    merged = (
+                        sorted({*a, *b}) for a, b in zip(known, layout, strict=True)
+                    )
+                    self._layouts[sequences.key] = tuple(map(tuple, merged))
+            if kind not in self._checked:
+                shares[rows] = 1
+        return shares
+
+    def _arranged(
+        self, window: Window, sequences: Sequences, shares: Array, is_joined: bool
+    ) -> Window:
+        order = np.arange(len(shares))
+        if len(window.filled()) > 1 and max(window.sizes) > 1:
+            # The longest go first, so that memory runs out at once if it does at all.
+            by_length = np.argsort(-shares, kind="stable")
+            if is_joined or self._may_regroup(sequences, by_length):
+                order = by_length
+        groups = list(map(np.sort, np.split(order, np.cumsum(window.sizes)[:-1])))
+        needs = [shares[rows].max(initial=0) for rows in groups]
+        # A round's replicas wait for the slowest, and are compiled as one function.
+        local = self._step.replicas.local
+        by_round = np.repeat(np.reshape(needs, (-1, local)).max(1), local)
+        lengths = [_lengths(sequences, share, self._is_compiled) for share in by_round]
+        sizes = tuple(stream.size for stream in sequences.streams)
+        if all(each == sizes for each in lengths):
+            return window
+        number = sequences.target_stream(self._layouts[sequences.key])
+        cuts_targets = (
+            self._check.can_cut_targets and number is not None and not is_joined
+        )
+        make = self._all_cut if cuts_targets else self._inputs_cut
+        batches = list(map(make, itertools.repeat(sequences), groups, lengths))
+        return window.rearranged(batches, np.concatenate(groups))
+
+    def _may_regroup(self, sequences: Sequences, by_length: Array) -> bool:
+        if not self._check.is_opaque:
+            return True
+        if self._adds_up is None:
+            pair = by_length[[0, -1]].tolist()
+            self._adds_up = self._check.adds_up(sequences, pair)
+            if not self._adds_up:
+                self._tell(
+                    "Trimming without sorting: the loss or a metric depends on which "
+                    "samples share a micro-batch. To sort as well, pass "
+                    "`coupled_loss=True`, which keeps the window's outputs."
+                )
+        return self._adds_up
+
+    def _all_cut(self, sequences: Sequences, rows: Array, lengths: Any) -> Any:
+        x, y, weight = unpack_x_y_sample_weight(sequences.batch(rows, lengths))
+        ((_, number),) = self._layouts[sequences.key][0]
+        share = lengths[number] / sequences.streams[number].size
+        tensor = ops.convert_to_tensor(share, self._objective.dtype)
+        return Trimmed({Form(lengths): x}, share=tensor), y, weight
+
+    def _inputs_cut(self, sequences: Sequences, rows: Array, lengths: Any) -> Any:
+        x = unpack_x_y_sample_weight(sequences.batch(rows, lengths))[0]
+        padded, y, weight = unpack_x_y_sample_weight(sequences.batch(rows))
+        sources = {
+            number: (position, axis, sequences.streams[number].is_left)
+            for position in sequences.inputs
+            for axis, number in sequences.axes[position]
+        }
+        outputs = tuple(
+            tuple(TimeAxis(axis, *sources[number]) for axis, number in axes)
+            for axes in self._layouts[sequences.key]
+        )
+        step = self._step
+        is_needed = any(outputs) or step.has_own_loss or step.has_own_metrics
+        inputs = Trimmed({Form(lengths, outputs): x}, padded if is_needed else None)
+        return inputs, y, weight
+
+
+def _lengths(sequences: Sequences, share: float, is_compiled: bool) -> tuple[int, ...]:
+    """The longest stream's bucket decides the others', or shapes would multiply."""
+    sizes = [stream.size for stream in sequences.streams]
+    most = max(sizes)
+    # A whole number may have been rounded upward, and must not count as the next.
+    longest = bucket(math.ceil(share * most - 1e-6), most, is_compiled)
+    return tuple(
+        bucket(math.ceil(longest * size / most), size, is_compiled) for size in sizes
+    )

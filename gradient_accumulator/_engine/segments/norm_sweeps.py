@@ -1,0 +1,121 @@
+"""Exact batch norm that stores nothing and reads no graph, at two sweeps a level.
+
+Each call `l` of a norm layer is given the window's mean and variance `s[l]` as an
+input. These are weighted sums of the micro-batches' moments `h[l]`, which depend
+only on the calls before `l`; so one forward sweep per level of depth finds them.
+
+The loss also depends on the weights through `s`. Adding `sum(m[l] * h[l])` to the
+objective accounts for that, once each `m[l]` equals the objective's gradient for
+`s[l]`. That gradient depends only on the `m` after `l`; so one backward sweep per
+level finds those, deepest first.
+"""
+
+import contextlib
+import functools
+from collections.abc import Callable
+
+from keras import ops
+
+from gradient_accumulator import _kernel
+from gradient_accumulator._backends import backend
+from gradient_accumulator._backends.protocols import Grads
+from gradient_accumulator._engine.segments.stage import LevelByLevel
+from gradient_accumulator._engine.step.forward_pass import ForwardPass, StopPass, Totals
+from gradient_accumulator._engine.summing.objectives import Objective
+from gradient_accumulator._engine.summing.plan import Contribution, MicroBatch, Plan
+from gradient_accumulator._engine.summing.sweeper import Sweeper
+from gradient_accumulator._engine.update.sums import Sums
+from gradient_accumulator._engine.window import Window
+from gradient_accumulator._keras import call_with, graph
+from gradient_accumulator._kernel import Moments, Tensor
+
+
+class NormSweeps:
+    """Two stages, for a divided window that `levels` hasn't taken."""
+
+    def __init__(
+        self, objective: Objective, levels: LevelByLevel, tell: Callable[[str], None]
+    ) -> None:
+        self._objective, self._by_level = objective, levels
+        # The cache has each message told only once.
+        self._tell = functools.cache(tell)
+        layers = objective.calls.pooled_layers
+        depths = graph.call_depths(objective.step.model, layers)
+        calls = [
+            [call for call, depth in enumerate(depths) if depth == level]
+            for level in range(1, max(depths) + 1)
+        ]
+        self._levels = [(x, functools.partial(self._moments, x)) for x in calls]
+        dtypes = (_kernel.sum_dtype(layer.compute_dtype) for layer in layers)
+        rows = list(map(ops.zeros, (x.moving_mean.shape for x in layers), dtypes))
+        self._sums = Sums([row for row in rows for _ in ("mean", "variance")])
+        # Any finite moments will do for a call whose own are yet to be found.
+        self._placeholders = [Moments(zero, zero, zero + 1) for zero in rows]
+
+    def find_moments(self, sweeper: Sweeper, window: Window, plan: Plan) -> Plan:
+        if plan.earlier or not window.is_divided:
+            return plan
+        depth, why = len(self._levels), self._by_level.obstacle
+        self._tell(
+            f"exact_batch: {2 * depth + 1 + self._objective.is_coupled} sweeps over "
+            f"each window, for a depth of {depth} in batch norm layers."
+            + (f" It can't go level by level, as {why}." if why else "")
+        )
+        pooled, moments = sweeper.moments, list(self._placeholders)
+        for calls, function in self._levels:
+            plan = plan.with_totals(moments=list(moments))
+            _, plan = sweeper.replay(function, plan, pooled.add, pooled.variables)
+            found = sweeper.once(pooled.take, writes=pooled.variables)
+            for call in calls:
+                moments[call] = found[call]
+        return plan.with_totals(moments=moments)
+
+    def _moments(
+        self, calls: list[int], batch: MicroBatch, totals: Totals
+    ) -> list[tuple[int, Moments]]:
+        objective = self._objective
+        # The sweep that notes each micro-batch's state must run to the end.
+        stop_at = None if batch.state is None else calls[-1]
+        samples = objective.samples(batch.data)
+        seen = ForwardPass(samples, "exact_batch", totals, stop_at)
+        with contextlib.suppress(StopPass):
+            call_with(seen.hooks(add_loss=False), objective.forward, batch.data)
+        return [(call, seen.moments[call]) for call in calls]
+
+    def find_moment_gradients(
+        self, sweeper: Sweeper, window: Window, plan: Plan
+    ) -> Plan:
+        if plan.totals.moments is None or not self._objective.step.needs_gradients:
+            return plan
+        own, positions = self._sums.variables, range(2 * len(self._placeholders))
+        plan = plan.with_totals(moment_gradients=[None for _ in positions])
+        for _ in self._levels:
+            sweeper.once(self._sums.clear, writes=own)
+            parts, plan = sweeper.replay(self._gradients, plan, self._add, own)
+            means = sweeper.once(self._sums.read, fixed=(positions,), writes=own)
+            # A call that the loss doesn't depend on gets None and not zeros, so that
+            # the layers before it get no gradient either.
+            unused = set.intersection(*(set(part.missing) for part in parts))
+            found = [None if i in unused else means[i] for i in positions]
+            plan = plan.with_totals(moment_gradients=found)
+        return plan
+
+    def _gradients(self, batch: MicroBatch, totals: Totals) -> tuple[Grads, Tensor]:
+        objective, moments = self._objective, totals.moments or []
+
+        def value(rows: list[Tensor]) -> tuple[Tensor, None]:
+            sizes = [whole.size for whole in moments]
+            given = list(map(Moments, sizes, rows[::2], rows[1::2]))
+            return objective.scalar(batch, totals._replace(moments=given))[0], None
+
+        rows = [row for whole in moments for row in (whole.mean, whole.variance)]
+        _, _, gradients = objective.as_part(
+            batch.data, totals, lambda: backend.gradients.compute(value, [], rows)
+        )
+        return gradients, objective.samples(batch.data)
+
+    def _add(self, result: tuple[Grads, Tensor]) -> Contribution:
+        gradients, samples = result
+        may_be_zero = self._objective.step.replicas.total > 1
+        given = self._sums.add(enumerate(gradients), samples, may_be_zero)
+        return Contribution.of({}, given, len(gradients))

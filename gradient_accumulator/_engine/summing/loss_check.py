@@ -1,0 +1,114 @@
+"""Sums a loss that may not be a sum, and checks the result before the update.
+
+Each micro-batch pushes back the gradient that the loss has for its own outputs, and
+keeps those outputs and a sketch of that gradient. The loss then runs once on all the
+outputs, without the network. If its gradient has the same sketch, the sums are the
+large batch's. The logs, the metrics and the gradients of weights that the loss itself
+reads all come from that one run, so they need no check.
+"""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import optree
+from keras import ops
+
+from gradient_accumulator._backends import backend
+from gradient_accumulator._backends.protocols import Grads
+from gradient_accumulator._engine.analysis import sketch
+from gradient_accumulator._engine.analysis.sketch import Gap, Goal, on_host
+from gradient_accumulator._engine.step.forward_pass import Totals
+from gradient_accumulator._engine.step.prediction import Prediction
+from gradient_accumulator._engine.summing.cache import WindowLoss
+from gradient_accumulator._engine.summing.objectives import Objective
+from gradient_accumulator._engine.summing.sweeper import Sweeper, WindowResult
+from gradient_accumulator._engine.window import Window
+from gradient_accumulator._keras import Sandbox
+from gradient_accumulator._kernel import Tensor
+
+
+class NotASum(Exception):
+    """The window's sums aren't the large batch's."""
+
+
+class NothingShown(Exception):
+    """A gradient isn't finite, for a reason that may not be the loss's form."""
+
+
+class LossCheck:
+    """Completes the result of a `CheckedObjective`'s sweep, or raises."""
+
+    def __init__(self, objective: Objective) -> None:
+        self._objective = objective
+        self._loss = WindowLoss(objective)
+
+    def __call__(
+        self, sweeper: Sweeper, window: Window, result: WindowResult
+    ) -> WindowResult:
+        parts, sketches, weights = map(list, zip(*result.kept, strict=True))
+        result.kept.clear()
+        data, whole, _ = self._loss.join(window, parts)
+        replicas = self._objective.step.replicas
+        total = replicas.over_workers(backend.buffers.add_up(weights))
+        gradients, contribution = sweeper.once(
+            self._loss.add,
+            *(data, whole, result.totals, total),
+            fixed=(sweeper.sums, True),
+            writes=sweeper.sums.variables,
+        )
+        goals = sweeper.once(sketch.goals, gradients)
+        del gradients
+        # This is the one time in the window that the host waits for the device.
+        leaves, structure = optree.tree_flatten((weights, total, sketches, goals))
+        weights, total, sketches, goals = structure.unflatten(
+            map(on_host, backend.buffers.to_host(leaves))
+        )
+        shares = [weight / total for weight in weights]
+        by_output = zip(zip(*sketches, strict=True), goals, strict=True)
+        gaps = [self._gap(*pair, shares, window) for pair in by_output]
+        least = sketch.least_rounding([x.dtype for x in whole.floats()])
+
+        def measure() -> Any:
+            return sweeper.once(self._rounding, data, whole, result.totals)
+
+        if sketch.are_rounding(gaps, least, max(1e-3, 4 * least), measure):
+            return result.with_whole(contribution)
+        if any(gap.shows_nothing(self._objective.has_half_precision) for gap in gaps):
+            raise NothingShown
+        raise NotASum
+
+    def _gap(
+        self, parts: Sequence[Any], goal: Goal | None, shares: list[Any], window: Window
+    ) -> Gap:
+        """Compares one output's sketches, each weighted as its gradients were."""
+        given = [x for x in (*parts, goal and goal.sketch) if x is not None]
+        wanted = goal.sketch if goal else 0.0
+        if given and not len(given[0].shape):
+            # The loss got a scalar's mean, so each sample has an equal part in it.
+            wanted = np.full(window.samples, wanted / window.samples)
+            pairs = zip(shares, window.sizes, strict=True)
+            shares = [share / max(size, 1) for share, size in pairs]
+        found = [
+            np.full(size, 0.0 if part is None else part * share)
+            for part, share, size in zip(parts, shares, window.sizes, strict=True)
+            if size
+        ]
+        local = np.concatenate([[], *found])
+        local = local if window.order is None else local[np.argsort(window.order)]
+        joined = self._objective.step.replicas.gather(local)
+        norm = goal.norm if goal and len(goal.sketch.shape) else 0.0
+        return Gap.of(np.asarray(joined), wanted, norm)
+
+    def _rounding(self, data: Any, whole: Prediction, totals: Totals) -> Grads:
+        objective = self._objective
+
+        def gradients(factor: float) -> Grads:
+            def scalar(floats: list[Tensor]) -> tuple[Tensor, None]:
+                loss = objective.loss(data, whole.with_floats(floats))
+                return factor * objective.scaled(ops.sum(loss)), None
+
+            with Sandbox():
+                return backend.gradients.compute(scalar, [], whole.floats())[2]
+
+        return objective.as_part(None, totals, lambda: sketch.rounding(gradients))

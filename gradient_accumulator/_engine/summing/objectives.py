@@ -1,0 +1,313 @@
+"""What each micro-batch differentiates, in the four forms that a step can take."""
+
+import copy
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from typing import Any, NamedTuple, TypeVar, final
+
+import optree
+from keras import ops
+
+from gradient_accumulator import _kernel
+from gradient_accumulator._backends import backend
+from gradient_accumulator._backends.protocols import Add, Grads
+from gradient_accumulator._engine.analysis.dry_run import DryRun
+from gradient_accumulator._engine.analysis.sketch import sketches
+from gradient_accumulator._engine.step.forward_pass import ForwardPass, Totals
+from gradient_accumulator._engine.step.prediction import Prediction
+from gradient_accumulator._engine.step.protocol import Step
+from gradient_accumulator._engine.step.trimmed import share_of
+from gradient_accumulator._engine.summing.plan import MicroBatch
+from gradient_accumulator._engine.window import size_of
+from gradient_accumulator._keras import Sandbox, call_with, graph, losses, only_if
+from gradient_accumulator._kernel import Logs, Moments, Tensor
+
+T = TypeVar("T")
+
+# The weight of a micro-batch in which everything is masked. It is lost beside any
+# real count, yet keeps the regularizers when the whole window is masked.
+_ALMOST_NOTHING = 2.0**-60
+
+
+class Outcome(NamedTuple):
+    """What a forward pass gives, besides the scalar. It stays in the compiled code."""
+
+    weight: Tensor
+    moments: list[Moments]
+    loss: Tensor | None = None
+    # What the metrics are to be updated with.
+    prediction: Prediction | None = None
+    # What a check wants back.
+    kept: Any = None
+    # The gradient for the micro-batch's boundary, if it has one.
+    pulled: Any = None
+
+
+class Objective(ABC):
+    """A step, with what its dry run found. `calls` are those of one micro-batch."""
+
+    # Whether the loss runs on the whole window's outputs, and whether only on those.
+    joins_outputs = False
+    is_coupled = False
+
+    def __init__(self, step: Step, dry_run: DryRun) -> None:
+        calls = dry_run.calls_before_loss if self.is_coupled else dry_run.calls
+        self.step, self.dry_run, self.calls = step, dry_run, calls
+        # Runs the network on a batch; and the end of it, from a micro-batch's boundary.
+        self.predict: Callable[[Any], Any] = step.predict
+        self.resume: Any = None
+        self.variables = dry_run.trainable if step.needs_gradients else []
+        dtypes = (variable.dtype for variable in step.model.trainable_variables)
+        self.dtype = _kernel.sum_dtype(*dtypes)
+        # Those of the last `ForwardPass`.
+        self.repeats: list[int] = []
+        self.layers = graph.all_layers(step.model)
+        self.has_half_precision = any("16" in x.compute_dtype for x in self.layers)
+        is_quantized = any(layer.quantization_mode for layer in self.layers)
+        self.is_narrow = self.has_half_precision or is_quantized
+        has_metrics = len(step.model.metrics) > 1 or bool(dry_run.written_by_loss)
+        self._has_trackers = step.has_own_step or has_metrics
+        is_preview = step.training and not step.needs_gradients
+        is_exact = step.batch_norm_mode == "exact_batch" and not is_preview
+        self.is_exact_batch = is_exact and bool(calls.pooled_layers)
+        # With a single mean there is nothing to count ahead. Each micro-batch is
+        # weighted by its own denominator, and the update divides by their sum.
+        self.weighs_by_denominator = (
+            [term.is_sum for term in calls.terms] == [False]
+            and step.has_one_loss()
+            and not (calls.add_loss_layers or self.is_exact_batch or self.is_coupled)
+        )
+
+    @abstractmethod
+    def forward(self, batch: Any) -> Any:
+        """Runs the micro-batch's part of the step, only for what hooks see of it."""
+
+    def scalar(self, batch: MicroBatch, totals: Totals) -> tuple[Tensor, Outcome]:
+        """The scalar to differentiate, unless `add_gradients` does without one."""
+        raise NotImplementedError
+
+    def add_gradients(
+        self, batch: MicroBatch, totals: Totals, add: Add
+    ) -> tuple[Outcome, Logs]:
+        """Gives `add` the micro-batch's gradients, and updates the metrics."""
+        if batch.boundary is None:
+            outcome = backend.gradients.add_weighted(
+                lambda _: self.scalar(batch, totals),
+                self.variables,
+                add,
+                self.is_narrow,
+            )
+        else:
+            outcome = self._add_from_boundary(batch, totals, add)
+        if outcome.prediction is None:
+            return outcome, {}
+        y_pred = outcome.prediction.y_pred()
+        return outcome, self.step.update_metrics(batch.data, y_pred)
+
+    def _add_from_boundary(
+        self, batch: MicroBatch, totals: Totals, add: Add
+    ) -> Outcome:
+        def scalar(floats: list[Tensor]) -> tuple[Tensor, Outcome]:
+            return self.starting_at(boundary.with_floats(floats)).scalar(batch, totals)
+
+        boundary, compute = batch.boundary, backend.gradients.compute
+        extra, gradients, pulled = compute(scalar, self.variables, boundary.floats())
+        outcome: Outcome = extra
+        add(enumerate(gradients), outcome.weight)
+        return outcome._replace(pulled=boundary.only(pulled))
+
+    def starting_at(self, boundary: Any) -> "Objective":
+        """This objective, but predicting from a micro-batch's boundary, if any."""
+        if boundary is None:
+            return self
+        other = copy.copy(self)
+        other.predict = lambda _: self.resume(boundary)
+        return other
+
+    def samples(self, batch: Any) -> Tensor:
+        return ops.cast(size_of(batch), self.dtype)
+
+    def watch(
+        self, function: Callable[[Any], T], batch: Any, totals: Totals | None = None
+    ) -> tuple[T, ForwardPass]:
+        """Runs `function(batch)` as a `ForwardPass`, with only the hooks it needs."""
+        mode = self.step.batch_norm_mode
+        seen = ForwardPass(self.samples(batch), mode, totals, share=share_of(batch))
+        norms = bool(self.calls.pooled_layers) or mode == "frozen"
+        hooks = seen.hooks(bool(self.calls.add_loss_layers), norms)
+        self.repeats = seen.repeats
+        return call_with(hooks, function, batch), seen
+
+    def as_part(self, batch: Any, totals: Totals, function: Callable[[], T]) -> T:
+        """Has Keras count a micro-batch as a part of one batch on one device.
+
+        A `batch` of None stands for the whole window, which every replica computes.
+        """
+        step, hooks = self.step, []
+        if step.replicas.total == 1 and not self._has_trackers:
+            return function()
+        samples = totals.samples if batch is None else self.samples(batch)
+        if self._has_trackers:
+            shares = (
+                samples / totals.samples,
+                None if batch is None else share_of(batch),
+            )
+            hooks = [
+                losses.weighting_means(step.output_loss_trackers, samples, *shares)
+            ]
+        if step.replicas.total == 1:
+            return call_with(hooks, function)
+        # A replica that got no samples must leave no trace, and the metrics must count
+        # the whole window only once.
+        is_first, metrics = step.replicas.index() < 1, step.model.metrics_variables
+        hooks += losses.as_on_one_device()
+        if batch is not None and not step.replicas.in_lockstep and size_of(batch):
+            return call_with(hooks, function)
+        with only_if(is_first, metrics) if batch is None else only_if(samples > 0):
+            return call_with(hooks, function)
+
+    def prediction(self, y_pred: Any, seen: ForwardPass | None = None) -> Prediction:
+        added: dict[int, list[Tensor]] = {}
+        for layer, value in seen.added_losses if seen else ():
+            if layer in self.layers:
+                added.setdefault(self.layers.index(layer), []).append(ops.sum(value))
+        logits = backend.buffers.carry_logits
+        outputs = optree.tree_map(lambda x: losses.packed(x, logits), y_pred)
+        return Prediction(outputs, added)
+
+    def scaled(self, loss: Tensor) -> Tensor:
+        return ops.cast(self.step.scale_loss(loss), self.dtype)
+
+    def loss(self, data: Any, prediction: Prediction) -> Tensor:
+        """The step's loss, as if the forward pass had just given this prediction."""
+        step, added = self.step, prediction.added_losses.items()
+        if not (added or self.dry_run.calls.add_loss_layers):
+            return step.loss(data, prediction.y_pred())
+        pairs = [(self.layers[i], values) for i, values in added]
+        with losses.added_losses(step.model, pairs, step.freezes_losses):
+            return step.loss(data, prediction.y_pred())
+
+    def output_gradients(
+        self, data: Any, prediction: Prediction, totals: Totals, factor: float = 1
+    ) -> tuple[Grads, Tensor]:
+        """What a part of the window would push back, and the weight it would have.
+
+        These are the gradients of its own loss, times `factor`. Nothing is written.
+        """
+        rescaling, counts = None, totals.denominators
+        if not self.weighs_by_denominator:
+            earlier = len(self.dry_run.calls_before_loss.terms)
+            counts = counts if counts is None else counts[earlier:]
+            rescaling = totals._replace(denominators=counts)
+
+        def scalar(floats: list[Tensor]) -> tuple[Tensor, Tensor]:
+            seen = ForwardPass(self.samples((data, prediction)), None, rescaling)
+            hooks = seen.hooks(add_loss=False, norms=False)
+            loss = call_with(hooks, self.loss, data, prediction.with_floats(floats))
+            value = self._weighted_value(loss, seen)
+            return value if factor == 1 else value * factor, self._weight(seen)
+
+        with Sandbox():
+            found = backend.gradients.compute(scalar, [], prediction.floats())
+        return found[2], found[0]
+
+    def _weighted_value(self, loss: Tensor, seen: ForwardPass) -> Tensor:
+        """The scalar whose gradient is to be added with the micro-batch's weight."""
+        if len(loss.shape):
+            # Keras differentiates the sum of an unreduced loss, and logs its mean.
+            loss = ops.cast(ops.sum(loss), self.dtype)
+            loss = loss if self.weighs_by_denominator else loss * seen.inverse_share()
+        return self.scaled(loss)
+
+    def _weight(self, seen: ForwardPass) -> Tensor:
+        if not self.weighs_by_denominator:
+            return seen.samples
+        (count,) = seen.denominators()
+        if not seen.terms[0].is_weighted:
+            return count
+        least = _ALMOST_NOTHING * ops.minimum(seen.samples, 1)
+        return ops.where(ops.equal(count, 0), least, count)
+
+
+@final
+class LossObjective(Objective):
+    """The micro-batch's own loss."""
+
+    def __init__(
+        self, step: Step, dry_run: DryRun, keeps_outputs: bool = False
+    ) -> None:
+        super().__init__(step, dry_run)
+        self._keeps_outputs = keeps_outputs
+
+    def forward(self, batch: Any) -> tuple[Any, Tensor]:
+        y_pred = self.predict(batch)
+        return y_pred, self.step.loss(batch, y_pred)
+
+    def scalar(self, batch: MicroBatch, totals: Totals) -> tuple[Tensor, Outcome]:
+        rescaling = None if self.weighs_by_denominator else totals
+        (y_pred, loss), seen = self.watch(self.forward, batch.data, rescaling)
+        value = seen.through_moments(self._weighted_value(loss, seen))
+        loss = ops.mean(loss) if len(loss.shape) else loss
+        prediction = self.prediction(y_pred, seen if self._keeps_outputs else None)
+        kept = (prediction, loss) if self._keeps_outputs else None
+        return value, Outcome(self._weight(seen), seen.moments, loss, prediction, kept)
+
+
+@final
+class CheckedObjective(Objective):
+    """The outputs times the gradients of their own loss, which `LossCheck` checks."""
+
+    joins_outputs = True
+
+    def forward(self, batch: Any) -> Any:
+        return self.step.loss(batch, self.predict(batch))
+
+    def scalar(self, batch: MicroBatch, totals: Totals) -> tuple[Tensor, Outcome]:
+        y_pred, seen = self.watch(self.predict, batch.data, totals)
+        prediction, detached = self.prediction(y_pred, seen), backend.gradients.detached
+        cut = prediction.with_floats(list(map(detached, prediction.floats())))
+        found, weight = self.output_gradients(batch.data, cut, totals)
+        gradients = [g if g is None else detached(g) for g in found]
+        value = backend.gradients.push_back(gradients, prediction.floats(), self.dtype)
+        kept = cut, sketches(gradients), weight
+        return seen.through_moments(value), Outcome(weight, seen.moments, kept=kept)
+
+
+@final
+class CoupledObjective(Objective):
+    """The outputs times their gradients, which `OutputGradients` has found."""
+
+    joins_outputs = is_coupled = True
+
+    def forward(self, batch: Any) -> Any:
+        return self.predict(batch)
+
+    def scalar(self, batch: MicroBatch, totals: Totals) -> tuple[Tensor, Outcome]:
+        y_pred, seen = self.watch(self.forward, batch.data, totals)
+        # The micro-batch is about to be weighted by its share of the samples. That is
+        # right for a scalar output, of which the loss got the weighted mean. Any other
+        # output's rows must count in full, so their gradient undoes the weight.
+        factor = seen.inverse_share()
+        gradients = [
+            g if g is None or not len(g.shape) else ops.cast(g, self.dtype) * factor
+            for g in batch.output_gradients or ()
+        ]
+        outputs = self.prediction(y_pred, seen).floats()
+        value = backend.gradients.push_back(gradients, outputs, self.dtype)
+        return seen.through_moments(value), Outcome(seen.samples, seen.moments)
+
+
+@final
+class OwnStepObjective(Objective):
+    """Whatever the user's step differentiates. It gives only the gradients."""
+
+    def forward(self, batch: Any) -> Any:
+        return self.step.run_own_step(batch)
+
+    def add_gradients(
+        self, batch: MicroBatch, totals: Totals, add: Add
+    ) -> tuple[Outcome, Logs]:
+        (logs, gradients, _), seen = self.watch(self.forward, batch.data, totals)
+        add(enumerate(gradients if self.variables else []), seen.samples)
+        moments = optree.tree_map(backend.gradients.detached, seen.moments)
+        return Outcome(seen.samples, moments), logs

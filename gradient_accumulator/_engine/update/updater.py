@@ -1,0 +1,207 @@
+"""Turns a window's gradient into one update: measure, check, clip, apply."""
+
+import warnings
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import keras
+from keras import ops
+
+from gradient_accumulator import _kernel
+from gradient_accumulator._backends import backend
+from gradient_accumulator._backends.protocols import Grads
+from gradient_accumulator._checks import InexactWarning, check_flag
+from gradient_accumulator._engine.update.monitor import Monitor, MonitorLike
+from gradient_accumulator._engine.update.noise import Spread
+from gradient_accumulator._engine.update.sums import is_overwritten
+from gradient_accumulator._keras import call_with
+from gradient_accumulator._keras.optimizers import loss_scaler, report_overflow, stack
+from gradient_accumulator._keras.saving import Arrays, export, restore
+from gradient_accumulator._keras.variables import on_assign
+from gradient_accumulator._kernel import Tensor, Variable
+from gradient_accumulator.clippers import Clipper, ClipperLike, get_clipper
+from gradient_accumulator.clippers._contract import prepare, restart
+
+
+class Updater:
+    """The options and the state of the update, which both strategies share."""
+
+    def __init__(
+        self, clipper: ClipperLike | None, skip_nonfinite: bool, monitor: MonitorLike
+    ) -> None:
+        self.skip_nonfinite = check_flag("skip_nonfinite", skip_nonfinite)
+        self.monitor = Monitor(monitor)
+        self._skipped: list[Variable] = []
+        # Counts the clippers. Compiled code is outdated once this has changed.
+        self.version = 0
+        self.set_clipper(None if clipper is None else get_clipper(clipper))
+
+    def set_clipper(self, clipper: Clipper | None) -> None:
+        self.clipper = self.monitor.clipper = clipper
+        self.version += 1
+
+    def build(self, variables: Sequence[Variable]) -> None:
+        self.monitor.build()
+        if self.skip_nonfinite and not self._skipped:
+            self._skipped = [
+                backend.buffers.control_variable((), "int", "skipped_windows")
+            ]
+        if self.clipper is not None:
+            prepare(self.clipper, [v for v in variables if not is_overwritten(v)])
+
+    @property
+    def variables(self) -> list[Variable]:
+        return [*self.saved, *self.monitor.variables]
+
+    @property
+    def saved(self) -> list[Variable]:
+        """As for a metric, a file keeps nothing of the monitor."""
+        return [*self._skipped, *(self.clipper.variables if self.clipper else ())]
+
+    @property
+    def skipped_windows(self) -> int:
+        return sum(int(backend.buffers.control_value(x)) for x in self._skipped)
+
+    def export(self) -> Arrays:
+        clipper = self.clipper.variables if self.clipper else []
+        return {**export("skipped", self._skipped), **export("clipper", clipper)}
+
+    def restore(self, arrays: Arrays) -> None:
+        """What a file lacks starts anew, as the old state is of other weights."""
+        if self._skipped and not restore("skipped", self._skipped, arrays):
+            backend.buffers.clear(self._skipped)
+        clipper = self.clipper
+        if not (clipper and clipper.variables):
+            return
+        if not restore("clipper", clipper.variables, arrays) and restart(clipper):
+            warnings.warn(
+                f"The loaded weights come with no state for the clipper {clipper!r}, "
+                "so it starts anew.",
+                stacklevel=2,
+            )
+
+    def get_config(self) -> dict[str, Any]:
+        clipper = self.clipper and self.clipper.get_config()
+        config = {"clipper": clipper, "skip_nonfinite": self.skip_nonfinite}
+        return config | ({"monitor": self.monitor.names} if self.monitor.names else {})
+
+    def apply(
+        self,
+        optimizer: keras.Optimizer,
+        gradients: Grads,
+        variables: list[Variable],
+        also_finite: Sequence[Tensor] = (),
+        on_skip: Callable[[], None] = lambda: None,
+        spread: Spread | None = None,
+    ) -> None:
+        """Updates with loss-scaled gradients that are summed over the replicas.
+
+        Under `skip_nonfinite`, the window is also skipped unless this replica's
+        `also_finite` are.
+        """
+        scaler = loss_scaler(optimizer)
+        self.monitor.start_window()
+        self._measure(optimizer, gradients, variables, spread)
+
+        def update() -> None:
+            clipped = self._clip(optimizer, gradients, variables)
+            hooks = backend.gradients.already_summed(optimizer)
+            call_with(hooks, backend.gradients.apply, optimizer, clipped, variables)
+
+        def skip() -> None:
+            if scaler:
+                report_overflow(scaler)
+            if self.skip_nonfinite:
+                self.count_skipped()
+                on_skip()
+
+        # A scaler checks for itself, but a clipper could hide an overflow from it.
+        if not self.skip_nonfinite and not (scaler and self.clipper):
+            update()
+            return
+        finite = _kernel.all_finite([g for g in gradients if g is not None])
+        if self.skip_nonfinite and also_finite:
+            faulty = 1 - ops.cast(_kernel.all_finite(also_finite), "float32")
+            finite = ops.logical_and(finite, backend.replicas.all_sum([faulty])[0] < 1)
+        backend.compiling.cond(finite, update, skip)
+
+    def clipped(self, optimizer: Any, gradients: Grads, variables: Any) -> Grads:
+        """The gradients for an update that the user's step makes itself."""
+        self._measure(optimizer, gradients, variables)
+        clipped = self._clip(optimizer, gradients, variables)
+        if not (self.clipper and loss_scaler(optimizer)):
+            return clipped
+        # A scaler checks for itself, but a clipper could hide an overflow from it.
+        finite = _kernel.all_finite([g for g in gradients if g is not None])
+        pairs = zip(clipped, gradients, strict=True)
+        return [g if g is None else ops.where(finite, new, g) for new, g in pairs]
+
+    def count_skipped(self) -> None:
+        backend.buffers.count_up(self._skipped[0])
+
+    def _measure(
+        self, optimizer: Any, gradients: Grads, variables: Any, spread: Any = None
+    ) -> None:
+        if not self.monitor.names:
+            return
+        if "clipped" in self.monitor.names and not self.clipper:
+            _warn_of_own_clipping(optimizer)
+        pairs = zip(gradients, variables, strict=True)
+        given = [g for g, v in pairs if g is not None and not is_overwritten(v)]
+        scale = _loss_scale(optimizer)
+        self.monitor.see_gradients(
+            given, ops.ones(()) if scale is None else scale, spread
+        )
+
+    def _clip(
+        self, optimizer: Any, gradients: Grads, variables: Sequence[Variable]
+    ) -> Grads:
+        scale = _loss_scale(optimizer)
+
+        def scaled(gradient: Tensor, by: Callable[[Tensor, Tensor], Tensor]) -> Tensor:
+            if gradient is None or scale is None:
+                return gradient
+            return by(gradient, ops.cast(scale, gradient.dtype))
+
+        if self.clipper is not None:
+            chosen = [i for i, v in enumerate(variables) if not is_overwritten(v)]
+            given = [scaled(gradients[i], ops.divide) for i in chosen]
+            hooks = [on_assign(self._check_is_listed)] * backend.trainer.is_stateless
+            pair = given, [variables[i] for i in chosen]
+            clipped = call_with(hooks, self.monitor.watch, self.clipper, *pair)
+            # The user's optimizer will unscale the gradients, so scale them again.
+            gradients = list(gradients)
+            for position, gradient in zip(chosen, clipped, strict=True):
+                gradients[position] = scaled(gradient, ops.multiply)
+        if scale is not None:
+            return gradients
+        return [
+            g if g is None or g.dtype == v.dtype else ops.cast(g, v.dtype)
+            for g, v in zip(gradients, variables, strict=True)
+        ]
+
+    def _check_is_listed(self, variable: Variable) -> None:
+        if all(variable is not known for known in self.variables):
+            warnings.warn(
+                f"The clipper {self.clipper!r} writes to {variable.path!r}, which a "
+                "step on jax doesn't keep. Make that variable with `add_variable`; for "
+                "a `SeedGenerator`, its `state`.",
+                InexactWarning,
+                stacklevel=2,
+            )
+
+
+def _loss_scale(optimizer: Any) -> Tensor | None:
+    is_scaled = loss_scaler(optimizer) or optimizer.loss_scale_factor
+    return optimizer.scale_loss(ops.ones(())) if is_scaled else None
+
+
+def _warn_of_own_clipping(optimizer: Any) -> None:
+    kinds = {"clipvalue": "value", "clipnorm": "norm", "global_clipnorm": "global_norm"}
+    for option, name in kinds.items():
+        if any(getattr(inner, option, None) for inner in stack(optimizer)):
+            warnings.warn(
+                "The log `clipped` counts what `clipper` does, and not the optimizer's "
+                f'`{option}`. Pass `clipper=get_clipper("{name}", limit=...)` instead.',
+                stacklevel=2,
+            )
