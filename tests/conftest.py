@@ -128,7 +128,7 @@ def launch():
 @pytest.fixture
 def no_budget(monkeypatch):
     """Has every model count as too large to slice by default."""
-    monkeypatch.setattr("gradient_accumulator.strategies.model._choice.BUDGET", 0)
+    monkeypatch.setattr("gradient_accumulator._engine.choose.BUDGET", 0)
 
 
 @pytest.fixture

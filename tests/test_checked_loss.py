@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from keras import layers, losses, ops
 
 import gradient_accumulator as ga
-from gradient_accumulator.strategies.model import _choice
+from gradient_accumulator._engine import choose
 from tests import own_losses
 from tests.oracle import (
     BACKEND,
@@ -45,7 +45,7 @@ def test_a_difference_of_a_ten_thousandth_is_found(bend, is_sliced, capsys):
         return mean_square(y, y_pred) * (1 + bend * ops.max(ops.abs(y)))
 
     compare(data=regression(24), loss=loss)
-    assert ("Slicing" in capsys.readouterr().out) == is_sliced
+    assert ("Caching" in capsys.readouterr().out) == is_sliced
 
 
 def test_verify_agrees():
@@ -85,7 +85,7 @@ def test_only_a_loss_that_differs_costs_another_forward_pass(
         "model", lambda: mlp(Rows(seen)), sgd, noting if sizes else loss, EAGER, steps=3
     )
     fit(model, regression(24), 4)
-    assert capsys.readouterr().out.count("Slicing: the loss 'noting'") == passes - 1
+    assert capsys.readouterr().out.count("Caching: the loss 'noting'") == passes - 1
     seen.clear(), by_loss.clear()
     fit(model, regression(12), 4)
     assert (seen, by_loss) == ([4] * 3 * passes, sizes)
@@ -105,12 +105,12 @@ def test_stock_losses_and_metrics_never_see_a_whole_window(monkeypatch):
     assert sizes == [4, 4, 4]
 
 
-@pytest.mark.parametrize("budget", [_choice.BUDGET, 0])
+@pytest.mark.parametrize("budget", [choose.BUDGET, 0])
 @pytest.mark.slow
 def test_the_rounding_of_a_confident_model_is_no_difference(
     budget, monkeypatch, capsys
 ):
-    monkeypatch.setattr(_choice, "BUDGET", budget)
+    monkeypatch.setattr(choose, "BUDGET", budget)
 
     def build():
         sure = keras.initializers.Identity(8.0)
@@ -123,7 +123,7 @@ def test_the_rounding_of_a_confident_model_is_no_difference(
     y = np.eye(3, dtype="float32")[np.arange(84) % 3]
     model = accumulating("model", build, loss=loss, steps=7)
     fit(model, (y + 0.01 * normal(84, 3), y), 3)
-    assert "Slicing" not in capsys.readouterr().out
+    assert "Caching" not in capsys.readouterr().out
 
 
 class Distiller(Net):
@@ -219,7 +219,7 @@ class Scaling(Net):
 def test_a_scalar_output_is_checked_too(penalty, capsys):
     build = type("Scaled", (Scaling,), {"penalty": staticmethod(penalty)})
     compare(build=build, data=regression(22), loss=None)
-    assert ("Slicing" in capsys.readouterr().out) == (penalty is rmse)
+    assert ("Caching" in capsys.readouterr().out) == (penalty is rmse)
 
 
 @pytest.mark.slow
@@ -313,7 +313,7 @@ def test_in_half_precision(name, loss, policy, capsys):
     x, y = regression(36)
     data = x, y * (1 + np.arange(36, dtype="float32") // 4 % 3)[:, None]
     compare(data=data, loss=loss, optimizer=optimizer, limit=0.05, logs=False)
-    assert ("Slicing" in capsys.readouterr().out) == (loss is rmse)
+    assert ("Caching" in capsys.readouterr().out) == (loss is rmse)
 
 
 def test_a_window_that_is_not_finite_is_skipped_and_proves_nothing(capsys):
@@ -325,7 +325,7 @@ def test_a_window_that_is_not_finite_is_skipped_and_proves_nothing(capsys):
     fit(goal, (x[12:], y[12:]), 12)
     assert fit(model, (x, y), 4)["skipped_windows"] == [1]
     assert distance(model, goal, start) <= EXACT
-    assert "Slicing" not in capsys.readouterr().out
+    assert "Caching" not in capsys.readouterr().out
 
 
 class Probing(Net):
@@ -353,7 +353,7 @@ class Probing(Net):
 def test_both_passes_draw_alike_when_the_loss_draws_too(capsys):
     model = accumulating("model", Probing, loss=None, steps=3)
     fit(model, regression(36), 4)
-    assert "Slicing" in capsys.readouterr().out
+    assert "Caching" in capsys.readouterr().out
     assert abs(flat([model.zero])) < 1e-4
 
 
@@ -433,7 +433,7 @@ def test_any_loss_is_exact_or_told(
         if not has_budget:
             # This is one byte less than the window's outputs.
             patch = stack.enter_context(pytest.MonkeyPatch.context())
-            patch.setattr(_choice, "BUDGET", 8 * window - 1)
+            patch.setattr(choose, "BUDGET", 8 * window - 1)
         warned = told(lambda: fit(model, data, size))
     if has_budget or MEANS.keys() >= set(forms):
         assert not warned

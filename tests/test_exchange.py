@@ -2,7 +2,6 @@
 
 import functools
 import threading
-import types
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -14,17 +13,10 @@ from keras import callbacks, ops
 from gradient_accumulator._backends.processes import Processes
 from gradient_accumulator._backends.replicas import WorkerFailed, WorkerLost
 from gradient_accumulator._engine.summing.joining import Joiner
-from gradient_accumulator._engine.window import Window, filled_up, size_of
+from gradient_accumulator._engine.window import UncutWindow, Window, filled_up, size_of
 from gradient_accumulator._keras import guards, iterators
-from gradient_accumulator.strategies.model._devices import (
-    check_is_supported,
-    first_round,
-)
-from gradient_accumulator.strategies.model._step import ModelStep
-from gradient_accumulator.strategies.model._wrapped import accumulation_of
 from tests.jobs import Batches
-from tests.oracle import accumulating, fit, flat, large, normal, regression
-from tests.test_model import OwnStep
+from tests.oracle import fit, flat, large, normal, regression
 
 
 class Thread(Processes):
@@ -105,7 +97,7 @@ def test_any_shares_make_one_window(sizes):
     def program(replicas, index):
         batches = filled_up(data[index], replicas, steps=3)
         window = Window(batches, 2, replicas)
-        (tried,) = first_round(types.SimpleNamespace(replicas=replicas), batches, 2)
+        (tried,) = UncutWindow(batches).first_round(2, replicas)
         own = sum(map(size_of, window.micro_batches))
         return len(batches), window.samples, window.offset, own, flat(tried).tolist()
 
@@ -215,17 +207,3 @@ def test_the_length_of_the_running_epoch(limit, expected):
     )
     fit(large(), regression(12), 4, epochs=0, steps_per_epoch=limit, callbacks=[note])
     assert (seen, iterators.batches_per_epoch()) == ([expected], 0)
-
-
-def test_an_own_step_is_refused_on_several_processes_unless_it_is_a_sum():
-    def check(**options):
-        model = accumulating("model", OwnStep, steps=2, **options)
-        step = ModelStep(model, accumulation_of(model).settings, True, True)
-        step.replicas = Thread(0, [None] * 2, barrier=None)
-        check_is_supported(step)
-
-    with pytest.raises(ValueError, match="you can pass `coupled_loss=False`"):
-        check()
-    with pytest.raises(ValueError, match="`coupled_loss=True` runs `OwnStep"):
-        check(coupled_loss=True)
-    check(coupled_loss=False)

@@ -178,6 +178,9 @@ def old_norm():
 
 plain = training()
 exact = training(build=normed, normalization="exact_batch")
+swept = training(
+    build=normed, normalization=ga.get_normalization("exact_batch", store=None)
+)
 in_layer = training("optimizer", lambda: ga.get_accumulator("layer", normed(), steps=2))
 flushing = training("optimizer", OwnEvaluate, fitting={"callbacks": [ga.FlushWindow()]})
 by_weight = training(
@@ -209,7 +212,7 @@ NAMES = [
     ("stored_ids", Tracker, converting()),
     ("_post_build", keras.Layer, converting()),
     ("_run_through_graph", keras.Function, exact),
-    ("_inbound_nodes", keras.Operation, exact),
+    ("_inbound_nodes", keras.Operation, swept),
     ("_moments", layers.BatchNormalization, exact),
     ("_seed_generators", keras.Layer, plain),
     ("_value", keras.Variable, plain),

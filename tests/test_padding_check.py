@@ -7,6 +7,7 @@ from keras import layers, ops
 
 import gradient_accumulator as ga
 from gradient_accumulator._backends.replicas import Replicas
+from gradient_accumulator._engine.padding import trimmer
 from tests.oracle import accumulating, assert_exact, fit, flat, large, normal
 from tests.padded import (
     LENGTH,
@@ -265,7 +266,7 @@ def normed():
 @pytest.mark.parametrize(
     ("build", "options", "reason"),
     [
-        (Centred, {}, "a layer needs the whole window"),
+        (Centred, {}, "a layer mixes samples"),
         (OwnSteps, {}, "has its own `train_step`"),
         (OwnSteps, {"coupled_loss": False}, "has its own `train_step`"),
         (normed, {"normalization": "exact_batch"}, "batch norm"),
@@ -352,7 +353,7 @@ def test_samples_whose_losses_are_nan_keep_their_padding(cuts):
 @NOT_ON_JAX
 def test_a_refusal_on_another_worker_stops_this_one(monkeypatch):
     model = eager(Tagger)
-    monkeypatch.setattr(Replicas, "most", lambda replicas, value: 1)
+    monkeypatch.setattr(Replicas, "most", lambda replicas, value: trimmer.REFUSED)
     with pytest.raises(ValueError, match="refused on another worker"):
         model.train_on_batch(*named([2, 3]))
 
@@ -363,7 +364,7 @@ def test_running_out_of_memory_is_no_verdict_on_the_model(monkeypatch):
         raise MemoryError
 
     for method in ("with_noise", "predict"):
-        runs = "gradient_accumulator._engine.padding.runs.Runs"
+        runs = "gradient_accumulator._engine.padding.runs.PaddingRuns"
         monkeypatch.setattr(f"{runs}.{method}", fail)
         with pytest.raises(MemoryError):
             eager(Tagger).train_on_batch(*named([2, 3]))

@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 from keras import layers, losses, ops
 
-from gradient_accumulator.strategies.model import _choice
+from gradient_accumulator._engine import choose
 from tests import own_losses
 from tests.oracle import (
     BACKEND,
@@ -221,13 +221,13 @@ def test_a_tensor_that_the_forward_pass_puts_aside():
     compare(build=Returning, data=regression(22), loss=None, coupled_loss=True)
 
 
-@pytest.mark.parametrize("budget", [_choice.BUDGET, 0])
+@pytest.mark.parametrize("budget", [choose.BUDGET, 0])
 @pytest.mark.slow
 def test_a_loss_that_takes_only_the_users_batch_size(budget, monkeypatch):
     def for_size(size):
         return lambda y, y_pred: mean_square(ops.eye(size), y_pred @ ops.transpose(y))
 
-    monkeypatch.setattr(_choice, "BUDGET", budget)
+    monkeypatch.setattr(choose, "BUDGET", budget)
     assert "micro_batch_size" in warning(loss=for_size(4))
     remedy = {"batch_size": 12, "micro_batch_size": 4, "coupled_loss": True}
     compare(data=regression(24), loss=for_size(12), **remedy)
@@ -236,7 +236,7 @@ def test_a_loss_that_takes_only_the_users_batch_size(budget, monkeypatch):
 @pytest.mark.slow
 def test_a_sliced_loss_whose_later_windows_outgrow_the_budget(monkeypatch):
     # Twelve samples have this many bytes of outputs.
-    monkeypatch.setattr(_choice, "BUDGET", 12 * 8)
+    monkeypatch.setattr(choose, "BUDGET", 12 * 8)
     model = accumulating("model", loss=rmse, steps=3)
     assert not told(lambda: fit(model, regression(12), 4))
     (message,) = told(lambda: fit(model, regression(48), 8))
@@ -416,7 +416,7 @@ def test_a_layer_that_summing_gets_wrong(layer, cause, monkeypatch):
     case = {"build": lambda: mlp(layer()), "normalization": "exact_batch"}
     compare(**case, data=regression(24))
     assert cause in warning(**case, coupled_loss=False)
-    monkeypatch.setattr("gradient_accumulator.strategies.model._choice.BUDGET", 0)
+    monkeypatch.setattr("gradient_accumulator._engine.choose.BUDGET", 0)
     message = warning(**case)
     assert cause in message
     assert "coupled_loss=True" in message
@@ -439,7 +439,7 @@ def test_float8_scales(monkeypatch):
         return model
 
     compare(build=build, data=regression(24))
-    monkeypatch.setattr("gradient_accumulator.strategies.model._choice.BUDGET", 0)
+    monkeypatch.setattr("gradient_accumulator._engine.choose.BUDGET", 0)
     assert "float8" in warning(build)
     compare(build=build, data=regression(24), coupled_loss=True)
 
@@ -456,7 +456,7 @@ def test_a_model_that_outputs_its_similarities_stays_told_until_it_is_exact(
     def loss(_, scores):
         return -ops.diagonal(ops.log_softmax(scores))
 
-    monkeypatch.setattr("gradient_accumulator.strategies.model._choice.BUDGET", 0)
+    monkeypatch.setattr("gradient_accumulator._engine.choose.BUDGET", 0)
     model = accumulating("model", Towers, loss=loss, steps=3)
     (message,) = told(lambda: fit(model, regression(24), 4))
     assert "coupled_loss=True" in message

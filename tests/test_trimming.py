@@ -405,7 +405,8 @@ def test_evaluate_sorts_each_batch(cuts):
 def test_verify_holds_the_trimmed_window_against_the_padded_batch(cuts):
     x, y, weights = named(lengths(12))
     assert ga.verify(pair()[1], x, y, sample_weight=weights).exact
-    assert {tuple(window) for window in cuts} == {(LENGTH,), tuple(SORTED)}
+    # The large batch doesn't go through the engine at all.
+    assert cuts == [SORTED]
 
 
 @pytest.mark.slow

@@ -6,6 +6,7 @@ import pytest
 from keras import layers, ops
 
 import gradient_accumulator as ga
+from gradient_accumulator import _kernel
 from tests.oracle import (
     BACKEND,
     STRATEGIES,
@@ -169,9 +170,11 @@ def test_it_leaves_a_run_undisturbed_even_inside_a_window(strategy):
 
 
 def test_the_layer_strategy_keras_accumulation_and_half_precision(policy):
-    converted = ga.get_accumulator("layer", large(normed), steps=3)
+    converted = ga.get_accumulator("layer", normed(), steps=3)
+    converted.compile(sgd(), "mse")
     assert "'norm'" in ga.verify(converted, *regression(12)).causes[0]
-    built_in = large(optimizer=lambda: sgd(gradient_accumulation_steps=3))
+    built_in = mlp()
+    built_in.compile(sgd(gradient_accumulation_steps=3), "mse")
     assert ga.verify(built_in, *regression(12), sample_weight=np.arange(12.0)).exact
     policy("mixed_float16")
     assert ga.verify(accumulating("model", steps=3), *regression(14)).exact
@@ -185,7 +188,7 @@ def test_bad_arguments():
         ((large(), x, y), {}, "doesn't accumulate"),
         ((model, x, y[:5]), {}, r"same number.*\[5, 8\]"),
         ((model, (a for a in [(x, y)])), {"batch_size": 2}, "only for arrays"),
-        ((model, (a for a in [(x, y), (x[:, :2], y)])), {}, "Pad them"),
+        ((model, (a for a in [(x, y), (x, y[:5])])), {}, "a row for each sample"),
         ((model, x, y), {"batch_size": 0}, "batch_size=0"),
     ]:
         with pytest.raises((TypeError, ValueError), match=message):
@@ -310,3 +313,120 @@ def test_gradients_that_the_weights_hold_are_left_alone():
     model.compile(sgd())
     assert ga.verify(model, *regression(8)).exact
     assert all(v.value.grad is None for v in model.weights)
+
+
+def test_the_route_is_printed():
+    def report(strategy="model", build=mlp, loss="mse"):
+        return ga.verify(
+            accumulating(strategy, build, loss=loss, steps=3), *labelled(12)
+        )
+
+    assert report(build=segmenter).route.startswith("sum, as nothing in the step")
+    cached = report(build=segmenter, loss="dice")
+    assert "\nRoute: cache, as the loss 'dice' couples the samples." in str(cached)
+    assert report("optimizer", segmenter).route.startswith("sum of each batch's")
+
+
+def test_a_fault_of_the_engine_does_not_cancel_out(monkeypatch):
+    means = _kernel.means
+    monkeypatch.setattr(_kernel, "means", lambda sums, weight: means(sums, 2 * weight))
+    report = ga.verify(accumulating("model", steps=3), *regression(12))
+    assert (report.exact, report.error) == (False, pytest.approx(0.5, 1e-4))
+
+
+class BatchRoot(keras.metrics.Mean):
+    """The mean over batches of a root, which depends on how they are cut."""
+
+    def update_state(self, y_true, y_pred, sample_weight=None):
+        super().update_state(ops.sqrt(ops.mean(ops.square(y_true - y_pred))))
+
+
+@pytest.mark.parametrize("coupled_loss", [False, True])
+def test_a_wrong_log_is_found_and_its_remedy_works(coupled_loss):
+    compiling = {"metrics": ["mae", BatchRoot(name="root")]}
+    model = accumulating(
+        "model", compiling=compiling, steps=3, coupled_loss=coupled_loss
+    )
+    report = ga.verify(model, *regression(12))
+    assert report.exact == coupled_loss
+    if not coupled_loss:
+        (cause,) = report.causes
+        assert "The log 'root'" in cause
+        assert "coupled_loss=True" in cause
+    assert not flat(model.metrics_variables).any()
+
+
+def test_the_logs_of_a_masked_model_are_those_with_the_mask():
+    compiling = {"weighted_metrics": ["accuracy"]}
+    model = accumulating("model", tagger, sgd, SPARSE, compiling, steps=3)
+    assert ga.verify(model, *tokens(12)).exact
+
+
+@pytest.mark.parametrize(("scale", "is_dropped"), [(2.0**15, True), (2.0**8, False)])
+def test_it_agrees_with_fit_on_whether_float16_drops_an_update(
+    scale, is_dropped, policy
+):
+    def optimizer():
+        return keras.optimizers.LossScaleOptimizer(sgd(), initial_scale=scale)
+
+    # One sample's gradient overflows at the higher scale, and the mean of 16 doesn't.
+    x, y = normal(16, 5) / 10, np.zeros((16, 2), "float32")
+    y[0] = 4
+    policy("mixed_float16")
+    goal = large(optimizer=optimizer)
+    model = accumulating("model", optimizer=optimizer, micro_batch_size=1)
+    start, report = flat(goal), ga.verify(model, x, y)
+    for one in (goal, model):
+        fit(one, (x, y), 16)
+    assert (flat(goal) != start).any()
+    assert np.array_equal(flat(model), start) == is_dropped
+    assert report.exact != is_dropped
+    assert all("an update is dropped" in cause for cause in report.causes)
+
+
+def unequal_texts():
+    x, y = tokens(12)
+    sizes = [6, 3, 4]
+    return [
+        (a[:, :n], b[:, :n])
+        for (a, b), n in zip(batches((x, y), 4), sizes, strict=True)
+    ]
+
+
+@pytest.mark.parametrize("is_masked", [True, False])
+def test_texts_of_unequal_lengths_are_held_against_the_padded_batch(is_masked):
+    def build():
+        return tagger(mask_zero=is_masked)
+
+    model = accumulating("model", build, loss=SPARSE, steps=3)
+    report = ga.verify(model, (batch for batch in unequal_texts()))
+    assert report.exact == is_masked
+    assert "padded to its longest" in str(report)
+    assert all("Pad them alike" in cause for cause in report.causes)
+
+
+@pytest.mark.parametrize("strategy", ["model", "optimizer"])
+def test_images_of_unequal_sizes_count_each_pixel_once(strategy):
+    def build():
+        convolution = layers.Conv2D(2, 3, padding="same")
+        return keras.Sequential([keras.Input((None, None, 1)), convolution])
+
+    sizes = [(3, 5), (6, 4), (2, 2)]
+    images = [(normal(1, *size, 1), normal(1, *size, 2, seed=1)) for size in sizes]
+    report = ga.verify(accumulating(strategy, build, steps=3), (x for x in images))
+    # The optimizer strategy gives the smallest image as much weight as the largest.
+    assert report.exact == (strategy == "model")
+    assert "each element" in report.reference
+
+
+def test_a_coupled_loss_on_unequal_images_has_no_such_excuse():
+    def build():
+        convolution = layers.Conv2D(1, 1, activation="sigmoid")
+        return keras.Sequential([keras.Input((None, None, 1)), convolution])
+
+    images = [(normal(1, n, n, 1), normal(1, n, n, 1, seed=n) > 0) for n in (3, 5, 4)]
+    images = [(x, y.astype("float32")) for x, y in images]
+    model = accumulating("model", build, loss="dice", steps=3, coupled_loss=False)
+    report = ga.verify(model, (pair for pair in images))
+    assert not report.exact
+    assert "'dice'" in report.causes[0]

@@ -1,4 +1,4 @@
-"""What makes a run inexact, each with its remedy."""
+"""What the engine says: the costs of a route, and each cause with its remedy."""
 
 import re
 import textwrap
@@ -18,6 +18,89 @@ def names(layers: Iterable[Any]) -> str:
     distinct = list(dict.fromkeys(repr(layer.name) for layer in layers))
     more = f" and {len(distinct) - 3} more" if len(distinct) > 3 else ""
     return ", ".join(distinct[:3]) + more
+
+
+def slicing(reasons: list[str], samples: int, size: int, kept: int) -> str:
+    why = "; ".join(reasons[:3] + ["and so on"] * (len(reasons) > 3))
+    return (
+        f"Slicing: {why}. That runs on each window of {samples} samples, and all else "
+        f"on {size} at a time, which keeps {kept / 2**20:.1f} MB of outputs."
+    )
+
+
+def caching(why: str, kept: int) -> str:
+    return (
+        f"Caching: {why}, so it runs on each whole window. That takes one more forward "
+        f"pass, and keeps {kept / 2**20:.1f} MB of outputs."
+    )
+
+
+def summing_beyond_budget(budget: int) -> str:
+    return (
+        f"Summing: slicing would keep over {budget // 2**20} MB of outputs, so the "
+        "step runs on each micro-batch. That is exact only for a mean or a sum over "
+        "samples. To slice all the same, pass `coupled_loss=True`."
+    )
+
+
+def spot_checking(loss: str, budget: int) -> str:
+    return (
+        f"Summing: a window's outputs take over {budget // 2**20} MB, so {loss} is "
+        "checked on only a few samples of each. To take it on whole windows, pass "
+        "`coupled_loss=True`."
+    )
+
+
+def crossing_devices(why: str) -> str:
+    return f"Gradients cross the devices after each micro-batch, as {why}."
+
+
+def own_step_on_replicas(model: keras.Model) -> str:
+    return (
+        f"`coupled_loss=True` runs `{type(model).__name__}.train_step` once on the "
+        "whole window, which can't be done on several replicas. Train on one device, "
+        "or move the loss to `compute_loss` and drop `train_step`."
+    )
+
+
+def own_step_on_processes(model: keras.Model) -> str:
+    return (
+        f"`{type(model).__name__}.train_step` must run once on the whole window to be "
+        "exact, which can't be done on several processes. Move the loss to "
+        "`compute_loss` and drop `train_step`. If the step makes one update from a "
+        "mean over samples, you can pass `coupled_loss=False` instead."
+    )
+
+
+def uncompiled_on_processes() -> str:
+    return (
+        "On several processes of jax, the model strategy must compile the step. "
+        "Pass `jit_compile=True` to `compile`, and leave out `run_eagerly`."
+    )
+
+
+def not_summable(model: keras.Model, why: str, remedy: str) -> str:
+    return (
+        f"The model strategy can't sum `{type(model).__name__}.train_step` over "
+        f"micro-batches, as {why}. {remedy}"
+    )
+
+
+def one_batch(model: keras.Model, samples: int) -> str:
+    """For code that has failed on a whole window."""
+    return (
+        f"The model strategy runs `{type(model).__name__}` on each window as one "
+        f"batch of {samples} samples, which failed. If it is written for a fixed batch "
+        "size, make that the window's: pass batches of that size, and "
+        "`micro_batch_size`."
+    )
+
+
+def out_of_memory_at_one() -> str:
+    return (
+        '`micro_batch_size="auto"` ran out of memory even at micro-batch size 1. Use '
+        "mixed precision, smaller inputs, `keras.RematScope`, or a smaller model."
+    )
 
 
 def batch_norm(layers: Iterable[keras.Layer]) -> str:
@@ -51,12 +134,7 @@ def no_mean(loss: str) -> str:
     )
 
 
-def summed_loss(loss: str, coupled_loss: Any) -> str:
-    why = (
-        "`coupled_loss=False` has it summed"
-        if coupled_loss is False
-        else "a window's outputs are too many to keep"
-    )
+def summed_loss(loss: str, why: str) -> str:
     return (
         f"Micro-batches don't add up to {loss}, and {why}. If it is a mean over "
         "unmasked tokens, let Keras divide, which keeps nothing: return each token's "
@@ -81,6 +159,29 @@ def batch_metric(name: str) -> str:
         f"The metric {name!r} is no mean over samples, and is averaged over "
         "micro-batches. That changes no weight. Have it return a value for each "
         "sample, or pass `coupled_loss=True`, which keeps the window's outputs."
+    )
+
+
+def other_log(name: str, value: Any, wanted: Any) -> str:
+    return (
+        f"The log {name!r} is {value}, where the large batch's is {wanted}. That "
+        "changes no weight. Have a metric return a value for each sample, or pass "
+        "`coupled_loss=True`, which keeps the window's outputs."
+    )
+
+
+def overflow(loss_scale: float) -> str:
+    return (
+        f"At a loss scale of {loss_scale:g}, a micro-batch's gradient overflows and "
+        "the large batch's doesn't, so an update is dropped. Use larger micro-batches, "
+        "bfloat16, or a `LossScaleOptimizer` with a lower `initial_scale`."
+    )
+
+
+def network_reads_padding() -> str:
+    return (
+        "The batches of a window differ in shape, and the model doesn't ignore the "
+        "further padding that the large batch has. Pad them alike, or mask the padding."
     )
 
 
@@ -158,12 +259,12 @@ def changing_state(variables: Iterable[Any]) -> str:
     )
 
 
-def fixed_batch_size(model: keras.Model, error: Exception) -> str:
+def fixed_batch_size(model: keras.Model, error: str) -> str:
     return (
         f"`{type(model).__name__}` takes only one size of batch, it seems, so its own "
         "code can't be checked to add up over micro-batches. Write it for the large "
         "batch, and pass batches of that size with `micro_batch_size`. At another "
-        f"size, it raised: {textwrap.shorten(str(error), 300)}"
+        f"size, it raised: {textwrap.shorten(error, 300)}"
     )
 
 

@@ -1,56 +1,185 @@
-"""How a window runs, and which stages an objective needs."""
+"""Runs each window: find the facts, choose a route, run it, and replan if need be."""
 
-import contextlib
-from collections.abc import Callable, Sequence
-from typing import NamedTuple
+import functools
+import math
+from collections.abc import Callable
 
 from gradient_accumulator._backends import backend
-from gradient_accumulator._engine.segments.norm_sweeps import NormSweeps
-from gradient_accumulator._engine.segments.stage import LevelByLevel
-from gradient_accumulator._engine.summing.cache import OutputGradients
-from gradient_accumulator._engine.summing.denominators import Denominators
-from gradient_accumulator._engine.summing.objectives import Objective
-from gradient_accumulator._engine.summing.plan import Plan
-from gradient_accumulator._engine.summing.sweeper import Sweeper, WindowResult
-from gradient_accumulator._engine.window import Window
+from gradient_accumulator._engine import messages
+from gradient_accumulator._engine.analysis.analyzer import Analyzer
+from gradient_accumulator._engine.analysis.facts import Facts, Replan
+from gradient_accumulator._engine.analysis.harness import is_fatal
+from gradient_accumulator._engine.choose import Options, Route, choose
+from gradient_accumulator._engine.executors.sliced import SliceExecutor
+from gradient_accumulator._engine.executors.summed import SumExecutor
+from gradient_accumulator._engine.padding.refusals import warn_of_no_effect
+from gradient_accumulator._engine.step.protocol import Step
+from gradient_accumulator._engine.window import UncutWindow, Window, join, size_of
+from gradient_accumulator._kernel import Logs
 
-# A stage finds something that depends on the whole window, and adds it to the plan.
-Stage = Callable[[Sweeper, Window, Plan], Plan]
-# A check looks at what the last sweep has kept, before any weight changes.
-Check = Callable[[Sweeper, Window, WindowResult], WindowResult]
-
-
-class Route(NamedTuple):
-    """One way to run a step's windows."""
-
-    objective: Objective
-    stages: Sequence[Stage]
-    check: Check | None = None
+# Makes the update, if the attempt hasn't, and returns the logs. It can't be undone.
+Finish = Callable[[], Logs]
 
 
-def run_window(route: Route, window: Window, sweeper: Sweeper) -> WindowResult:
-    """Sums the micro-batches' gradients so that their mean is the large batch's."""
-    with contextlib.ExitStack() as resources:
-        plan = sweeper.start(window, resources)
-        for stage in route.stages:
-            plan = stage(sweeper, window, plan)
-        result = sweeper.accumulate(route.objective, window, plan)
-    return route.check(sweeper, window, result) if route.check else result
+class Planner:
+    """Runs the windows of one step and kind of batch.
 
+    Args:
+        step: What is computed for one batch.
+        options: As for `choose`.
+        warn: Gets each cause of an inexact result.
+        tell: Gets a line about each choice that costs something.
+        needs_host: Whether a sliced step must run uncompiled from the start.
+    """
 
-def stages_of(
-    objective: Objective, levels: LevelByLevel, tell: Callable[[str], None]
-) -> list[Stage]:
-    sweeps = None
-    if objective.is_exact_batch:
-        objective.resume = levels.resume
-        with backend.compiling.outside_trace(), objective.step.replicas.scope():
-            sweeps = NormSweeps(objective, levels, tell)
-    stages: list[Stage | None] = [
-        Denominators(objective),
-        levels if sweeps else None,
-        sweeps.find_moments if sweeps else None,
-        OutputGradients(objective) if objective.is_coupled else None,
-        sweeps.find_moment_gradients if sweeps else None,
-    ]
-    return [stage for stage in stages if stage]
+    def __init__(
+        self,
+        step: Step,
+        options: Options,
+        warn: Callable[[str], None],
+        tell: Callable[[str], None],
+        needs_host: bool = False,
+    ) -> None:
+        self._step, self._options, self._warn = step, options, warn
+        # The cache has each line told only once.
+        self._tell = functools.cache(tell)
+        self._analyzer = Analyzer(step, options.may_sum, needs_host)
+        self._summed: SumExecutor | None = None
+        self._has_described = not step.needs_gradients
+        self._expects_trimming = bool(step.trim_padding)
+        # What the windows so far have shown, and the route of the latest attempt.
+        self.facts: Facts | None = None
+        self.route: Route | None = None
+
+    def run(self, window: UncutWindow) -> Logs:
+        """Makes the update that the window's batches would make as one large batch."""
+        facts = self.facts
+        while True:
+            try:
+                facts = facts or self._analyzer.analyze(window)
+                route = choose(facts, self._options)
+                if more := self._missing_facts(facts, route, window):
+                    facts = more
+                    continue
+                finish = self._attempt(route, facts, window)
+                break
+            except Replan as finding:
+                # Each finding rules out the route that it came from, so this ends.
+                assert facts is not None
+                facts = facts.with_(finding)
+            except Exception as error:
+                is_full = backend.devices.is_out_of_memory(error)
+                if not (is_full and self._step.finds_size):
+                    raise
+                self._halve(window, error)
+                facts = self.facts
+        # Findings are kept only now. If the last route had failed too, the fault would
+        # lie elsewhere, as in the data, and they would say nothing of the step.
+        self.facts = facts.for_next_window()
+        if route.name == "slice" and not facts.has_sliced:
+            self.facts = self.facts._replace(has_sliced=bool(self._slice_size(window)))
+        for note in route.notes:
+            self._tell(note)
+        return finish()
+
+    def _missing_facts(
+        self, facts: Facts, route: Route, window: UncutWindow
+    ) -> Facts | None:
+        """The facts with one more that the route depends on; None if it has all."""
+        analyzer = self._analyzer
+        if route.name == "slice":
+            is_known = facts.can_join is not None
+            return None if is_known else analyzer.with_joining(facts, window)
+        if facts.has_own_test:
+            return None
+        if facts.dry_run is None:
+            return self._with_dry_run(facts, window)
+        if route.per_device and facts.runs_per_device is None:
+            return analyzer.with_device_share(facts, window)
+        step = analyzer.per_device if route.per_device else self._step
+        if facts.is_divided is None:
+            return analyzer.with_window(facts, self._cut(window, step))
+        is_repeated = route.repeats_passes and facts.is_divided and step.needs_gradients
+        if is_repeated and facts.is_replayable is None:
+            return analyzer.with_second_pass(facts, step, self._cut(window, step))
+        return None
+
+    def _with_dry_run(self, facts: Facts, window: UncutWindow) -> Facts:
+        try:
+            return self._analyzer.with_dry_run(facts, window)
+        except Exception as error:
+            if is_fatal(error):
+                raise
+            failed = self._analyzer.with_failure(facts, error)
+            # Unless that leads to another route, or to a refusal, the error stands.
+            if failed.why_not_summable or choose(failed, self._options).name == "slice":
+                return failed
+            raise
+
+    def _attempt(self, route: Route, facts: Facts, window: UncutWindow) -> Finish:
+        self.route = route
+        for cause in route.warnings:
+            self._warn(cause)
+        if self._expects_trimming and route.why_no_trimming:
+            self._expects_trimming = False
+            warn_of_no_effect(route.why_no_trimming)
+        if route.name == "slice":
+            logs = self._slice(route, facts, window)
+            return lambda: logs
+        step = self._analyzer.per_device if route.per_device else self._step
+        if facts.dry_run is None:
+            # A `test_step` of the user's adds to its own metrics, as for any batch.
+            for batch in self._cut(window, step).micro_batches:
+                logs = self._sliced.run(route, batch, None)
+            return lambda: logs
+        if self._summed is None or self._summed.step is not step:
+            self._summed = SumExecutor(
+                step, facts.dry_run, route, self._warn, self._tell
+            )
+        return self._summed.run(route, facts, self._cut(window, step))
+
+    def _slice(self, route: Route, facts: Facts, window: UncutWindow) -> Logs:
+        executor, size = self._sliced, self._slice_size(window)
+        batch = join(window.batches)
+        samples = size_of(batch)
+        try:
+            logs = executor.run(route, batch, size)
+        except Exception as error:
+            is_final = is_fatal(error) or isinstance(error, Warning)
+            if is_final or not size or facts.has_sliced or executor.has_changed:
+                raise
+            # The code may have been written for the size of the user's own batches.
+            if self._analyzer.takes_one_size(window):
+                raise Replan(size_error=str(error), refused_samples=samples) from error
+            error.add_note(messages.one_batch(facts.model, samples))
+            raise
+        if size and not self._has_described:
+            self._has_described = True
+            is_for_layers = facts.obstacle is not None
+            self._tell(executor.describe(route, is_for_layers, samples, size))
+        return logs
+
+    @functools.cached_property
+    def _sliced(self) -> SliceExecutor:
+        probes = self._analyzer.probes
+        return SliceExecutor(self._step, probes, self._warn, self._tell)
+
+    def _slice_size(self, window: UncutWindow) -> int | None:
+        """The most samples in a slice, or None if one slice would hold them all."""
+        sizes, step = list(map(size_of, window.batches)), self._step
+        size = int(max(sizes))
+        if step.micro_batch_size:
+            size = min(size, step.micro_batch_size * step.replicas.width)
+        return size if size < sum(sizes) else None
+
+    @staticmethod
+    def _cut(window: UncutWindow, step: Step) -> Window:
+        return window.cut(step.micro_batch_size, step.replicas)
+
+    def _halve(self, window: UncutWindow, error: Exception) -> None:
+        step = self._step
+        largest = math.ceil(max(self._cut(window, step).sizes) / step.replicas.width)
+        if largest <= 1:
+            error.add_note(messages.out_of_memory_at_one())
+            raise error
+        step.halve_micro_batches(largest)

@@ -67,7 +67,7 @@ class Window:
     def _meet_others(self, rounds: int, share: Any, replicas: Replicas) -> int:
         """Learns of the other workers' parts, and returns how many rounds to run."""
         first = next(iter(self.micro_batches), share)
-        shapes = (_sample_shapes(first), _target_shapes(first))
+        shapes = (_sample_shapes(first), target_shapes(first))
         own = [self.samples, rounds, *(zlib.crc32(str(x).encode()) for x in shapes)]
         samples, all_rounds, *kinds = np.asarray(replicas.gather(np.array([own]))).T
         self.samples = int(samples.sum())
@@ -109,7 +109,7 @@ class Window:
 
     def has_uneven_targets(self) -> bool:
         """Whether the targets differ in length, or the inputs if there are none."""
-        shapes = {tuple(_target_shapes(batch)) for batch in self.micro_batches}
+        shapes = {tuple(target_shapes(batch)) for batch in self.micro_batches}
         return (len(shapes) > 1 or self._unlike[1]) and not self._plain
 
     def two_small_parts(self) -> list[Any] | None:
@@ -123,6 +123,27 @@ class Window:
             if size_of(other) >= more and can_join([first, other]):
                 return [some_rows(first, range(half)), some_rows(other, range(more))]
         return cut(first, [half, more]) if size > 1 else None
+
+
+class UncutWindow:
+    """A window as the user's batches, which remembers how it was last cut."""
+
+    def __init__(self, batches: list[Any]) -> None:
+        self.batches = batches
+        self._last: tuple[int | None, Replicas, Window] | None = None
+
+    def cut(self, size: int | None, replicas: Replicas) -> Window:
+        if self._last is None or self._last[:2] != (size, replicas):
+            # An earlier cut may hold a copy of the data, so it is freed first.
+            self._last = None
+            self._last = size, replicas, Window(self.batches, size, replicas)
+        return self._last[2]
+
+    def first_round(self, size: int | None, replicas: Replicas) -> list[Any]:
+        """A micro-batch for each local replica, to try the step on."""
+        if replicas.are_independent:
+            return [example(self.batches, size, replicas)] * replicas.local
+        return self.cut(size, replicas).micro_batches[: replicas.local]
 
 
 def size_of(batch: Any) -> Tensor:
@@ -140,7 +161,7 @@ def _sample_shapes(batch: Any) -> list[tuple[int, ...]]:
     return [tuple(leaf.shape[1:]) for leaf in optree.tree_leaves(batch)]
 
 
-def _target_shapes(batch: Any) -> list[tuple[int, ...]]:
+def target_shapes(batch: Any) -> list[tuple[int, ...]]:
     # A step of the user's may take a batch of any form.
     is_pair = isinstance(batch, tuple | list) and len(batch) in (2, 3)
     x, y = batch[:2] if is_pair else (batch, None)

@@ -39,7 +39,7 @@ def switches(layer: keras.Layer) -> tuple[str, ...]:
     )
 
 
-class Snapshot:
+class SavedAttributes:
     """The flags, counters and tensors that some layers have now."""
 
     def __init__(self, layers: Iterable[keras.Layer]) -> None:

@@ -13,7 +13,7 @@ from gradient_accumulator._kernel import Tensor
 
 _module = imported("losses.loss")
 _FunctionWrapper = imported("losses.losses:LossFunctionWrapper")
-_get_mask = imported("backend.common.masking:get_keras_mask")
+get_mask = imported("backend.common.masking:get_keras_mask")
 set_mask = imported("backend.common.masking:set_keras_mask")
 
 
@@ -137,53 +137,19 @@ def option_of(loss: keras.Loss, name: str) -> Any:
 
 
 def has_mask(y_pred: Any) -> bool:
-    return any(_get_mask(x) is not None for x in tree.flatten(y_pred) if x is not None)
+    return any(get_mask(x) is not None for x in tree.flatten(y_pred) if x is not None)
 
 
-class Output(NamedTuple):
-    """A prediction with what Keras hangs on it, which most operations would drop."""
-
-    value: Tensor
-    mask: Tensor | None
-    # The input of a softmax or sigmoid, which a cross-entropy may use in its place.
-    logits: Tensor | None
-
-    @classmethod
-    def of(cls, value: Tensor, with_logits: bool) -> "Output":
-        logits = getattr(value, "_keras_logits", None) if with_logits else None
-        return cls(value, _get_mask(value), logits)
-
-    def restored(self) -> Tensor:
-        if self.mask is not None:
-            set_mask(self.value, self.mask)
-        if self.logits is not None:
-            self.value._keras_logits = self.logits
-        return self.value
+def get_logits(output: Tensor) -> Tensor | None:
+    """The input of the softmax or sigmoid that Keras has made this output with."""
+    return getattr(output, "_keras_logits", None)
 
 
-class Activated(NamedTuple):
-    """An output of TensorFlow's own softmax or sigmoid, in a graph.
-
-    A cross-entropy looks for that operation to use its input, so it is made again.
-    """
-
-    # The input, under the name of the activation.
-    logits: dict[str, Tensor]
-    mask: Tensor | None
-
-    def restored(self) -> Tensor:
-        ((name, logits),) = self.logits.items()
-        value = getattr(ops, name)(logits)
-        vars(value).pop("_keras_logits", None)
-        return Output(value, self.mask, None).restored()
-
-
-def packed(value: Tensor, with_logits: bool) -> Output | Activated:
-    output = Output.of(value, with_logits)
-    source = getattr(value, "op", None) if with_logits else None
-    if output.logits is None and source and source.type in ("Softmax", "Sigmoid"):
-        return Activated({source.type.lower(): source.inputs[0]}, output.mask)
-    return output
+def set_logits(output: Tensor, logits: Tensor | None) -> None:
+    if logits is None:
+        output.__dict__.pop("_keras_logits", None)
+    else:
+        output._keras_logits = logits
 
 
 def function_of_metric(metric: keras.Metric) -> Any:

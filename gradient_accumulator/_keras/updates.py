@@ -12,10 +12,12 @@ from gradient_accumulator._kernel import Tensor, Variable
 
 # Takes an optimizer, gradients and their variables. It returns the gradients for that
 # optimizer to apply, or None if it has dealt with them itself.
-Handler = Callable[[Any, list[Tensor], list[Variable]], list[Tensor] | None]
+UpdateHandler = Callable[[Any, list[Tensor], list[Variable]], list[Tensor] | None]
 
 
-def on_update(handler: Handler, default: Callable[[], list[Variable]]) -> list[Hook]:
+def on_update(
+    handler: UpdateHandler, default: Callable[[], list[Variable]]
+) -> list[Hook]:
     """Only the outermost optimizer of a stack counts.
 
     `default()` gives the variables of an optimizer that is told none, and not built.

@@ -6,8 +6,9 @@ from typing import Any, NamedTuple
 import keras
 
 from gradient_accumulator._checks import Warner
+from gradient_accumulator._engine.analysis.probes import Probes
 from gradient_accumulator._engine.slicing.leveled_call import Levels
-from gradient_accumulator._engine.slicing.slicer import Findings, Slicer, switched_off
+from gradient_accumulator._engine.slicing.slicer import Slicer, switched_off
 from gradient_accumulator._keras import batch_norm, calls, graph, loop
 from gradient_accumulator._keras.copying import over_same_state
 from gradient_accumulator._registry import PACKAGE
@@ -19,7 +20,7 @@ _STEP_FUNCTIONS = ("train_function", "test_function", "predict_function")
 class _Slicing(NamedTuple):
     size: int
     batch_norm_mode: str
-    findings: Findings
+    probes: Probes
     warn: Warner
     levels: Levels
 
@@ -43,13 +44,13 @@ class SlicedLayer:
             super().__setattr__(name, value)
 
     def call(self, /, *args: Any, **kwargs: Any) -> Any:
-        size, mode, findings, warn, levels = slicing_of(self)
+        size, mode, probes, warn, levels = slicing_of(self)
         network = self.without_accumulation()
         call = super().call  # type: ignore[misc]
         if calls.infers_shapes(args, kwargs) or self._is_watched():
             return call(*args, **kwargs)
         most = None if switched_off.get() else size
-        slicer = Slicer(most, mode, findings, warn, levels=levels)
+        slicer = Slicer(most, mode, probes, warn, levels=levels)
         outputs = slicer.run(slicer.call, network, call, (args, kwargs))
         for name, obstacle in slicer.whole.items():
             if obstacle.is_unproven:
@@ -110,5 +111,7 @@ def sliced(
     layer = over_same_state(_sliced_class(base), network)
     # The cache has each message told only once.
     levels = Levels(store, functools.cache(loop.tell))
-    _views.bind(layer, network, _Slicing(size, batch_norm_mode, {}, Warner(), levels))
+    _views.bind(
+        layer, network, _Slicing(size, batch_norm_mode, Probes(), Warner(), levels)
+    )
     return layer

@@ -8,24 +8,33 @@ from typing import Any, NamedTuple
 
 import keras
 import optree
+from keras import ops
 
 from gradient_accumulator._backends import backend
 from gradient_accumulator._checks import InexactWarning, check_integer, refuse_keras_2
 from gradient_accumulator._engine import messages
-from gradient_accumulator._engine.analysis.dry_run import DryRun, dry_run
+from gradient_accumulator._engine.choose import Route
 from gradient_accumulator._engine.window import are_streams, can_join, cut, join
-from gradient_accumulator._keras import call_with, compiled, graph, optimizers, random
+from gradient_accumulator._keras import compiled, graph, optimizers
 from gradient_accumulator.normalization import AccumulatingBatchNormalization, _layers
 from gradient_accumulator.strategies._sliced_layer import SlicedLayer, slicing_of
 from gradient_accumulator.strategies.model import _wrapped
-from gradient_accumulator.strategies.model._choice import Choice
-from gradient_accumulator.strategies.model._devices import first_round
 from gradient_accumulator.strategies.model._settings import Settings
-from gradient_accumulator.strategies.model._step import ModelStep, replicas_of
+from gradient_accumulator.strategies.model._step import replicas_of
 from gradient_accumulator.testing import _verify_plugins as plugins
-from gradient_accumulator.testing._report import Report, loss_scale
-from gradient_accumulator.testing._verify_steps import StepMeter, window_of
-from gradient_accumulator.testing._verify_sums import SumMeter
+from gradient_accumulator.testing import _verify_shapes as shapes
+from gradient_accumulator.testing._report import EXACT, Measurement, Report, tolerance
+from gradient_accumulator.testing._verify_causes import summed_causes
+from gradient_accumulator.testing._verify_runs import Meter, OptimizerWindow, window_of
+
+_LARGE_BATCH = "the large batch"
+_PADDED = "the large batch, padded to its longest"
+_EACH_ELEMENT = "the mean in which each element of its batches counts once"
+_NOT_FINITE = "The gradient isn't finite, so nothing can be compared. Check the data."
+_NOTHING_FOUND = (
+    'No layer or loss was found at fault. If the step is sliced, see "What slicing can '
+    'miss" in the manual; if the model is badly conditioned, try it in float64.'
+)
 
 
 class _Strategy(NamedTuple):
@@ -34,7 +43,6 @@ class _Strategy(NamedTuple):
     model: keras.Model
     steps: int
     settings: Settings
-    size: int | None = None
     # How an optimizer that sees only gradients combines them.
     reduction: str | None = None
     # The layers that slice themselves, if nothing else accumulates.
@@ -54,16 +62,17 @@ def verify(
 ) -> Report:
     """Runs the data as one window and as one large batch, and compares the two.
 
-    It compares the gradient of every update that the step makes, through any optimizer,
-    and all other state that the step changes. Random layers, and a GPU's
-    TensorFloat-32, are switched off for both runs. The model, its optimizers and the
-    random state are left as they were.
+    The window takes the route that training would, and the large batch goes through
+    Keras's own step. It compares the gradient of every update, through any optimizer,
+    all other state that the step changes, and under the model strategy the logs. Random
+    layers, and a GPU's TensorFloat-32, are switched off for both runs. The model, its
+    optimizers and the random state are left as they were.
 
     Args:
         model: A compiled model, under any strategy.
         x: Whatever ``fit`` takes. Arrays make one window; of a dataset, a loader or a
             generator, the first ``steps`` batches do. That must fit in memory as one
-            batch.
+            batch. Batches of different shapes are padded to the longest for that.
         y: Targets.
         batch_size: For arrays, the size of the batches that make the window. By default
             the data is divided into ``steps`` batches.
@@ -73,7 +82,8 @@ def verify(
     Returns:
         A report. ``exact`` says whether the two agree to within rounding, ``error``
         is their relative distance, and ``causes`` lists what is at fault, each
-        with its remedy.
+        with its remedy. ``route`` says :doc:`how the window ran </routes>`, and
+        ``reference`` what it was compared with.
     """
     strategy = _strategy_of(model)
     if replicas_of(model).workers > 1:
@@ -92,67 +102,151 @@ def verify(
     with backend.devices.full_precision(), warnings.catch_warnings():
         # The report gives the causes instead.
         warnings.simplefilter("ignore", InexactWarning)
-        return _Comparison(strategy, batches).run()
+        verification = _Verification(strategy, batches)
+        with backend.slices.aside():
+            return verification.report()
 
 
-class _Comparison:
-    """Runs the window in the way that training would choose."""
-
+class _Verification:
     def __init__(self, strategy: _Strategy, batches: list[Any]) -> None:
-        self._strategy, self._batches, self._whole = strategy, batches, join(batches)
-        model = strategy.model
-        if backend.trainer.builds_ahead and compiled.overrides(model, "call"):
-            compiled.build_for(model, self._whole)
-        self._step = ModelStep(model, strategy.settings, True, True, loss_scale(model))
-        self._told: list[str] = []
-        self._choice = Choice(self._step, self._told.append, lambda message: None)
-        self._steps = StepMeter(self._step, self._choice.findings)
-        self._found: DryRun | None = None
+        self._strategy, self._batches, model = strategy, batches, strategy.model
+        streams = compiled.overrides(model, "train_step") and are_streams(batches)
+        self._has_one_shape = can_join(batches, streams)
+        padded = batches if self._has_one_shape else shapes.padded_alike(batches)
+        if not padded:
+            sizes = [[tuple(a.shape) for a in optree.tree_leaves(x)] for x in batches]
+            raise ValueError(
+                "`x` must give batches that can be padded and joined to one large "
+                f"batch. Received: batches with the shapes {sizes}. Give them one "
+                "structure, with a row for each sample in every array."
+            )
+        self._padded, self._whole = padded, join(padded)
+        # The plain step runs outside the replicas' scope, so it mustn't build anything.
+        replicas, has_own_call = replicas_of(model), compiled.overrides(model, "call")
+        if has_own_call and (backend.trainer.builds_ahead or replicas.total > 1):
+            with replicas.scope():
+                compiled.build_for(model, self._whole)
+        self._meter = Meter(model, strategy.settings)
+        # That of the model strategy, once the window has run.
+        self._route: Route | None = None
 
-    def run(self) -> Report:
-        strategy, step = self._strategy, self._step
+    def report(self) -> Report:
+        goal, window = self._measure_both()
+        reference = _LARGE_BATCH if self._has_one_shape else _PADDED
+        error, limit = window.distance(goal), EXACT
+        if not error <= limit:
+            limit = self._tolerance(goal)
+        if not error <= limit and (mean := self._mean_of_elements(goal, limit)):
+            goal, reference, error = mean, _EACH_ELEMENT, window.distance(mean)
+        is_exact = error <= limit
+        causes = [] if is_exact else self._causes(window, goal, limit)
+        return Report(is_exact, error, causes, self._route_line(), reference)
+
+    def _measure_both(self) -> tuple[Measurement, Measurement]:
+        strategy, meter = self._strategy, self._meter
+        meter.keeps_noise &= strategy.reduction is None
+        goal = meter.plain(self._whole)
+        # A loss scaler goes down until the large batch's gradient is finite.
+        while meter.has_dynamic_scale and not goal.is_finite and meter.loss_scale > 1:
+            meter.loss_scale /= 2
+            goal = meter.plain(self._whole)
         if strategy.sliced:
-            inexact = [
-                x for x in strategy.sliced if slicing_of(x).batch_norm_mode == "batch"
-            ]
-            self._blame_batch_norm(inexact)
-            return self._steps.compare(self._whole, [self._whole], None)
-        if strategy.reduction is None:
-            size = strategy.size and strategy.size * step.replicas.width
-            return self._choice.run(self, self._batches, size)
-        if strategy.plugin is strategy.model:
-            self._blame_batch_norm([strategy.model])
-            self._steps.causes.append(plugins.fault_or_limit(strategy.model))
-            return self._steps.compare(self._whole, self._batches, None)
-        if step.has_own_step and step.replicas.total == 1:
-            self._blame_batch_norm([strategy.model])
-            self._steps.causes.append(messages.own_step_on_batches(strategy.model))
-            return self._steps.compare(self._whole, self._batches, None)
-        return self.summed(self.dry_run(), 0)
+            return goal, meter.each_batch([self._whole])
+        if strategy.reduction is not None:
+            # An optimizer leaves the logs to Keras, which takes them batch by batch.
+            window = meter.each_batch(self._batches, self._optimizer_window)
+            return goal, window._replace(logs=None)
+        window, self._route = meter.routed(self._batches)
+        if meter.keeps_noise and self._route.name != "slice":
+            meter.keeps_noise = False
+            goal = meter.plain(self._whole)
+        return goal, window
 
-    def _blame_batch_norm(self, layers: list[keras.Layer]) -> None:
-        if norms := [norm for layer in layers for norm in _layers.trained_norms(layer)]:
-            self._steps.causes.append(messages.batch_norm(norms))
+    def _optimizer_window(self, optimizer: Any) -> OptimizerWindow | None:
+        strategy = self._strategy
+        if self._meter.step.has_own_step:
+            return window_of(optimizer)
+        # All of the data is one window, however many batches it makes.
+        return OptimizerWindow(math.inf, str(strategy.reduction), strategy.plugin)
 
-    def sliced(self, batch: Any, size: int | None, budget: float) -> Report:
-        return self._steps.compare(batch, [batch], size, budget)
+    def _tolerance(self, goal: Measurement) -> float:
+        """The same batch in reverse shows how much of a distance is only rounding."""
+        backward = optree.tree_map(
+            lambda x: ops.flip(x, 0) if len(x.shape) else x, self._whole
+        )
+        rounding = self._meter.plain(backward).weight_error(goal)
+        return tolerance(self._strategy.model, rounding)
 
-    def has_changed(self) -> bool:
-        return False
+    def _mean_of_elements(self, goal: Measurement, limit: float) -> Measurement | None:
+        """The reference for batches of different shapes that have no large batch.
 
-    def dry_run(self) -> DryRun:
-        step = self._step
-        if self._found is None:
-            first = first_round(step, self._batches, self._strategy.size)
-            self._found = call_with(random.no_randomness(), dry_run, step, first)
-        return self._found
+        They have none if the user's data shows no padding, and the model reads ours.
+        Each element then counts once, if the step is a mean over its targets' elements.
+        """
+        is_plain = not (self._has_one_shape or self._meter.step.has_own_step)
+        if not is_plain or shapes.shows_padding(self._batches):
+            return None
 
-    def summed(self, found: DryRun | None, budget: float) -> Report:
-        assert found is not None
-        meter = SumMeter(self._step, found, budget, self._told)
-        how = self._strategy.size, self._strategy.reduction, self._strategy.plugin
-        given = self._whole, self._batches, *how
-        return call_with(random.no_randomness(), meter.compare, *given)
+        def mean(batches: list[Any]) -> Measurement:
+            window = OptimizerWindow(math.inf, weights=[*map(shapes.elements, batches)])
+            return Measurement(
+                self._meter.each_batch(batches, lambda _: window).gradients
+            )
+
+        adds_up = mean(self._padded).weight_error(goal) <= limit
+        return mean(self._batches) if adds_up else None
+
+    def _route_line(self) -> str:
+        if self._route is not None:
+            return str(self._route)
+        if self._strategy.sliced:
+            return f"slice, in the layer {messages.names(self._strategy.sliced)}"
+        return "sum of each batch's gradient, with no check"
+
+    def _causes(
+        self, window: Measurement, goal: Measurement, limit: float
+    ) -> list[str]:
+        meter = self._meter
+        if not goal.is_finite:
+            return [_NOT_FINITE]
+        if meter.loss_scale > 1 and not window.is_finite:
+            return [messages.overflow(meter.loss_scale)]
+        if window.weight_error(goal) <= limit:
+            errors = window.log_errors(goal)
+            wrong = sorted(name for name in errors if errors[name] > limit)
+            own, wanted = window.logs or {}, goal.logs or {}
+            return [messages.other_log(x, own.get(x), wanted.get(x)) for x in wrong]
+        if self._has_one_shape and meter.plain(self._whole).weight_error(goal) > limit:
+            return [messages.unreplayable()]
+        causes = self._causes_in_model(limit) or meter.causes
+        if not (causes or self._has_one_shape):
+            causes = [messages.network_reads_padding()]
+        return list(dict.fromkeys(causes)) or [_NOTHING_FOUND]
+
+    def _causes_in_model(self, limit: float) -> list[str]:
+        strategy, step, route = self._strategy, self._meter.step, self._route
+        if route is not None:
+            if route.name == "slice":
+                return []
+            is_joined = route.name == "cache" or route.check == "loss"
+            return summed_causes(step, self._batches, limit, is_joined)
+        if strategy.sliced:
+            modes = ((x, slicing_of(x).batch_norm_mode) for x in strategy.sliced)
+            return _batch_norm_in([layer for layer, mode in modes if mode == "batch"])
+        model, faults = strategy.model, self._meter.causes
+        if strategy.plugin is model:
+            return [*_batch_norm_in([model]), plugins.fault_or_limit(model)]
+        if step.has_own_step:
+            on_batches = messages.own_step_on_batches(model)
+            return [*faults, *_batch_norm_in([model]), on_batches]
+        return faults + summed_causes(
+            step, self._batches, limit, reduction=strategy.reduction
+        )
+
+
+def _batch_norm_in(layers: list[keras.Layer]) -> list[str]:
+    norms = [norm for layer in layers for norm in _layers.trained_norms(layer)]
+    return [messages.batch_norm(norms)] if norms else []
 
 
 def _strategy_of(model: Any) -> _Strategy:
@@ -162,15 +256,16 @@ def _strategy_of(model: Any) -> _Strategy:
     if not model.compiled or model.optimizer is None:
         raise ValueError(f"`model` must be compiled. Received: model={model!r}.")
     if isinstance(model, _wrapped.AccumulatingModel):
-        known = _wrapped.accumulation_of(model)
-        steps, size = known.steering.steps, known.settings.size
-        return _Strategy(known.model, steps, known.settings, size)
-    plain = functools.partial(_Strategy, model, settings=Settings(coupled_loss=False))
+        inner = _wrapped.accumulation_of(model)
+        return _Strategy(inner.model, inner.steering.steps, inner.settings)
+    plain = functools.partial(_Strategy, model, settings=Settings())
     if plugins.is_plugin(model):
         return plain(plugins.steps_of(model), reduction="mean", plugin=model)
     for optimizer in optimizers.held_by(model):
         if window := window_of(optimizer):
-            return plain(window.steps, reduction=window.reduction, plugin=window.plugin)
+            return plain(
+                int(window.steps), reduction=window.reduction, plugin=window.plugin
+            )
     layers = graph.all_layers(model)
     if sliced := tuple(layer for layer in layers if isinstance(layer, SlicedLayer)):
         return plain(1, sliced=sliced)
@@ -190,21 +285,18 @@ def _window(
 ) -> list[Any]:
     """The batches of one window, as `fit` would hand them to its step."""
     steps = strategy.steps
-    has_own_step = compiled.overrides(strategy.model, "train_step")
     if not compiled.holds_arrays(*data):
         if batch_size is not None:
             raise ValueError(
                 "`batch_size` is only for arrays, as `x` makes its own batches. "
                 f"Received: batch_size={batch_size!r}."
             )
-        batches = _first(compiled.data_adapter(*data, class_weight=class_weight), steps)
-        if not batches or not can_join(batches, has_own_step and are_streams(batches)):
-            shapes = [[tuple(a.shape) for a in optree.tree_leaves(x)] for x in batches]
-            raise ValueError(
-                "`x` must give batches that can be joined to one large batch. "
-                f"Received: batches with the shapes {shapes}. Pad them to one shape, "
-                "with a row for each sample in every array."
+        if not (
+            batches := _first(
+                compiled.data_adapter(*data, class_weight=class_weight), steps
             )
+        ):
+            raise ValueError("`x` must give a batch. Received: no batches.")
         return batches
     sizes = {x.shape[0] for x in keras.tree.flatten(data) if getattr(x, "shape", None)}
     if len(sizes) != 1 or not (count := min(sizes)):

@@ -1,16 +1,17 @@
 """Runs the step's Python code once, to find what the step is made of."""
 
-from collections.abc import Sequence
-from typing import Any, NamedTuple
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple, TypeVar
 
 import keras
 import optree
 from keras import ops
 
 from gradient_accumulator._backends import backend
-from gradient_accumulator._engine.analysis import stock
+from gradient_accumulator._engine.analysis import harness, stock
 from gradient_accumulator._engine.step.forward_pass import ForwardPass
-from gradient_accumulator._engine.step.prediction import Prediction
+from gradient_accumulator._engine.step.packing import pack_all, unpack_all
 from gradient_accumulator._engine.step.protocol import Step
 from gradient_accumulator._engine.window import Window, bytes_of, elements_of, size_of
 from gradient_accumulator._keras import Sandbox, call_with, graph, losses, random
@@ -18,6 +19,8 @@ from gradient_accumulator._keras.calls import before_call
 from gradient_accumulator._keras.probes import check_hooks
 from gradient_accumulator._keras.variables import current, on_assign
 from gradient_accumulator._kernel import Logs, Tensor, Variable
+
+T = TypeVar("T")
 
 
 class TermKind(NamedTuple):
@@ -65,12 +68,8 @@ class DryRun(NamedTuple):
     calls_network: bool = False
     # Whether it reads a result of the forward pass that the model doesn't return.
     has_hidden_output: bool = False
-    # Whether an output, such as a table of prototypes, is the same for all samples.
-    has_shared_output: bool = False
     # Whether a warning has been given of a layer, whose fault any check would find too.
     is_told: bool = False
-    # Why a layer needs the whole window, though the step is summed. It ends "it ...".
-    obstacle: str | None = None
 
     @property
     def terms_in_loss(self) -> list[TermKind]:
@@ -83,11 +82,9 @@ class DryRun(NamedTuple):
             map(id, self.written_by_loss)
         )
 
-    @property
-    def is_loss_apart(self) -> bool:
-        """Whether the loss can run on joined outputs, with no network."""
-        ties = self.calls_network, self.has_hidden_output, self.has_shared_output
-        return not any(ties)
+    def micro_batch_calls(self, is_cached: bool) -> Calls:
+        """Those made for each micro-batch. A cached loss runs on the whole window."""
+        return self.calls_before_loss if is_cached else self.calls
 
     def output_bytes(self, window: Window) -> int:
         """An estimate, which takes the outputs to grow with the samples' length."""
@@ -103,29 +100,27 @@ def dry_run(step: Step, batches: Sequence[Any]) -> DryRun:
 
 def trace_step(step: Step, batches: Sequence[Any]) -> DryRun:
     """The dry run without its check of Keras, which can't be made inside a trace."""
-
-    def traced(look: Any) -> Any:
-        found: list[Any] = []
-        watch = step.function(lambda batch: found.append(look(step, batch)))
-        backend.compiling.trace(watch, batches)
-        # TensorFlow traces twice if it creates variables. This is the last trace's
-        # first replica, whose batch is never empty.
-        return found[-len(batches)]
-
-    with step.replicas.scope():
-        # A sandbox forbids some ways of creating a variable, so this comes first.
-        build = step.function(step.predict)
-        can_predict = type(step.model).call is not keras.Model.call
-        is_traced = backend.compiling.is_traced(build.mode)
-        if is_traced and can_predict and not graph.is_built(step.model):
+    # A sandbox forbids some ways of creating a variable, so this comes first.
+    build = step.function(step.predict)
+    can_predict = type(step.model).call is not keras.Model.call
+    is_traced = backend.compiling.is_traced(build.mode)
+    if is_traced and can_predict and not graph.is_built(step.model):
+        with step.replicas.scope():
             backend.compiling.trace(build, batches)
-        found: DryRun = traced(_watch)
-        if found.has_opaque_loss and found.trainable and _may_hide(step.model):
-            return found._replace(has_hidden_output=traced(_has_hidden_output))
-    return found
+
+    def trace(inspect: Callable[[Step, Any, Sandbox], T]) -> T:
+        # On torch, these runs draw from the same generator as the training after them.
+        # Setting it aside would give a seeded program other draws than it has had.
+        call = functools.partial(inspect, step)
+        return harness.trace(step, call, batches, keeps_rng_state=False)
+
+    result = trace(_watch)
+    if result.has_opaque_loss and result.trainable and _may_hide(step.model):
+        return result._replace(has_hidden_output=trace(_has_hidden_output))
+    return result
 
 
-def _watch(step: Step, batch: Any) -> DryRun:
+def _watch(step: Step, batch: Any, sandbox: Sandbox) -> DryRun:
     size = size_of(batch)
     seen = ForwardPass(ops.cast(size, "float32"), step.batch_norm_mode)
     reducing: list[tuple[keras.Loss, int]] = []
@@ -154,20 +149,20 @@ def _watch(step: Step, batch: Any) -> DryRun:
     def names_of(logs: Logs) -> dict[str, str]:
         return {key: results[id(x)][0] for key, x in logs.items() if id(x) in results}
 
-    def state_of(sandbox: Sandbox, calls: Calls) -> tuple[list[Variable], ...]:
+    def state_of(calls: Calls) -> tuple[list[Variable], ...]:
         model, written = step.model, [variable for variable, _ in sandbox.writes]
         norms = [v for layer in calls.norm_layers for v in layer.variables]
         metrics = [v for metric in (*model.metrics, *updated) for v in metric.variables]
         known = {*map(id, random.seed_states(model) + metrics + norms)}
         return written, [v for v in written if id(v) not in known]
 
-    def own_step(sandbox: Sandbox) -> DryRun:
+    def own_step() -> DryRun:
         logs, _, trainable = step.run_own_step(batch, sandbox)
         calls = calls_so_far()
-        written, state = state_of(sandbox, calls)
+        written, state = state_of(calls)
         return DryRun(calls, calls, written, state, trainable, names_of(logs))
 
-    def stock_step(sandbox: Sandbox) -> DryRun:
+    def stock_step() -> DryRun:
         y_pred = step.predict(batch)
         before_loss = calls_so_far()
         called: list[keras.Layer] = []
@@ -175,7 +170,7 @@ def _watch(step: Step, batch: Any) -> DryRun:
         noting = on_assign(by_loss.append)
         call_with([before_call(called.append), noting], step.loss, batch, y_pred)
         calls = calls_so_far()
-        written, state = state_of(sandbox, calls)
+        written, state = state_of(calls)
         logs = call_with([noting], step.update_metrics, batch, y_pred)
         adds_loss = len(calls.add_loss_layers) > len(before_loss.add_loss_layers)
         outputs = filter(ops.is_tensor, keras.tree.flatten(y_pred))
@@ -197,8 +192,7 @@ def _watch(step: Step, batch: Any) -> DryRun:
 
     hooks = [*seen.hooks(), losses.on_loss(on_loss), *losses.on_result(on_result)]
     hooks += losses.on_update(updated.append)
-    with Sandbox() as sandbox:
-        return call_with(hooks, own_step if step.has_own_step else stock_step, sandbox)
+    return call_with(hooks, own_step if step.has_own_step else stock_step)
 
 
 def _may_hide(model: keras.Model) -> bool:
@@ -206,20 +200,17 @@ def _may_hide(model: keras.Model) -> bool:
     return not all(map(stock.runs_only_keras, graph.all_layers(model)))
 
 
-def _has_hidden_output(step: Step, batch: Any) -> bool:
+def _has_hidden_output(step: Step, batch: Any, _: Sandbox) -> bool:
     """Whether the loss still depends on the forward pass, once its outputs are cut."""
     variables = step.model.trainable_variables
 
     def loss(values: list[Tensor]) -> Tensor:
         with Sandbox(zip(variables, values, strict=True)):
             y_pred = step.predict(batch)
-
-        with_logits = backend.buffers.carry_logits
-        outputs = optree.tree_map(lambda x: losses.packed(x, with_logits), y_pred)
-        cut = Prediction(optree.tree_map(backend.gradients.detached, outputs), {})
+        cut = optree.tree_map(backend.gradients.detached, pack_all(y_pred))
         # The values of `add_loss` have ended with the first sandbox.
         with Sandbox():
-            return ops.sum(step.loss(batch, cut.y_pred()))
+            return ops.sum(step.loss(batch, unpack_all(cut)))
 
     values = [backend.gradients.detached(current(variable)) for variable in variables]
     return backend.gradients.depends(loss, values)

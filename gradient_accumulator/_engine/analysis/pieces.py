@@ -7,10 +7,9 @@ import keras
 import numpy as np
 from keras import ops, tree
 
-from gradient_accumulator._backends import backend
-from gradient_accumulator._keras import graph
+from gradient_accumulator._engine.step.packing import Packed, pack
+from gradient_accumulator._keras import attributes, graph
 from gradient_accumulator._keras.calls import Surroundings
-from gradient_accumulator._keras.losses import Output
 from gradient_accumulator._kernel import Tensor
 
 _PLAIN = (bool, int, str, bytes, type(None))
@@ -20,7 +19,7 @@ class Template(NamedTuple):
     """A nested structure with its tensors taken out, their masks among them."""
 
     structure: Any
-    # Python values, and for each tensor an `Output` of positions in the flat list.
+    # Python values, and for each tensor a `Packed` of positions in the flat list.
     leaves: list[Any]
 
     @classmethod
@@ -38,17 +37,16 @@ class Template(NamedTuple):
                 leaf = ops.convert_to_tensor(leaf)
             if isinstance(leaf, keras.Variable) or not ops.is_tensor(leaf):
                 return leaf
-            parts = Output.of(leaf, backend.buffers.carry_logits)
-            return Output(*map(position, parts))
+            return Packed(*map(position, pack(leaf, for_loss=False)))
 
         leaves = list(map(take_out, tree.flatten(nested)))
         return cls(tree.map_structure(lambda _: 0, nested), leaves), tensors
 
     def filled(self, tensors: Sequence[Tensor]) -> Any:
         def put_in(leaf: Any) -> Any:
-            if not isinstance(leaf, Output):
+            if not isinstance(leaf, Packed):
                 return leaf
-            return Output(*(i if i is None else tensors[i] for i in leaf)).restored()
+            return Packed(*(i if i is None else tensors[i] for i in leaf)).unpack()
 
         return tree.pack_sequence_as(self.structure, list(map(put_in, self.leaves)))
 
@@ -58,7 +56,7 @@ class Template(NamedTuple):
 
 
 def _leaf_key(leaf: Any) -> Hashable:
-    if isinstance(leaf, (*_PLAIN, Output)):
+    if isinstance(leaf, (*_PLAIN, Packed)):
         return leaf
     # A rate of zero often switches a branch off, which the probe then wouldn't see.
     return (float, not leaf) if isinstance(leaf, float | np.floating) else id(leaf)
@@ -78,6 +76,46 @@ class Piece(NamedTuple):
     surroundings: Surroundings
     # The layer, or the `graph.Stretch`, that `function` calls.
     network: Any
+
+    @classmethod
+    def of(
+        cls,
+        name: Hashable,
+        network: Any,
+        layers: list[keras.Layer],
+        function: Callable[[Any], Any],
+        arguments: Any,
+        more_than: int = 0,
+        samples: int | None = None,
+    ) -> "Piece | None":
+        """Returns None unless an argument has `more_than` this many rows.
+
+        The rows are those of an argument that has the window's `samples`, if any has.
+        """
+        template, tensors = Template.of(arguments)
+        sizes = [x.shape[0] if len(x.shape) else 0 for x in tensors]
+        # jax exports with sizes that are symbols, for which it can't make a loop.
+        large = [
+            x for x in sizes if x is None or (isinstance(x, int) and x > more_than)
+        ]
+        if not large:
+            return None
+        count = samples if samples and samples in large else large[0]
+        is_row = [x is None or x == count for x in sizes]
+        now = Surroundings.now()
+        return cls(name, layers, function, template, tensors, is_row, now, network)
+
+    def key(self) -> Hashable:
+        """Equal for the calls that one probe speaks for."""
+        return (
+            self.name,
+            self.arguments.key(),
+            tuple(self.is_row),
+            tuple((len(x.shape), str(x.dtype)) for x in self.tensors),
+            Template.of(self.surroundings.settings)[0].key(),
+            # This keeps the layers alive too, so that no others can take their ids.
+            tuple((x, x.trainable, attributes.switches(x)) for x in self.inside()),
+        )
 
     def inside(self) -> list[keras.Layer]:
         """Its layers, and all the layers in those."""

@@ -17,19 +17,21 @@ import numpy as np
 from gradient_accumulator._backends import backend
 from gradient_accumulator._backends.slices import DRAWS_ELSEWHERE, Unsliceable
 from gradient_accumulator._engine import messages
+from gradient_accumulator._engine.analysis import harness
 from gradient_accumulator._engine.analysis.pieces import Piece
 from gradient_accumulator._engine.analysis.probe_runs import (
     PieceFailed,
+    ProbeResult,
     ProbeRuns,
-    Run,
-    is_fatal,
     running_piece,
 )
-from gradient_accumulator._keras import call_with, calls, random
+from gradient_accumulator._keras import call_with, calls, graph, random
 from gradient_accumulator._kernel import Variable
 
 # The sizes to try, in turn, for an axis whose size a trace doesn't know.
 _LENGTHS = (4, 32, 256)
+# With fewer calls of batch norm, the sweeps cost less than an uncompiled step would.
+LEAST_NORMS = 3
 
 
 class Traits(NamedTuple):
@@ -66,6 +68,20 @@ class Obstacle(NamedTuple):
 _MIXES = Obstacle("mixes samples", is_inexact=True)
 
 
+def holds_backbone(network: Any, traits: Traits) -> bool:
+    """Whether its own code hides deep graphs that make most of its batch norm calls.
+
+    That code had better run on the whole window, so that each is called alone.
+    """
+    if graph.is_readable(network) or len(traits.norms) < LEAST_NORMS:
+        return False
+    graphs = filter(graph.is_readable, graph.all_layers(network))
+    insides = (set(map(id, graph.all_layers(inner))) for inner in graphs)
+    norms = list(map(id, traits.norms))
+    deep = [x for x in insides if sum(map(x.__contains__, norms)) >= LEAST_NORMS]
+    return 2 * sum(map(set().union(*deep).__contains__, norms)) > len(norms)
+
+
 def probe(piece: Piece, size: int) -> Traits | Obstacle:
     """Changes no state, and runs no more than `size` samples at once, or two."""
     if not all(map(backend.slices.is_dense, piece.tensors)):
@@ -91,7 +107,7 @@ def probe(piece: Piece, size: int) -> Traits | Obstacle:
     except PieceFailed as error:
         return Obstacle(f"fails on a few made-up samples ({error})", is_unproven=True)
     except Exception as error:
-        if is_fatal(error):
+        if harness.is_fatal(error):
             raise
         warnings.warn(
             "gradient_accumulator's probe failed in its own code, which says nothing "
@@ -126,7 +142,7 @@ def _at_any_length(piece: Piece, count: int) -> Traits | Obstacle:
 
 
 def _judge(runs: ProbeRuns) -> Traits | Obstacle:
-    with runs.undone() as changed:
+    with harness.restoring(runs.layers) as changed:
         found = _compare(runs)
     if changed and isinstance(found, Traits):
         return Obstacle("keeps state outside Keras's variables")
@@ -194,7 +210,7 @@ def _has_linear_gradient(runs: ProbeRuns, parts: tuple[slice, slice]) -> bool:
     return True
 
 
-def _agree(whole: Run, parts: list[Run], tolerance: float) -> bool:
+def _agree(whole: ProbeResult, parts: list[ProbeResult], tolerance: float) -> bool:
     """Whether each result is that of every part, or the parts' results joined."""
     if any(part.outputs.key() != whole.outputs.key() for part in parts):
         return False
@@ -208,7 +224,7 @@ def _agree(whole: Run, parts: list[Run], tolerance: float) -> bool:
     return True
 
 
-def _poisoned(runs: ProbeRuns) -> Iterator[tuple[int, Run]]:
+def _poisoned(runs: ProbeRuns) -> Iterator[tuple[int, ProbeResult]]:
     """Spares the first sample and then the last. Any random index points elsewhere."""
     for row, slope in ((0, -1), (runs.count - 1, 1)):
         # Code that refuses a NaN has still passed the comparison.
@@ -216,7 +232,7 @@ def _poisoned(runs: ProbeRuns) -> Iterator[tuple[int, Run]]:
             yield row, runs.run(spared=row, slope=slope)
 
 
-def _same_writes(one: Run, other: Run) -> bool:
+def _same_writes(one: ProbeResult, other: ProbeResult) -> bool:
     return one.writes.keys() == other.writes.keys() and all(
         np.array_equal(value, other.writes[key]) for key, value in one.writes.items()
     )

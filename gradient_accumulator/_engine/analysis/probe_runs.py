@@ -12,6 +12,7 @@ from keras import ops
 from gradient_accumulator._backends import backend
 from gradient_accumulator._backends.slices import refuse_draw
 from gradient_accumulator._engine import messages
+from gradient_accumulator._engine.analysis import harness
 from gradient_accumulator._engine.analysis.pieces import Piece, Template
 from gradient_accumulator._engine.analysis.sketch import fingerprint, sketch
 from gradient_accumulator._keras import (
@@ -24,8 +25,6 @@ from gradient_accumulator._keras import (
     losses,
     random,
 )
-from gradient_accumulator._keras.guards import KerasChanged
-from gradient_accumulator._keras.variables import WatchedSandbox
 from gradient_accumulator._kernel import Tensor, Variable, dot, is_float
 
 
@@ -39,17 +38,12 @@ def running_piece() -> Iterator[None]:
     try:
         yield
     except Exception as error:
-        if is_fatal(error):
+        if harness.is_fatal(error):
             raise
         raise PieceFailed(messages.summary(error)) from error
 
 
-def is_fatal(error: Exception) -> bool:
-    """Whether the error must reach the caller, who may go on at a smaller size."""
-    return backend.devices.is_out_of_memory(error) or isinstance(error, KerasChanged)
-
-
-class Run(NamedTuple):
+class ProbeResult(NamedTuple):
     """What one call gave. Variables are keyed by their ids."""
 
     outputs: Template
@@ -113,7 +107,7 @@ class ProbeRuns:
 
     def run(
         self, rows: slice = slice(None), spared: int | None = None, slope: int = 0
-    ) -> Run:
+    ) -> ProbeResult:
         """Runs these rows, or all of them with NaN in all but the `spared` one."""
         found = self._call(rows, spared, slope)
         writes = {key: _array(value) for key, value in found.writes.items()}
@@ -161,7 +155,7 @@ class ProbeRuns:
 
     def _call(
         self, rows: slice, spared: int | None = None, slope: int = 0, run: Any = None
-    ) -> Run:
+    ) -> ProbeResult:
         """Calls the piece, or `run` in its place."""
         draws: dict[int, list[tuple[int, ...]]] = {}
         norms: list[keras.Layer] = []
@@ -200,7 +194,11 @@ class ProbeRuns:
         pairs = zip(self._rows_of(self._inputs, rows), self._piece.is_row, strict=True)
         inputs = [poisoned(x) if is_row else x for x, is_row in pairs]
         weights = zip(self.variables.values(), self._values.values(), strict=True)
-        with WatchedSandbox(weights) as sandbox, running_piece():
+        # `harness.restoring` has set the RNG state aside, for all runs together.
+        with (
+            harness.sandboxed(weights, keeps_rng_state=False) as sandbox,
+            running_piece(),
+        ):
             run = functools.partial(call_with, hooks, run or self._piece.run, inputs)
             outputs, _ = backend.slices.refusing_hidden(run, sandbox.reads)
         self._include(
@@ -210,24 +208,7 @@ class ProbeRuns:
         held = (x for layer in self.layers for x in attributes.held(layer))
         kept = list(filter(attributes.is_tensor, held))
         flags = bool(added), bool(custom)
-        return Run(*Template.of(outputs), writes, draws, norms, *flags, kept)
-
-    @contextlib.contextmanager
-    def undone(self) -> Iterator[list[Variable]]:
-        """Puts back what no sandbox holds, and then lists the variables among that."""
-        before = attributes.Snapshot(self.layers)
-        own = [v for x in self.layers for v in backend.slices.own_variables(x)]
-        values = list(map(backend.slices.saved, own))
-        changed: list[Variable] = []
-        try:
-            with backend.slices.aside():
-                yield changed
-        finally:
-            before.restore()
-            for v, old in zip(own, values, strict=True):
-                if old is not None and not np.array_equal(_array(v), _array(old)):
-                    backend.slices.put_back(v, old)
-                    changed.append(v)
+        return ProbeResult(*Template.of(outputs), writes, draws, norms, *flags, kept)
 
 
 def is_small_state(variable: Variable) -> bool:

@@ -13,6 +13,14 @@ _WRAPPERS = (
 )
 
 
+# Those of Keras's layers that may look beyond their own sample.
+_MAY_MIX = (
+    *(keras.layers.MixUp, keras.layers.CutMix, keras.layers.SpectralNormalization),
+    # By default, it pads each text to the longest of its batch.
+    keras.layers.TextVectorization,
+)
+
+
 def is_known_to_couple(loss: keras.Loss, rank: int | None = None) -> bool:
     """Whether this is one of Keras's losses, set to reduce over the batch axis."""
     function = function_of(loss)
@@ -48,3 +56,18 @@ def runs_only_keras(layer: keras.Layer) -> bool:
     functions = filter(callable, (getattr(layer, name, None) for name in names))
     is_stock = all(map(is_from_keras, (layer.call, *functions)))
     return is_stock and not isinstance(layer, _WRAPPERS)
+
+
+def treats_samples_alone(operation: Any) -> bool:
+    """Whether Keras's own code is known to treat each sample alone here."""
+    if not isinstance(operation, keras.Layer) or isinstance(operation, _MAY_MIX):
+        return False
+    axes = keras.tree.flatten([getattr(operation, x, None) for x in ("axis", "axes")])
+    return (
+        is_from_keras(operation)
+        and runs_only_keras(operation)
+        and operation.quantization_mode != "float8"
+        and not any(axis == 0 for axis in axes)
+        and not getattr(operation, "stateful", False)
+        and getattr(operation, "batch_shape", [None])[0] is None
+    )

@@ -15,15 +15,14 @@ import numpy as np
 import optree
 from keras import ops
 
-from gradient_accumulator._backends import backend
+from gradient_accumulator._engine.analysis import harness
 from gradient_accumulator._engine.padding import refusals
 from gradient_accumulator._engine.padding.masks import Array, inputs_of, is_mask_name
-from gradient_accumulator._engine.padding.runs import Layout, Runs, Scores
+from gradient_accumulator._engine.padding.runs import OutputAxes, PaddingRuns, Scores
 from gradient_accumulator._engine.padding.sequences import Sequences, Stream
 from gradient_accumulator._engine.step.prediction import Prediction
 from gradient_accumulator._engine.step.trimmed import padded_back
 from gradient_accumulator._engine.summing.objectives import Objective
-from gradient_accumulator._keras.guards import KerasChanged
 from gradient_accumulator._kernel import is_float
 
 # A mask that subtracts 100 from a score leaves less of a gradient than this share.
@@ -36,7 +35,7 @@ class Uncheckable(Exception):
 
 class PaddingCheck:
     def __init__(self, objective: Objective, names: list[str]) -> None:
-        self.runs = Runs(objective)
+        self.runs = PaddingRuns(objective)
         self._model, self._names = objective.step.model, names
         is_opaque = objective.dry_run.has_opaque_loss
         self.is_opaque = is_opaque or objective.step.has_opaque_metrics()
@@ -45,7 +44,7 @@ class PaddingCheck:
         # These are loose, so that rounding never counts. The noise finds what is faint.
         self._tolerance = 1e-1 if objective.is_narrow else 1e-3
 
-    def run(self, sequences: Sequences, row: int, size: int) -> Layout | None:
+    def run(self, sequences: Sequences, row: int, size: int) -> OutputAxes | None:
         """Raises if trimming would change a sample. `size` is a micro-batch's.
 
         Returns None if the sample's loss isn't finite, so that it shows nothing.
@@ -56,7 +55,7 @@ class PaddingCheck:
                 return self._run(sequences, [row] * 2)
         return self._run(sequences, [row] * size)
 
-    def _run(self, sequences: Sequences, rows: list[int]) -> Layout | None:
+    def _run(self, sequences: Sequences, rows: list[int]) -> OutputAxes | None:
         lengths, streams = sequences.lengths_of(rows[0]), sequences.streams
         full = sequences.batch(rows)
         with _as_uncheckable("the model"):
@@ -149,7 +148,7 @@ class PaddingCheck:
 
     def _layout(
         self, short: Prediction, shapes: Any, streams: list[Stream], lengths: list[int]
-    ) -> Layout:
+    ) -> OutputAxes:
         """An axis runs along the stream that has lost as many positions as it has."""
         lost = [stream.size - n for stream, n in zip(streams, lengths, strict=True)]
         layout = []
@@ -194,9 +193,7 @@ def _agree(one: Scores, other: Any, tolerance: float) -> bool:
 
 
 def _is_final(error: Exception) -> bool:
-    return backend.devices.is_out_of_memory(error) or isinstance(
-        error, KerasChanged | Warning
-    )
+    return harness.is_fatal(error) or isinstance(error, Warning)
 
 
 @contextlib.contextmanager
@@ -253,7 +250,7 @@ def _fills(sequences: Sequences, floats: Any, kept: list[Array]) -> Iterator[Any
 
 
 def _padded_back(
-    short: Prediction, shapes: Any, layout: Layout, streams: list[Stream]
+    short: Prediction, shapes: Any, layout: OutputAxes, streams: list[Stream]
 ) -> Prediction:
     tensors, structure = optree.tree_flatten(short)
     for index, axes in enumerate(layout):

@@ -10,11 +10,11 @@ import optree
 from keras import ops
 from keras.utils import unpack_x_y_sample_weight
 
-from gradient_accumulator._backends import backend
+from gradient_accumulator._engine.analysis import harness
 from gradient_accumulator._engine.padding import refusals
 from gradient_accumulator._engine.step.protocol import Step
 from gradient_accumulator._engine.window import size_of
-from gradient_accumulator._keras import Sandbox, call_with, graph, losses
+from gradient_accumulator._keras import call_with, graph, losses
 from gradient_accumulator._kernel import Tensor
 
 Array = np.ndarray[Any, Any]
@@ -95,12 +95,10 @@ def _mask_makers(step: Step, batch: Any) -> dict[int, keras.Layer]:
                 layers.append(layer)
                 found.append(ops.copy(inputs))
 
-        with Sandbox(), backend.slices.aside():
-            call_with([graph.on_output(note)], step.predict, batch)
+        call_with([graph.on_output(note)], step.predict, batch)
         return found
 
-    run = backend.compiling.compile(step.function(masked_inputs, is_pure=True))
-    given = list(map(as_array, run([batch] * step.replicas.local)[0]))
+    given = list(map(as_array, harness.compiled(step, masked_inputs)(batch)))
     makers: dict[int, keras.Layer] = {}
     # An inner layer returns before the one around it, so it is the one that is kept.
     for layer, seen in zip(layers, given, strict=True):

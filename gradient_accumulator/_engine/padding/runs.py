@@ -10,18 +10,18 @@ import optree
 from keras import ops
 
 from gradient_accumulator._backends import backend
+from gradient_accumulator._engine.analysis import harness
 from gradient_accumulator._engine.analysis.sketch import on_host
 from gradient_accumulator._engine.step.forward_pass import ForwardPass, Totals
 from gradient_accumulator._engine.step.prediction import Prediction
 from gradient_accumulator._engine.summing.objectives import Objective
 from gradient_accumulator._engine.window import size_of
-from gradient_accumulator._keras import Sandbox, call_with, graph, losses, random
-from gradient_accumulator._keras.calls import no_remat
+from gradient_accumulator._keras import Sandbox, call_with, graph, losses
 from gradient_accumulator._keras.variables import current
 from gradient_accumulator._kernel import Tensor, Variable, is_float
 
 # For each tensor of a prediction, its axes that run along a stream, by its number.
-Layout = tuple[tuple[tuple[int, int], ...], ...]
+OutputAxes = tuple[tuple[tuple[int, int], ...], ...]
 
 
 class Scores(NamedTuple):
@@ -33,7 +33,7 @@ class Scores(NamedTuple):
     metrics: dict[tuple[int, str], list[Any]]
 
 
-class Runs:
+class PaddingRuns:
     def __init__(self, objective: Objective) -> None:
         self._objective, self._step = objective, objective.step
         self._compiled: dict[Any, Any] = {}
@@ -47,17 +47,14 @@ class Runs:
         # Each shape has its own trace, so that all sizes are known in it.
         key = method, fixed, structure, *(tuple(leaf.shape) for leaf in leaves)
 
-        def call(given: Any) -> Any:
-            hooks = [*losses.as_on_one_device(), no_remat()]
-            hooks += [*random.no_randomness(), *backend.slices.no_draws()]
-            with Sandbox(), backend.slices.aside():
-                return call_with(hooks, method, *fixed, *given)
+        def call(tensors: Any) -> Any:
+            return method(*fixed, *tensors)
 
         if key not in self._compiled:
-            self._compiled[key] = backend.compiling.compile(self._step.function(call))
-        tensors = backend.buffers.to_tensors(arguments)
-        with backend.devices.full_precision():
-            return self._compiled[key]([tensors] * self._step.replicas.local)[0]
+            self._compiled[key] = harness.compiled(
+                self._step, call, is_compared=True, is_pure=False
+            )
+        return self._compiled[key](backend.buffers.to_tensors(arguments))
 
     def predict(self, batch: Any) -> Prediction:
         return Prediction(*self._run(self._predict, (), batch))
@@ -71,16 +68,11 @@ class Runs:
 
     def shapes(self, batch: Any) -> list[tuple[int, ...]]:
         """Those of the prediction's tensors, for which nothing need be compiled."""
-        found = []
 
-        def note(batch: Any) -> None:
-            with Sandbox(), backend.slices.aside():
-                tensors = optree.tree_leaves(self._predict(batch))
-            found.append([tuple(tensor.shape) for tensor in tensors])
+        def shapes_of(batch: Any, _: Sandbox) -> list[tuple[int, ...]]:
+            return [tuple(x.shape) for x in optree.tree_leaves(self._predict(batch))]
 
-        batches = [batch] * self._step.replicas.local
-        backend.compiling.trace(self._step.function(note), batches)
-        return found[-1]
+        return harness.trace(self._step, shapes_of, [batch] * self._step.replicas.local)
 
     def with_noise(
         self, batch: Any, vectors: dict[int, int], padding: list[Any], pushed: list[Any]

@@ -114,7 +114,7 @@ def _any_after(flags: Array, rank: int) -> Array:
     return np.asarray(flags.any(tuple(range(rank, flags.ndim))))
 
 
-class Reader:
+class SequenceReader:
     """Makes `Sequences` of one window after another.
 
     Args:

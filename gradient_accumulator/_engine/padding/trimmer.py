@@ -5,27 +5,28 @@ import math
 from collections.abc import Callable, Hashable
 from typing import Any
 
+import keras
 import numpy as np
 import optree
 from keras import ops
 from keras.utils import unpack_x_y_sample_weight
 
 from gradient_accumulator._backends import backend
-from gradient_accumulator._engine import messages
+from gradient_accumulator._engine.analysis.facts import Replan
 from gradient_accumulator._engine.padding import masks, refusals
 from gradient_accumulator._engine.padding.check import PaddingCheck, Uncheckable
 from gradient_accumulator._engine.padding.masks import Array
-from gradient_accumulator._engine.padding.runs import Layout
+from gradient_accumulator._engine.padding.runs import OutputAxes
 from gradient_accumulator._engine.padding.sequences import (
-    Reader,
+    SequenceReader,
     Sequences,
 )
 from gradient_accumulator._engine.step.trimmed import Form, TimeAxis, Trimmed
 from gradient_accumulator._engine.summing.objectives import Objective
 from gradient_accumulator._engine.window import Window
 
-# Takes whether the loss will get the outputs joined, and returns the window to run.
-Arrange = Callable[[bool], Window]
+# What a worker has found of its padding. All of them act on the gravest.
+CHECKED, UNCHECKABLE, REFUSED = range(3)
 
 
 def bucket(length: int, size: int, is_compiled: bool) -> int:
@@ -43,27 +44,11 @@ def bucket(length: int, size: int, is_compiled: bool) -> int:
     return min(size, between if between >= max(needed, 48) else power)
 
 
-def obstacle(objective: Objective) -> str | None:
-    """Why a step that is summed is never trimmed."""
-    found, step = objective.dry_run, objective.step
-    if step.has_own_step:
-        return f"`{type(step.model).__name__}` has its own `train_step`"
-    if found.obstacle:
-        return f"a layer {found.obstacle}"
-    if found.calls.norm_layers:
-        return f"batch norm ({messages.names(found.calls.norm_layers)}) is training"
-    if found.layer_state:
-        return f"the step changes {found.layer_state[0].path!r}"
-    if not found.is_loss_apart or found.calls_before_loss.terms:
-        return "the loss can't run apart from the network"
-    return None
-
-
-def hint(objective: Objective, window: Window, tell: Callable[[str], None]) -> None:
+def hint(model: keras.Model, window: Window, tell: Callable[[str], None]) -> None:
     """Tells of the option, if it is likely to halve the work."""
-    if obstacle(objective) or not (window.filled() and _is_plain(window)):
+    if not (window.filled() and _is_plain(window)):
         return
-    share = masks.padding_share(objective.step.model, window.filled())
+    share = masks.padding_share(model, window.filled())
     if share > 0.5:
         tell(
             f"{share:.0%} of this window is padding. If the model ignores it, "
@@ -81,52 +66,52 @@ class Trimmer:
 
     def __init__(self, objective: Objective, tell: Callable[[str], None]) -> None:
         self._objective, self._step, self._tell = objective, objective.step, tell
-        self._obstacle = obstacle(objective)
         self._is_compiled = backend.compiling.is_traced(self._step.function(None).mode)
         # Whether samples may change their neighbours where the outputs aren't joined.
         self._adds_up: bool | None = None
         self._masks: masks.Masks | None = None
-        self._has_warned = False
         self._windows = 0
         # What the arrays held at their padded positions when they first had any.
         self._usual: dict[int, Array] = {}
         self._checked: set[Hashable] = set()
-        self._layouts: dict[Hashable, Layout] = {}
+        self._layouts: dict[Hashable, OutputAxes] = {}
 
-    def __call__(self, window: Window) -> Arrange:
-        """Raises, on every worker, if trimming would change the window's result."""
-        replicas = self._step.replicas
+    def __call__(self, window: Window, is_joined: bool) -> Window:
+        """The window to run. `is_joined` says that the loss gets all of its outputs.
+
+        Raises, on every worker, if trimming would change the window's result.
+        """
+        most, why = self._step.replicas.most, None
+        sequences, shares = None, np.ones(1)
         try:
-            found = self._prepare(window)
+            if not _is_plain(window):
+                raise Uncheckable(
+                    "an array is sparse, ragged, or has no row for each sample"
+                )
+            if sequences := self._read(window.filled()):
+                shares = self._checked_shares(sequences, max(window.sizes))
+        except Uncheckable as reason:
+            why = str(reason)
         except ValueError:
-            replicas.most(True)
+            most(REFUSED)
             raise
-        if replicas.most(False):
+        verdict = most(UNCHECKABLE if why else CHECKED)
+        if verdict == REFUSED:
             raise ValueError(refusals.on_other_worker())
-        if found is None or found[1].min() == 1:
-            return lambda is_joined: window
-        return lambda is_joined: self._arranged(window, *found, is_joined)
-
-    def _prepare(self, window: Window) -> tuple[Sequences, Array] | None:
-        """The samples, and the share of its positions that each needs."""
-        if not (self._obstacle or _is_plain(window)):
-            self._obstacle = "an array is sparse, ragged, or has no row for each sample"
-        if not self._obstacle and (sequences := self._read(window.filled())):
-            try:
-                return sequences, self._checked_shares(sequences, max(window.sizes))
-            except Uncheckable as reason:
-                self._obstacle = str(reason)
-        if self._obstacle and not self._has_warned:
-            self._has_warned = True
-            refusals.warn_of_no_effect(self._obstacle)
-        return None
+        if verdict == UNCHECKABLE:
+            raise Replan(
+                why_untrimmable=why or "another worker can't check its padding"
+            )
+        if sequences is None or shares.min() == 1:
+            return window
+        return self._arranged(window, sequences, shares, is_joined)
 
     def _read(self, batches: list[Any]) -> Sequences | None:
         if not batches:
             return None
         if self._masks is None:
             names = masks.input_names(self._step.model, batches[0])
-            self._reader = Reader(names)
+            self._reader = SequenceReader(names)
             self._check = PaddingCheck(self._objective, names)
             self._masks = masks.find_masks(self._step, batches[0])
         found = list(map(self._masks, batches))

@@ -12,14 +12,12 @@ level finds those, deepest first.
 
 import contextlib
 import functools
-from collections.abc import Callable
 
 from keras import ops
 
 from gradient_accumulator import _kernel
 from gradient_accumulator._backends import backend
 from gradient_accumulator._backends.protocols import Grads
-from gradient_accumulator._engine.segments.stage import LevelByLevel
 from gradient_accumulator._engine.step.forward_pass import ForwardPass, StopPass, Totals
 from gradient_accumulator._engine.summing.objectives import Objective
 from gradient_accumulator._engine.summing.plan import Contribution, MicroBatch, Plan
@@ -31,14 +29,10 @@ from gradient_accumulator._kernel import Moments, Tensor
 
 
 class NormSweeps:
-    """Two stages, for a divided window that `levels` hasn't taken."""
+    """Two stages, which do nothing for a window that isn't divided."""
 
-    def __init__(
-        self, objective: Objective, levels: LevelByLevel, tell: Callable[[str], None]
-    ) -> None:
-        self._objective, self._by_level = objective, levels
-        # The cache has each message told only once.
-        self._tell = functools.cache(tell)
+    def __init__(self, objective: Objective) -> None:
+        self._objective = objective
         layers = objective.calls.pooled_layers
         depths = graph.call_depths(objective.step.model, layers)
         calls = [
@@ -52,15 +46,18 @@ class NormSweeps:
         # Any finite moments will do for a call whose own are yet to be found.
         self._placeholders = [Moments(zero, zero, zero + 1) for zero in rows]
 
-    def find_moments(self, sweeper: Sweeper, window: Window, plan: Plan) -> Plan:
-        if plan.earlier or not window.is_divided:
-            return plan
-        depth, why = len(self._levels), self._by_level.obstacle
-        self._tell(
-            f"exact_batch: {2 * depth + 1 + self._objective.is_coupled} sweeps over "
+    def describe(self, why: str | None) -> str:
+        """`why` says what keeps the window from going level by level."""
+        depth = len(self._levels)
+        return (
+            f"exact_batch: {2 * depth + 1 + self._objective.is_cached} sweeps over "
             f"each window, for a depth of {depth} in batch norm layers."
             + (f" It can't go level by level, as {why}." if why else "")
         )
+
+    def find_moments(self, sweeper: Sweeper, window: Window, plan: Plan) -> Plan:
+        if not window.is_divided:
+            return plan
         pooled, moments = sweeper.moments, list(self._placeholders)
         for calls, function in self._levels:
             plan = plan.with_totals(moments=list(moments))

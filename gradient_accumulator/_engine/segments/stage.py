@@ -14,7 +14,8 @@ import keras
 import numpy as np
 
 from gradient_accumulator._backends import backend
-from gradient_accumulator._engine.analysis.dry_run import DryRun
+from gradient_accumulator._engine.analysis import harness
+from gradient_accumulator._engine.analysis.facts import Replan
 from gradient_accumulator._engine.segments.network import Network
 from gradient_accumulator._engine.segments.passes import Target
 from gradient_accumulator._engine.segments.program import (
@@ -22,6 +23,7 @@ from gradient_accumulator._engine.segments.program import (
     Unreadable,
     read_program,
 )
+from gradient_accumulator._engine.segments.space import Layout
 from gradient_accumulator._engine.segments.traversal import Traversal
 from gradient_accumulator._engine.segments.values import OTHER, Boundary, restored
 from gradient_accumulator._engine.summing.objectives import Objective
@@ -34,28 +36,29 @@ from gradient_accumulator._kernel import Tensor
 
 
 class LevelByLevel:
-    """The stage. All the routes of one step share it, and so its compiled functions."""
+    """Two stages. All the routes of one step share them, and their compiled code."""
 
     def __init__(self, objective: Objective, tell: Callable[[str], None]) -> None:
         self._objective, self._step, self._tell = objective, objective.step, tell
         self._network: Network | None = None
-        # Why the last window was left to the sweeps, if not by the user's choice.
-        self.obstacle = _obstacle(objective.dry_run) if self._step.store else None
-        self._is_readable = bool(self._step.store) and not self.obstacle
+        self._layout: Layout | None = None
 
-    def __call__(self, sweeper: Sweeper, window: Window, plan: Plan) -> Plan:
-        if window.is_divided and self._is_readable and self._network is None:
-            try:
-                self._network = self._read(sweeper, window)
-            except Unreadable as reason:
-                self.obstacle, self._is_readable = str(reason), False
-        if (network := self._network) is None or not window.is_divided:
+    def prepare(self, sweeper: Sweeper, window: Window, plan: Plan) -> Plan:
+        """A stage that comes first, so that no other has run if it must replan."""
+        if window.is_divided:
+            self._network = self._network or self._read(sweeper, window)
+            self._layout = self._network.layout(window.micro_batches)
+            # The workers must all run the window in the same way.
+            if self._step.replicas.most(self._layout is None):
+                raise Replan(has_room_for_levels=False)
+        return plan
+
+    def forward(self, sweeper: Sweeper, window: Window, plan: Plan) -> Plan:
+        if not window.is_divided:
             return plan
-        layout = network.layout(window.micro_batches)
-        # The workers must all run the window in the same way.
-        if self._step.replicas.most(layout is None) or layout is None:
-            self.obstacle = "there is no room to store a level"
-            return plan
+        network, layout = self._network, self._layout
+        assert network is not None
+        assert layout is not None
         network.tell_once(layout, self._tell)
         draws = backend.slices.replayable()
         traversal = Traversal(
@@ -88,36 +91,31 @@ class LevelByLevel:
 
     def _read(self, sweeper: Sweeper, window: Window) -> Network:
         step = self._step
-        found: list[Program | Unreadable] = []
 
         def predict(inputs: list[Any]) -> Any:
             return step.predict(*inputs)
 
-        def read(batch: Any) -> None:
+        def read(batch: Any, _: Sandbox) -> Program | Unreadable:
             # A replica's thread would not hand on a `BaseException`.
             try:
-                with Sandbox():
-                    found.append(read_program(step.model, predict, [{OTHER: batch}]))
+                return read_program(step.model, predict, [{OTHER: batch}])
             except Unreadable as reason:
-                found.append(reason)
+                return reason
 
         batches = window.micro_batches[: step.replicas.local]
-        with step.replicas.scope():
-            backend.compiling.trace(step.function(read), batches)
-        if isinstance(found[0], Unreadable):
-            raise found[0]
         positions = {id(v): i for i, v in enumerate(self._objective.variables)}
-        target = Target(sweeper.sums, positions)
-        return Network(found[0], batches[0], step.store, step.function(None), target)
-
-
-def _obstacle(found: DryRun) -> str | None:
-    calls, before_loss = found.calls, found.calls_before_loss
-    if len(calls.pooled_layers) > len(before_loss.pooled_layers):
-        return "the loss calls batch norm"
-    if found.has_hidden_output:
-        return "the loss reads a tensor that the model doesn't return"
-    return "a layer calls a loss of Keras's" if before_loss.terms else None
+        target, like = Target(sweeper.sums, positions), step.function(None)
+        network, why = None, None
+        try:
+            if isinstance(program := harness.trace(step, read, batches), Unreadable):
+                raise program
+            network = Network(program, batches[0], step.store, like, target)
+        except Unreadable as reason:
+            why = str(reason)
+        why = next(filter(None, step.replicas.exchange("the levels", why)), None)
+        if why or network is None:
+            raise Replan(why_unreadable=why)
+        return network
 
 
 class _Earlier(EarlierLevels):

@@ -1,20 +1,16 @@
-"""A graph's tensors as plain dicts, which can be stored and passed to compiled code.
-
-Keras hangs a mask and logits on a tensor, and both would be lost on the way.
-"""
+"""A graph's tensors as plain dicts, which can be stored and given a gradient each."""
 
 from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
 from keras import ops
 
-from gradient_accumulator._backends import backend
 from gradient_accumulator._backends.slices import widened
+from gradient_accumulator._engine.step.packing import Packed, pack
 from gradient_accumulator._keras import losses
-from gradient_accumulator._keras.losses import Activated, Output
 from gradient_accumulator._kernel import Tensor, is_float
 
-# A tensor's parts by name. A gradient has only those parts that got one.
+# The parts of a `Packed` tensor by name. A gradient has only those that got one.
 Value = dict[str, Any]
 # Each tensor of a forward pass has a number, its key.
 Values = dict[int, Value]
@@ -23,24 +19,18 @@ OTHER = "other"
 
 
 def value_of(result: Any, for_loss: bool = False) -> Value:
-    """With `for_loss`, it also keeps what only a cross-entropy would look for."""
     if not ops.is_tensor(result):
         return {} if result is None else {OTHER: result}
-    pack = losses.packed if for_loss else Output.of
-    found = pack(result, backend.buffers.carry_logits)
-    parts = found.logits if isinstance(found, Activated) else found._asdict()
-    return {k: x for k, x in {**parts, "mask": found.mask}.items() if x is not None}
+    parts = pack(result, for_loss)._asdict()
+    return {name: part for name, part in parts.items() if part is not None}
 
 
 def restored(value: Value, has_mask: bool = True) -> Any:
     """Undoes `value_of`."""
     if OTHER in value or not value:
         return value.get(OTHER)
-    if "value" in value:
-        tensor = Output(value["value"], None, value.get("logits")).restored()
-    else:
-        logits = {name: x for name, x in value.items() if name != "mask"}
-        tensor = Activated(logits, None).restored()
+    tensor = Packed(**value).unpack()
+    # The same tensor may have been unpacked before, with a mask that it mustn't keep.
     losses.set_mask(tensor, value.get("mask") if has_mask else None)
     return tensor
 

@@ -26,6 +26,7 @@ from gradient_accumulator._backends.slices import (
     present,
     widened,
 )
+from gradient_accumulator._engine.analysis.facts import Replan
 from gradient_accumulator._engine.analysis.pieces import Piece, Template, select
 from gradient_accumulator._engine.analysis.probe import Traits
 from gradient_accumulator._engine.segments.cutting import Segment, run_calls
@@ -39,27 +40,6 @@ from gradient_accumulator._engine.window import cut
 from gradient_accumulator._keras import attributes, batch_norm, call_with, calls, graph
 from gradient_accumulator._keras.variables import Sandbox, assign
 from gradient_accumulator._kernel import Tensor
-
-# With fewer calls of batch norm, the sweeps cost less than an uncompiled step would.
-LEAST_NORMS = 3
-
-
-def holds_backbone(network: Any, traits: Traits) -> bool:
-    """Whether its own code hides deep graphs that make most of its batch norm calls.
-
-    That code had better run on the whole window, so that each is called alone.
-    """
-    if graph.is_readable(network) or len(traits.norms) < LEAST_NORMS:
-        return False
-    graphs = filter(graph.is_readable, graph.all_layers(network))
-    insides = (set(map(id, graph.all_layers(inner))) for inner in graphs)
-    norms = list(map(id, traits.norms))
-    deep = [x for x in insides if sum(map(x.__contains__, norms)) >= LEAST_NORMS]
-    return 2 * sum(map(set().union(*deep).__contains__, norms)) > len(norms)
-
-
-class NeedsHost(BaseException):
-    """The step must run again, uncompiled. Keras would rewrap an `Exception`."""
 
 
 class _Known(NamedTuple):
@@ -85,8 +65,16 @@ class Levels:
 class LeveledCall(SlicedCall):
     """`key` is the same for calls that may share their compiled levels."""
 
-    def __init__(self, levels: Levels, key: Hashable, *arguments: Any) -> None:
-        super().__init__(*arguments)
+    def __init__(
+        self,
+        levels: Levels,
+        key: Hashable,
+        piece: Piece,
+        traits: Traits,
+        size: int,
+        keep: Callable[[int], None],
+    ) -> None:
+        super().__init__(piece, traits, size, "exact_batch", keep)
         self._shared, self._key = levels, key
         self._inputs = [
             *self._piece.tensors,
@@ -138,7 +126,7 @@ class LeveledCall(SlicedCall):
             raise Unreadable("an output has no row for each sample")
         if not backend.slices.can_host_drive([*self._inputs, *self._values.values()]):
             if self._shared.can_uncompile:
-                raise NeedsHost
+                raise Replan(needs_host=True)
             raise Unreadable("it is called in compiled code, or under `torch.autocast`")
 
     def _sweeps_line(self, reason: str) -> str:
@@ -298,13 +286,13 @@ class _Repeater:
 
     def __init__(self, draws: Any, size: int) -> None:
         self._draws, self._size = draws, size
-        self._starts: dict[Segment, attributes.Snapshot] = {}
+        self._starts: dict[Segment, attributes.SavedAttributes] = {}
 
     def __call__(self, segment: Segment, index: int) -> Any:
         if segment not in self._starts:
             custom = (call.operation for call in segment.calls if call.is_custom)
             layers = (x for layer in custom for x in graph.all_layers(layer))
-            self._starts[segment] = attributes.Snapshot(layers)
+            self._starts[segment] = attributes.SavedAttributes(layers)
         self._starts[segment].reset()
         if not self._draws:
             return contextlib.nullcontext()

@@ -86,7 +86,7 @@ class SlicedCall:
         layers = piece.inside()
         self._replay = attributes.Replay(layers)
         # Each slice starts from the same counters, so that they advance only once.
-        self._counters = attributes.Snapshot(layers)
+        self._counters = attributes.SavedAttributes(layers)
         self._is_forward = True
         self._first: tuple[Template, list[Any], calls.Surroundings] | None = None
 

@@ -18,26 +18,36 @@ import keras
 from gradient_accumulator._backends import backend
 from gradient_accumulator._engine import messages
 from gradient_accumulator._engine.analysis import stock
+from gradient_accumulator._engine.analysis.facts import Replan
 from gradient_accumulator._engine.analysis.pieces import (
     Piece,
     Template,
     select,
 )
-from gradient_accumulator._engine.analysis.probe import Obstacle, Traits, probe
-from gradient_accumulator._engine.slicing.leveled_call import (
+from gradient_accumulator._engine.analysis.probe import (
     LEAST_NORMS,
+    Obstacle,
+    Traits,
+    holds_backbone,
+)
+from gradient_accumulator._engine.analysis.probes import Probes
+from gradient_accumulator._engine.slicing.leveled_call import (
     LeveledCall,
     Levels,
-    holds_backbone,
 )
 from gradient_accumulator._engine.slicing.sliced_call import Outdated, SlicedCall
 from gradient_accumulator._engine.window import bytes_of
-from gradient_accumulator._keras import attributes, batch_norm, call_with, calls, graph
+from gradient_accumulator._keras import (
+    Hook,
+    batch_norm,
+    call_with,
+    calls,
+    graph,
+)
 from gradient_accumulator._keras.graph import Node
 from gradient_accumulator.normalization import AccumulatingBatchNormalization
 
 T = TypeVar("T")
-Findings = dict[Hashable, Traits | Obstacle]
 
 # A step may join a few views of each sample, and these still go through a network in
 # slices of the given size. More rows than that are tokens, so their slices are larger.
@@ -48,17 +58,13 @@ _MOST_VIEWS = 4
 switched_off = contextvars.ContextVar("switched_off", default=False)
 
 
-class OverBudget(BaseException):
-    """Slicing would keep too much. Keras would rewrap an `Exception`."""
-
-
 class Slicer:
     """Serves one run of a step, or one call of a sliced layer.
 
     Args:
         size: The most samples in a slice, or None to slice nothing.
         batch_norm_mode: As in `Step`.
-        findings: What earlier probes have found. This one adds to it.
+        probes: What earlier calls have found out. This one adds to it.
         warn: Gets each cause of an inexact result.
         samples: The window's size, if that is known.
         budget: The most bytes to keep between the passes.
@@ -69,13 +75,13 @@ class Slicer:
         self,
         size: int | None,
         batch_norm_mode: str | None,
-        findings: Findings,
+        probes: Probes,
         warn: Callable[[str], None],
         samples: int | None = None,
         budget: float = math.inf,
         levels: Levels | None = None,
     ) -> None:
-        self._size, self._mode, self._findings = size, batch_norm_mode, findings
+        self._size, self._mode, self._probes = size, batch_norm_mode, probes
         self._warn, self._samples, self.budget = warn, samples, budget
         self.kept = 0
         is_exact = batch_norm_mode == "exact_batch"
@@ -88,11 +94,7 @@ class Slicer:
         self.whole: dict[str, Obstacle] = {}
 
     def run(self, function: Callable[..., T], *args: Any) -> T:
-        # Outside the slices, batch norm sees the whole window and has nothing to pool.
-        hooks = [batch_norm.as_stock(AccumulatingBatchNormalization)]
-        if self._mode == "frozen":
-            frozen = functools.partial(batch_norm.stock_call, training=False)
-            hooks.append(batch_norm.on_training_call(frozen, ignores_moments=True))
+        hooks = whole_batch_norm(self._mode)
         if self._size is not None:
             hooks += [*calls.on_call(self.call), *backend.slices.for_loops()]
         return call_with([*hooks, *backend.slices.inlining()], function, *args)
@@ -129,18 +131,6 @@ class Slicer:
             self._keep(sum(map(bytes_of, Template.of(outputs)[1])))
         return outputs
 
-    def judge(
-        self, layer: keras.Layer, function: Any, inputs: Any
-    ) -> Traits | Obstacle | None:
-        """Whether `function(inputs)` can be summed over samples, if there are any."""
-        piece = self._piece(
-            (id(layer), "outside"), layer, [layer], function, inputs, True
-        )
-        found = piece and self._judged(piece)
-        if isinstance(found, Traits) and found.has_state:
-            return Obstacle("moves its state at each call")
-        return found
-
     def _piece(
         self,
         name: Hashable,
@@ -148,42 +138,16 @@ class Slicer:
         layers: list[keras.Layer],
         function: Callable[[Any], Any],
         arguments: Any,
-        at_any_size: bool = False,
     ) -> Piece | None:
         """Returns None for a call that is no larger than a slice."""
-        template, tensors = Template.of(arguments)
-        sizes = [x.shape[0] if len(x.shape) else 0 for x in tensors]
-        least = 0 if at_any_size else self._size or 0
-        # jax exports with sizes that are symbols, for which it can't make a loop.
-        large = [x for x in sizes if x is None or (isinstance(x, int) and x > least)]
-        if not large or self._size is None:
+        if self._size is None:
             return None
-        count = self._samples if self._samples and self._samples in large else large[0]
-        is_row = [x is None or x == count for x in sizes]
-        surroundings = calls.Surroundings.now()
-        return Piece(
-            name, layers, function, template, tensors, is_row, surroundings, network
-        )
-
-    def _key(self, piece: Piece) -> Hashable:
-        return (
-            piece.name,
-            piece.arguments.key(),
-            tuple(piece.is_row),
-            tuple((len(x.shape), str(x.dtype)) for x in piece.tensors),
-            Template.of(piece.surroundings.settings)[0].key(),
-            # This keeps the layers alive too, so that no others can take their ids.
-            tuple((x, x.trainable, attributes.switches(x)) for x in piece.inside()),
+        return Piece.of(
+            name, network, layers, function, arguments, self._size, self._samples
         )
 
     def _judged(self, piece: Piece) -> Traits | Obstacle:
-        if any(map(backend.slices.is_tapped, piece.inside())):
-            return Obstacle("has a hook, or holds a tensor that has a gradient")
-        if (found := self._findings.get(self._key(piece))) is None:
-            found = probe(piece, self._size or 2)
-            # The probe may have built more layers, which changes the key.
-            self._findings[self._key(piece)] = found
-        return found
+        return self._probes.of_piece(piece, self._size or 2)
 
     def _sliced(self, piece: Piece) -> tuple[Traits | Obstacle, Any]:
         """The piece's traits and its outputs, or the obstacle and None."""
@@ -199,16 +163,16 @@ class Slicer:
             try:
                 return found, self._call_of(piece, found).run()
             except Outdated:
-                del self._findings[self._key(piece)]
+                self._probes.forget(piece)
         return Obstacle("does other things for other samples"), None
 
     def _call_of(self, piece: Piece, traits: Traits) -> SlicedCall:
-        given = piece, traits, self._rows(piece), self._mode, self._keep
+        rows = self._rows(piece)
         if self._levels is None or len(traits.norms) < LEAST_NORMS:
-            return SlicedCall(*given)
+            return SlicedCall(piece, traits, rows, self._mode, self._keep)
         # As in a compiled step, each call in the step's code is compiled on its own.
-        key = len(self._leveled), self._key(piece)
-        call = LeveledCall(self._levels, key, *given)
+        key = len(self._leveled), piece.key()
+        call = LeveledCall(self._levels, key, piece, traits, rows, self._keep)
         self._leveled.append(weakref.ref(call))
         return call
 
@@ -224,7 +188,7 @@ class Slicer:
     def _keep(self, size: int) -> None:
         self.kept += size
         if self.kept > self.budget:
-            raise OverBudget
+            raise Replan(slices_keep_too_much=True)
 
     def _graph(
         self, nodes: list[Node], values: dict[int, Any], wanted: list[int]
@@ -263,6 +227,15 @@ class Slicer:
         layers = [x.operation for x in inside if isinstance(x.operation, keras.Layer)]
         inputs = [values[key] for key in takes]
         return self._piece(tuple(made), stretch, layers, stretch, inputs), gives
+
+
+def whole_batch_norm(mode: str | None) -> list[Hook]:
+    """For batch norm that sees the whole window, and so has nothing to pool."""
+    hooks = [batch_norm.as_stock(AccumulatingBatchNormalization)]
+    if mode == "frozen":
+        frozen = functools.partial(batch_norm.stock_call, training=False)
+        hooks.append(batch_norm.on_training_call(frozen, ignores_moments=True))
+    return hooks
 
 
 def _longest(nodes: list[Node], wanted: list[int]) -> int:

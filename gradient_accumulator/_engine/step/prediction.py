@@ -4,21 +4,18 @@ from typing import Any, NamedTuple
 
 import optree
 
-from gradient_accumulator._keras.losses import Activated, Output
+from gradient_accumulator._engine.step.packing import unpack_all
 from gradient_accumulator._kernel import Tensor, is_float
 
 
 class Prediction(NamedTuple):
+    # As the model nests them, each one `Packed`.
     outputs: Any
     # The values of `add_loss`, by their layer's position in the model.
     added_losses: dict[int, list[Tensor]]
 
     def y_pred(self) -> Any:
-        return optree.tree_map(
-            lambda output: output.restored(),
-            self.outputs,
-            is_leaf=lambda x: isinstance(x, Output | Activated),
-        )
+        return unpack_all(self.outputs)
 
     def floats(self) -> list[Tensor]:
         """The tensors that a gradient can flow back into."""

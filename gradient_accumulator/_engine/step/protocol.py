@@ -1,14 +1,20 @@
 """All that the engine knows of the model that it runs."""
 
-from collections.abc import Callable
-from typing import Any, Literal, Protocol
+from collections.abc import Callable, Sequence
+from typing import Any, Protocol
 
 import keras
 
-from gradient_accumulator._backends.protocols import Function, Grads
+from gradient_accumulator._backends.protocols import Function, Grads, Mode
 from gradient_accumulator._backends.replicas import Replicas
-from gradient_accumulator._keras import Sandbox
+from gradient_accumulator._engine.update.updater import Updater
+from gradient_accumulator._keras import Hook, Sandbox
+from gradient_accumulator._keras.updates import UpdateHandler
 from gradient_accumulator._kernel import Logs, Tensor, Variable
+
+
+class NotSummable(ValueError):
+    """Says why a step of the user's can't be run on each micro-batch."""
 
 
 class Step(Protocol):
@@ -23,19 +29,42 @@ class Step(Protocol):
     batch_norm_mode: str | None
     # Where "exact_batch" keeps tensors between levels, as its option of that name says.
     store: str | None
-    coupled_loss: bool | Literal["auto"]
+    # Whether "exact_batch" applies. It doesn't to a preview, which changes no weight.
+    is_exact_batch: bool
     trim_padding: bool | Callable[[Any], Any]
     # Whether the norm of each micro-batch's gradient is wanted, for the noise scale.
     measures_noise: bool
     # Which parts are the user's code, so that nothing about them can be assumed.
     has_own_step: bool
+    has_own_test: bool
     has_own_loss: bool
     has_own_metrics: bool
     # Whether `model.losses` is fixed before `loss` runs, as Keras does on jax.
     freezes_losses: bool
+    updater: Updater
+    # Whether running out of memory is met with smaller micro-batches.
+    finds_size: bool
+
+    @property
+    def mode(self) -> Mode: ...
+
+    @property
+    def micro_batch_size(self) -> int | None:
+        """The most samples for each device at once; None for whole batches."""
+
+    def halve_micro_batches(self, size: int) -> None:
+        """Goes on with half of the `size` at which memory has run out."""
+
+    def note_state(
+        self, written: Sequence[Variable], written_by_loss: Sequence[Variable]
+    ) -> None:
+        """Learns what the step writes, as the model may not list all of that."""
 
     def function(self, call: Any, donated: Any = (), is_pure: bool = False) -> Function:
         """`call`, with the state that it may use and the way to compile it."""
+
+    def run(self, batch: Any) -> Logs:
+        """Runs all of the model's train or test step, with its updates."""
 
     def predict(self, batch: Any) -> Any: ...
 
@@ -57,6 +86,18 @@ class Step(Protocol):
         """The metrics that average what a function of the user's gives."""
 
     def scale_loss(self, loss: Tensor) -> Tensor: ...
+
+    def build_update(self, trained: list[Variable]) -> list[Variable]:
+        """Builds the optimizer and `updater`. Returns all that an update replaces."""
+
+    def on_update(self, handler: UpdateHandler) -> list[Hook]:
+        """Gives `handler` each update that `run` makes, through any optimizer."""
+
+    def track_loss(self, loss: Tensor, samples: Tensor) -> None:
+        """Adds to the metric that logs the loss."""
+
+    def metric_results(self) -> Logs:
+        """Those of all replicas together."""
 
     def update_metrics(self, batch: Any, y_pred: Any) -> Logs:
         """Returns the logs, if they are the user's own."""

@@ -14,8 +14,7 @@ from keras import ops
 from keras.utils import unpack_x_y_sample_weight
 
 from gradient_accumulator._backends import backend
-from gradient_accumulator._engine.step.prediction import Prediction
-from gradient_accumulator._keras import losses
+from gradient_accumulator._engine.step.packing import pack_all, unpack_all
 from gradient_accumulator._kernel import Tensor
 
 
@@ -57,15 +56,13 @@ def predict(network: Callable[[Any], Any], x: Any) -> Any:
     y_pred = network(inputs)
     if not any(form.outputs):
         return y_pred
-    logits = backend.buffers.carry_logits
-    packed = optree.tree_map(lambda output: losses.packed(output, logits), y_pred)
-    tensors, structure = optree.tree_flatten(packed)
+    tensors, structure = optree.tree_flatten(pack_all(y_pred))
     short, full = optree.tree_leaves(inputs), optree.tree_leaves(x.padded)
     for index, axes in enumerate(form.outputs):
         for axis, source, along, is_left in axes:
             extra = ops.shape(full[source])[along] - ops.shape(short[source])[along]
             tensors[index] = padded_back(tensors[index], axis, extra, is_left)
-    return Prediction(structure.unflatten(tensors), {}).y_pred()
+    return unpack_all(structure.unflatten(tensors))
 
 
 def padded_back(tensor: Tensor, axis: int, extra: Any, is_left: bool) -> Tensor:

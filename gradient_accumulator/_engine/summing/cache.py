@@ -73,7 +73,7 @@ class WindowLoss:
         # These are the gradients of weights that the loss itself reads. They count
         # towards the divisor only if no sweep is going to count the samples.
         counts, share = not step.needs_gradients, weight / step.replicas.total
-        if not objective.is_coupled:
+        if not objective.is_cached:
             sums.spread_shared(gradients, share)
         given = sums.add(enumerate([*gradients, loss]), share, False, counts)
         return list(by_output), Contribution.of(logs, given, len(gradients))

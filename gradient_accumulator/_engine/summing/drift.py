@@ -12,8 +12,8 @@ import numpy as np
 from keras import ops
 
 from gradient_accumulator._engine.analysis.dry_run import DryRun
+from gradient_accumulator._engine.state import ReplicaState, ReplicaValues
 from gradient_accumulator._engine.step.protocol import Step
-from gradient_accumulator._engine.summing.sweeper import Saved, Snapshot
 from gradient_accumulator._engine.update.sums import is_overwritten
 from gradient_accumulator._kernel import Variable, is_float
 
@@ -26,19 +26,19 @@ class Drift:
         moved += filter(is_overwritten, trained)
         summed = set(map(id, metrics if replicas.sums_metrics else ()))
         drifts = replicas.total > 1 and not replicas.in_lockstep
-        self._state = Snapshot(
+        self._state = ReplicaState(
             step, [v for v in moved if drifts and id(v) not in summed]
         )
-        self._before: Saved = []
+        self._before: ReplicaValues = []
 
     def start(self) -> None:
-        self._before = self._state.save()
+        self._before = self._state.read()
 
     def end(self) -> None:
         if not (variables := self._state.variables):
             return
         (before,) = _rows(self._before[:1])
-        after = self._replicas.gather(_rows(self._state.save()))
+        after = self._replicas.gather(_rows(self._state.read()))
         ends = np.cumsum([math.prod(variable.shape) for variable in variables])[:-1]
         parts = zip(
             variables, np.split(before, ends), np.split(after, ends, 1), strict=True
@@ -46,11 +46,11 @@ class Drift:
         values = [
             _pooled(v, *part).reshape(v.shape).astype(v.dtype) for v, *part in parts
         ]
-        self._state.restore([values] * self._replicas.local)
+        self._state.write([values] * self._replicas.local)
         self._before = []
 
 
-def _rows(saved: Saved) -> Any:
+def _rows(saved: ReplicaValues) -> Any:
     """For each replica, all of its values in one row."""
     rows = [[np.ravel(ops.convert_to_numpy(x)) for x in values] for values in saved]
     return np.stack([np.concatenate(row, dtype="float64") for row in rows])

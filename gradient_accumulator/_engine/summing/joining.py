@@ -51,7 +51,7 @@ class Joiner:
         """Keras's own loss and metrics don't read the inputs, which spares a copy."""
         data = map(for_loss, batches)
         parts = [(x if needs_x else None, y, weight) for x, y, weight in data]
-        return optree.tree_map(lambda *xs: self._join(xs, _with_padding_value), *parts)
+        return optree.tree_map(lambda *xs: self._join(xs, with_padding_value), *parts)
 
     def predictions(self, parts: Sequence[Prediction]) -> Any:
         return optree.tree_map(lambda *xs: self._join(xs, _with_last_outputs), *parts)
@@ -96,7 +96,7 @@ def _widths(array: Any, goal: Any) -> list[tuple[int, int]]:
     return [(0, 0), *((0, int(extra)) for extra in goal - array.shape[1:])]
 
 
-def _with_padding_value(arrays: list[Any], goal: Any) -> list[Any]:
+def with_padding_value(arrays: list[Any], goal: Any) -> list[Any]:
     """Labels are padded with zero, unless they hold a marker such as -1 or -100."""
     is_signed = arrays[0].dtype.kind == "i"
     value = min(array.min(initial=0) for array in arrays) if is_signed else 0

@@ -14,6 +14,7 @@ from gradient_accumulator._backends.protocols import Add, Grads
 from gradient_accumulator._engine.analysis.dry_run import DryRun
 from gradient_accumulator._engine.analysis.sketch import sketches
 from gradient_accumulator._engine.step.forward_pass import ForwardPass, Totals
+from gradient_accumulator._engine.step.packing import pack_all
 from gradient_accumulator._engine.step.prediction import Prediction
 from gradient_accumulator._engine.step.protocol import Step
 from gradient_accumulator._engine.step.trimmed import share_of
@@ -48,10 +49,10 @@ class Objective(ABC):
 
     # Whether the loss runs on the whole window's outputs, and whether only on those.
     joins_outputs = False
-    is_coupled = False
+    is_cached = False
 
     def __init__(self, step: Step, dry_run: DryRun) -> None:
-        calls = dry_run.calls_before_loss if self.is_coupled else dry_run.calls
+        calls = dry_run.micro_batch_calls(self.is_cached)
         self.step, self.dry_run, self.calls = step, dry_run, calls
         # Runs the network on a batch; and the end of it, from a micro-batch's boundary.
         self.predict: Callable[[Any], Any] = step.predict
@@ -67,15 +68,13 @@ class Objective(ABC):
         self.is_narrow = self.has_half_precision or is_quantized
         has_metrics = len(step.model.metrics) > 1 or bool(dry_run.written_by_loss)
         self._has_trackers = step.has_own_step or has_metrics
-        is_preview = step.training and not step.needs_gradients
-        is_exact = step.batch_norm_mode == "exact_batch" and not is_preview
-        self.is_exact_batch = is_exact and bool(calls.pooled_layers)
+        is_exact_batch = step.is_exact_batch and bool(calls.pooled_layers)
         # With a single mean there is nothing to count ahead. Each micro-batch is
         # weighted by its own denominator, and the update divides by their sum.
         self.weighs_by_denominator = (
             [term.is_sum for term in calls.terms] == [False]
             and step.has_one_loss()
-            and not (calls.add_loss_layers or self.is_exact_batch or self.is_coupled)
+            and not (calls.add_loss_layers or is_exact_batch or self.is_cached)
         )
 
     @abstractmethod
@@ -171,9 +170,7 @@ class Objective(ABC):
         for layer, value in seen.added_losses if seen else ():
             if layer in self.layers:
                 added.setdefault(self.layers.index(layer), []).append(ops.sum(value))
-        logits = backend.buffers.carry_logits
-        outputs = optree.tree_map(lambda x: losses.packed(x, logits), y_pred)
-        return Prediction(outputs, added)
+        return Prediction(pack_all(y_pred), added)
 
     def scaled(self, loss: Tensor) -> Tensor:
         return ops.cast(self.step.scale_loss(loss), self.dtype)
@@ -274,10 +271,10 @@ class CheckedObjective(Objective):
 
 
 @final
-class CoupledObjective(Objective):
+class CacheObjective(Objective):
     """The outputs times their gradients, which `OutputGradients` has found."""
 
-    joins_outputs = is_coupled = True
+    joins_outputs = is_cached = True
 
     def forward(self, batch: Any) -> Any:
         return self.predict(batch)

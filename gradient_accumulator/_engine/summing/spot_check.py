@@ -18,7 +18,7 @@ from gradient_accumulator._backends import backend
 from gradient_accumulator._backends.protocols import Grads
 from gradient_accumulator._backends.slices import each, placed, present
 from gradient_accumulator._engine import messages
-from gradient_accumulator._engine.analysis import sketch
+from gradient_accumulator._engine.analysis import harness, sketch
 from gradient_accumulator._engine.analysis.sketch import Gap, Goal, on_host
 from gradient_accumulator._engine.step.forward_pass import Totals
 from gradient_accumulator._engine.step.prediction import Prediction
@@ -29,7 +29,7 @@ from gradient_accumulator._engine.summing.plan import Plan
 from gradient_accumulator._engine.summing.sweeper import Sweeper, WindowResult
 from gradient_accumulator._engine.summing.trial import is_about_shapes
 from gradient_accumulator._engine.window import Window, size_of, some_rows
-from gradient_accumulator._keras import Sandbox, call_with, losses, random
+from gradient_accumulator._keras import Sandbox, call_with, losses
 from gradient_accumulator._kernel import Tensor
 
 # The loss takes several times the memory of the outputs that it is given.
@@ -37,7 +37,7 @@ _SHARE_OF_BUDGET = 1 / 4
 # A false warning does more harm here than a difference this small.
 _LEAST_ROUNDING = 1e-4
 # Takes a method of `SpotCheck` and its `(data, prediction)`, and runs it compiled.
-Run = Callable[[Any, Any], Any]
+RunCompiled = Callable[[Any, Any], Any]
 
 
 class _Part(NamedTuple):
@@ -50,13 +50,16 @@ class _Part(NamedTuple):
 
 
 class SpotCheck:
-    """A stage that picks the rows to keep, and a check for after the last sweep."""
+    """A stage that picks the rows to keep, and a check for after the last sweep.
+
+    `cause` is what to warn of, if the loss turns out to be no sum.
+    """
 
     def __init__(
-        self, objective: Objective, budget: float, warn: Callable[[str], None]
+        self, objective: Objective, cause: str, warn: Callable[[str], None]
     ) -> None:
         self._objective, self._step = objective, objective.step
-        self._budget, self._warn = budget, warn
+        self._cause, self._warn = cause, warn
         self._windows = 0
         found, terms = objective.dry_run, objective.calls.terms
         is_told = found.is_told or any(term.is_known_to_couple for term in terms)
@@ -64,10 +67,12 @@ class SpotCheck:
         self._checks_loss = found.has_opaque_loss and not is_told
         self._checks_metrics = bool(self._step.metric_functions()) and not is_told
 
-    def choose_rows(self, sweeper: Sweeper, window: Window, plan: Plan) -> Plan:
+    def choose_rows(
+        self, budget: float, sweeper: Sweeper, window: Window, plan: Plan
+    ) -> Plan:
         self._windows += 1
         filled = [index for index, size in enumerate(window.sizes) if size]
-        share = self._budget / max(1, self._objective.dry_run.output_bytes(window))
+        share = budget / max(1, self._objective.dry_run.output_bytes(window))
         fit = min(1, share) * window.samples
         most = int(max(2, fit * _SHARE_OF_BUDGET, min(fit, len(filled))))
         # Where not even a row of each fits, the micro-batches take turns.
@@ -93,7 +98,9 @@ class SpotCheck:
 
         return plan._replace(keep=keep)
 
-    def _part(self, data: Any, prediction: Prediction, count: int, run: Run) -> _Part:
+    def _part(
+        self, data: Any, prediction: Prediction, count: int, run: RunCompiled
+    ) -> _Part:
         goals = run(self._goals, (data, prediction)) if self._checks_loss else {}
         sketches = {i: on_host(goal.sketch) for i, goal in goals.items()}
         sizes = sum(
@@ -116,7 +123,7 @@ class SpotCheck:
                 self._compare(parts, self._runner(sweeper, result.totals))
         return result
 
-    def _runner(self, sweeper: Sweeper, totals: Totals) -> Run:
+    def _runner(self, sweeper: Sweeper, totals: Totals) -> RunCompiled:
         def run(method: Any, pair: Any) -> Any:
             compiled = sweeper.compiled(method, is_pure=True)
             return compiled([pair] * self._step.replicas.local, totals)[0]
@@ -137,14 +144,14 @@ class SpotCheck:
         self._checks_loss = self._checks_metrics = False
         self._warn(cause)
 
-    def _compare(self, parts: list[_Part], run: Run) -> None:
+    def _compare(self, parts: list[_Part], run: RunCompiled) -> None:
         step, sizes = self._step, [size_of(part[:2]) for part in parts]
         joiner = Joiner(sizes, sum(sizes))
         needs_x = step.has_own_loss or step.has_own_metrics
         data = joiner.data([part.data for part in parts], needs_x)
         whole = data, joiner.predictions([part.prediction for part in parts])
         if self._checks_loss and not self._loss_adds_up(parts, whole, run):
-            self._end(messages.summed_loss(step.opaque_loss_name(), step.coupled_loss))
+            self._end(self._cause)
         if not self._checks_metrics:
             return
         tolerance = 5e-2 if self._objective.has_half_precision else 1e-3
@@ -156,7 +163,7 @@ class SpotCheck:
                 self._checks_metrics = False
                 self._warn(messages.batch_metric(name))
 
-    def _loss_adds_up(self, parts: list[_Part], whole: Any, run: Run) -> bool:
+    def _loss_adds_up(self, parts: list[_Part], whole: Any, run: RunCompiled) -> bool:
         outputs, goals, gaps = whole[1].floats(), run(self._goals, whole), []
         positions = [i for i, output in enumerate(outputs) if len(output.shape)]
         for i in positions:
@@ -176,10 +183,8 @@ class SpotCheck:
 
     def _gradients(self, pair: Any, totals: Totals, factor: float) -> Grads:
         """The gradients for the outputs, weighted as the sums would weight them."""
-        hooks = [*random.no_randomness(), *backend.slices.no_draws()]
-        hooks += losses.as_on_one_device()
         run = self._objective.output_gradients
-        gradients, weight = call_with(hooks, run, *pair, totals, factor)
+        gradients, weight = call_with(harness.comparable(), run, *pair, totals, factor)
         return each(lambda x: ops.cast(x, weight.dtype) * weight, gradients)
 
     def _goals(self, pair: Any, totals: Totals) -> dict[int, Goal]:

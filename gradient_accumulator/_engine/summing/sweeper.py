@@ -16,15 +16,15 @@ from keras import ops
 
 from gradient_accumulator._backends import backend
 from gradient_accumulator._backends.protocols import Compiled
+from gradient_accumulator._engine.state import ReplicaState, ReplicaValues
 from gradient_accumulator._engine.step.forward_pass import Totals
-from gradient_accumulator._engine.step.protocol import Step
 from gradient_accumulator._engine.summing.objectives import Objective
 from gradient_accumulator._engine.summing.plan import Contribution, MicroBatch, Plan
 from gradient_accumulator._engine.update.noise import Spread
 from gradient_accumulator._engine.update.sums import Pairs, PooledMoments, Sums
 from gradient_accumulator._engine.window import Window, size_of
 from gradient_accumulator._keras import batch_norm, losses
-from gradient_accumulator._keras.variables import Sandbox, assign, read
+from gradient_accumulator._keras.variables import Sandbox
 from gradient_accumulator._kernel import Logs, Tensor, Variable
 
 
@@ -67,11 +67,11 @@ class Sweeper:
         self.sums = Sums(templates, spread)
         self.moments = PooledMoments(self._norm_layers)
         self._own = [*self.sums.variables, *self.moments.variables]
-        self._state = Snapshot(self._step, objective.dry_run.written)
-        self._loss_state = Snapshot(self._step, objective.dry_run.written_by_loss)
+        self._state = ReplicaState(self._step, objective.dry_run.written)
+        self._loss_state = ReplicaState(self._step, objective.dry_run.written_by_loss)
         # The state after the window's first replay, and after a loss that followed it.
-        self._after_replay: Saved = []
-        self._after_loss: Saved = []
+        self._after_replay: ReplicaValues = []
+        self._after_loss: ReplicaValues = []
         self._draws: Callable[[Any], Any] | None = None
         self._compiled: dict[Any, Compiled] = {}
         self._is_clear = True
@@ -127,8 +127,8 @@ class Sweeper:
         # micro-batch starts. The state is then put back.
         record = self.compiled(self._record, function, add, writes=writes)
         states, results = map(list, zip(*self._sweep(record, plan), strict=True))
-        self._after_replay = self._state.save()
-        self._state.restore(states[: self._step.replicas.local])
+        self._after_replay = self._state.read()
+        self._state.write(states[: self._step.replicas.local])
         return results, plan.with_each("state", states)
 
     def after_replay(self, plan: Plan, *arguments: Any, **options: Any) -> Any:
@@ -137,12 +137,12 @@ class Sweeper:
         A loss may draw from the same seeds as the networks. The last sweep must still
         draw what the replay did, so it starts from the earlier state.
         """
-        self._state.restore(self._after_replay)
+        self._state.write(self._after_replay)
         result = self.once(*arguments, **options)
         if self._step.needs_gradients and self._state.variables:
-            self._after_loss = self._loss_state.save()
+            self._after_loss = self._loss_state.read()
             first = plan.micro_batches[: self._step.replicas.local]
-            self._state.restore([batch.state or [] for batch in first])
+            self._state.write([batch.state or [] for batch in first])
         return result
 
     def _sweep(self, function: Compiled, plan: Plan) -> Iterator[Any]:
@@ -181,7 +181,7 @@ class Sweeper:
                 kept = plan.keep(len(found), part.kept)
                 found.append(part._replace(kept=kept, pulled=None))
                 del part
-        self._loss_state.restore(self._after_loss)
+        self._loss_state.write(self._after_loss)
         missing = set(range(self._count)).intersection(*(x.missing for x in found))
         waited, moments = self.sums.variables[-1:], None
         if plan.earlier:
@@ -216,7 +216,7 @@ class Sweeper:
         replicas = self._step.replicas
         may_be_zero = replicas.total > 1 and replicas.in_lockstep
         is_empty = not (replicas.in_lockstep or size_of(batch.data))
-        spread, squares = None if objective.is_coupled else self.sums.spread, []
+        spread, squares = None if objective.is_cached else self.sums.spread, []
 
         def add(gradients: Pairs, weight: Tensor) -> None:
             if is_empty:
@@ -287,27 +287,3 @@ def _mean_logs(parts: list[tuple[Logs, int]]) -> Logs:
     starts = range(0, len(values), len(parts) or 1)
     means = (np.average(values[i : i + len(parts)], 0, sizes) for i in starts)
     return dict(zip(keys, means, strict=True))
-
-
-# The values of the variables, for each local replica.
-Saved = list[list[Tensor]]
-
-
-class Snapshot:
-    def __init__(self, step: Step, variables: Sequence[Variable]) -> None:
-        self.variables = list({id(v): v for v in variables}.values())
-        self._replicas = [None] * step.replicas.local
-        self._read = backend.compiling.compile(step.function(lambda _: self.values()))
-        write = functools.partial(assign, self.variables)
-        self._write = backend.compiling.compile(step.function(write))
-
-    def values(self) -> list[Tensor]:
-        """The values on the replica that calls this."""
-        return [read(variable) for variable in self.variables]
-
-    def save(self) -> Saved:
-        return self._read(self._replicas) if self.variables else []
-
-    def restore(self, saved: Saved) -> None:
-        if saved:
-            self._write(saved)

@@ -19,14 +19,14 @@ from keras import ops
 
 from gradient_accumulator._backends import backend
 from gradient_accumulator._engine import messages
+from gradient_accumulator._engine.analysis import harness
 from gradient_accumulator._engine.analysis.sketch import fingerprint, on_host
 from gradient_accumulator._engine.step.forward_pass import ForwardPass, Totals
 from gradient_accumulator._engine.summing.objectives import Objective
 from gradient_accumulator._engine.summing.plan import Plan
 from gradient_accumulator._engine.summing.sweeper import Sweeper
 from gradient_accumulator._engine.window import Window, join, size_of
-from gradient_accumulator._keras import Sandbox, call_with, graph, losses, random
-from gradient_accumulator._keras.calls import no_remat
+from gradient_accumulator._keras import Sandbox, call_with, graph
 from gradient_accumulator._kernel import Tensor, is_float
 from gradient_accumulator.normalization import _windowed as windowed
 
@@ -44,7 +44,7 @@ class Trial:
         has_claim = bool(windowed.declared(step.model, as_exact=True))
         has_own_code = (
             step.has_own_step
-            or (found.has_opaque_loss and not objective.is_coupled)
+            or (found.has_opaque_loss and not objective.is_cached)
             or any(term.is_opaque for term in objective.calls.terms)
             or found.layer_state
             or has_claim
@@ -89,7 +89,7 @@ class Trial:
         except Exception as error:
             if not is_about_shapes(error):
                 raise
-            self._end([messages.fixed_batch_size(step.model, error)])
+            self._end([messages.fixed_batch_size(step.model, str(error))])
             return
         self._is_summed = found.is_summed
         self._is_blank &= found.is_blank
@@ -138,13 +138,10 @@ class Comparison:
         call = functools.partial(
             _measure, objective, self._layers if by_layer else None
         )
-        function = objective.step.function(call, is_pure=True)
-        self._compiled = backend.compiling.compile(function)
+        self._compiled = harness.compiled(objective.step, call, is_compared=True)
 
     def _measure(self, batch: Any, totals: Totals) -> _Measures:
-        batches = [batch] * self._objective.step.replicas.local
-        with backend.devices.full_precision():
-            found = self._compiled(batches, totals)[0]
+        found = self._compiled(batch, totals)
         return _Measures(*optree.tree_map(on_host, found))
 
     def _first_totals(self, parts: Sequence[Any]) -> Totals:
@@ -225,7 +222,7 @@ def _unplaced(objective: Objective) -> str:
     step = objective.step
     if step.has_own_step:
         return messages.coupled_step(step.model)
-    if objective.dry_run.has_opaque_loss and not objective.is_coupled:
+    if objective.dry_run.has_opaque_loss and not objective.is_cached:
         return messages.no_mean(step.opaque_loss_name())
     return messages.other_gradient(step.model)
 
@@ -245,8 +242,7 @@ def _measure(
     objective: Objective, layers: list[keras.Layer] | None, batch: Any, totals: Totals
 ) -> _Measures:
     seen = ForwardPass(objective.samples(batch), "frozen", totals)
-    hooks = [*seen.hooks(), *losses.as_on_one_device(), no_remat()]
-    hooks += [*random.no_randomness(), *backend.slices.no_draws()]
+    hooks = seen.hooks()
     outputs: list[tuple[keras.Layer, Tensor]] = []
     if layers is not None and not objective.step.has_own_step:
         hooks.append(graph.on_output(functools.partial(_summarize, outputs)))
@@ -273,11 +269,11 @@ def _gradients(objective: Objective, batch: Any, seen: ForwardPass) -> list[Any]
     if objective.step.has_own_step:
         return list(objective.forward(batch)[1])
     # Without the loss, only `add_loss` has a gradient to compare.
-    has_scalar = not objective.is_coupled or objective.calls.add_loss_layers
+    has_scalar = not objective.is_cached or objective.calls.add_loss_layers
 
     def scalar(_: Any) -> tuple[Tensor, None]:
         result = objective.forward(batch)
-        if objective.is_coupled:
+        if objective.is_cached:
             values = [ops.sum(value) for _, value in seen.added_losses]
         else:
             # Keras differentiates the sum of an unreduced loss.

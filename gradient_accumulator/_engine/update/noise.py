@@ -23,6 +23,14 @@ COUPLED = (
 )
 
 
+def refusal_of_slicing(why_sliced: str) -> str:
+    return refusal(
+        f"{why_sliced}, so the step runs on whole windows, and no micro-batch has a "
+        "gradient of its own",
+        "pass `coupled_loss=False` if the step makes one update from a mean loss",
+    )
+
+
 def refusal(why: str, remedy: str = "") -> str:
     return (
         f'`monitor` holds "noise_scale", which means nothing here: {why}. '

@@ -1,8 +1,6 @@
 """One wrapped model's training: which batches make a window, and at what size."""
 
-import math
 import warnings
-from collections.abc import Callable
 from typing import Any, Literal, NamedTuple
 
 import keras
@@ -10,9 +8,11 @@ from optree import tree_structure
 
 from gradient_accumulator._backends import backend
 from gradient_accumulator._checks import Warner
+from gradient_accumulator._engine.choose import Route
+from gradient_accumulator._engine.run import Planner
 from gradient_accumulator._engine.update import noise
 from gradient_accumulator._engine.update.monitor import joined
-from gradient_accumulator._engine.window import Window
+from gradient_accumulator._engine.window import UncutWindow, Window
 from gradient_accumulator._keras import attributes, compiled, graph, loop, random
 from gradient_accumulator._keras.saving import Arrays, SavedState
 from gradient_accumulator._kernel import Logs
@@ -23,16 +23,15 @@ from gradient_accumulator.strategies.model._bypass import Bypass
 from gradient_accumulator.strategies.model._settings import Settings
 from gradient_accumulator.strategies.model._steering import Steering
 from gradient_accumulator.strategies.model._step import ModelStep, replicas_of
-from gradient_accumulator.strategies.model._task import Task
 
-# `Runner` explains the preview.
+# `SumExecutor` explains the preview.
 Kind = Literal["train", "test", "preview"]
 
 
 class _Made(NamedTuple):
-    """A task, and what it was made for."""
+    """A planner, and what it was made for."""
 
-    task: Task
+    planner: Planner
     # The structure of its batches, and whether it may have to run a window again.
     key: Any
     setup: list[Any]
@@ -48,7 +47,7 @@ class Accumulation:
         self.settings = settings
         settings.in_place = run_in_place(model, settings.normalization)
         self.steering = Steering(model, settings, self._replicas)
-        self._tasks: dict[Kind, _Made] = {}
+        self._planners: dict[Kind, _Made] = {}
         self._last_compile = compiled.loss_tracker(model)
         # The batches that `train_on_batch` has given towards the next window.
         self._held: list[Any] = []
@@ -77,9 +76,9 @@ class Accumulation:
         if self._last_compile is not compiled.loss_tracker(model):
             self._last_compile = compiled.loss_tracker(model)
             self.reset("The model was compiled again")
-        for kind, made in list(self._tasks.items()):
+        for kind, made in list(self._planners.items()):
             if (kind != "test") == for_training and (force or self._is_outdated(made)):
-                del self._tasks[kind]
+                del self._planners[kind]
 
     def _is_outdated(self, made: _Made) -> bool:
         setup = _setup_of(self.model, made.is_traced)
@@ -87,7 +86,7 @@ class Accumulation:
 
     def reset(self, event: str) -> None:
         self._drop_held(event)
-        self._tasks.clear()
+        self._planners.clear()
 
     def before_fit(self) -> None:
         # This can't wait, as on jax and torch `fit` starts by building the optimizer.
@@ -112,7 +111,7 @@ class Accumulation:
         logs = self._run("train", batches)
         if updater.skipped_windows == skipped:
             self.steering.windows += 1
-            for layer in self._tasks["train"].listeners:
+            for layer in self._planners["train"].listeners:
                 layer.on_window_end()
         return logs
 
@@ -169,50 +168,33 @@ class Accumulation:
         batches = backend.buffers.to_tensors(batches)
         structure = tree_structure(self._replicas.shares(batches[0])[0])
         key = structure, self.settings.finds_size
-        made = self._tasks.get(kind)
+        made = self._planners.get(kind)
         # Where Keras traces nothing, it too follows a layer that a callback freezes.
         if made and not made.is_traced and self._is_outdated(made):
             made = None
         if made is None or made.key != key:
-            made = self._tasks[kind] = self._make(kind, key)
+            made = self._planners[kind] = self._make(kind, key)
         with self.bypass.ignored():
-            finish = self._attempt(made.task, batches)
+            logs = made.planner.run(UncutWindow(batches))
         # The first window may build the model.
         if not made.setup:
             made.setup[:] = _setup_of(self.model, made.is_traced)
             made.listeners[:] = windowed.listeners(self.model)
-        return finish()
+        return logs
+
+    def route(self, kind: Kind = "train") -> Route | None:
+        """That of the latest window of this kind."""
+        return self._planners[kind].planner.route if kind in self._planners else None
 
     def _make(self, kind: Kind, key: Any) -> _Made:
         step = ModelStep(self.model, self.settings, kind != "test", kind == "train")
         if step.training:
             self.bypass.cover_inner_models()
         is_traced = backend.compiling.is_traced(step.mode)
-        return _Made(Task(step, self.settings, self.warn), key, [], is_traced, [])
-
-    def _attempt(self, task: Task, batches: list[Any]) -> Callable[[], Logs]:
-        while True:
-            try:
-                return task.run(batches, self.settings.size)
-            except Exception as error:
-                if not (
-                    backend.devices.is_out_of_memory(error) and self.settings.finds_size
-                ):
-                    raise
-                self._halve(batches, error)
-
-    def _halve(self, batches: list[Any], error: Exception) -> None:
-        window = Window(batches, self.settings.size, self._replicas)
-        largest = math.ceil(max(window.sizes) / self._replicas.width)
-        if largest <= 1:
-            error.add_note(
-                '`micro_batch_size="auto"` ran out of memory even at micro-batch size '
-                "1. Use mixed precision, smaller inputs, `keras.RematScope`, or a "
-                "smaller model."
-            )
-            raise error
-        self.settings.size = size = math.ceil(largest / 2)
-        loop.tell(f"Out of memory; going on with micro_batch_size={size}.")
+        # Whatever a stock test step has to say, training has said already.
+        is_heard = step.needs_gradients or step.has_own_test
+        warn, tell = (self.warn, loop.tell) if is_heard else (_ignore, _ignore)
+        return _Made(Planner(step, step.options, warn, tell), key, [], is_traced, [])
 
     def build_state(self) -> None:
         """Creates the state that a model saves and loads even before it trains."""
@@ -237,8 +219,12 @@ class Accumulation:
         self.settings.updater.restore(arrays)
 
 
+def _ignore(message: str) -> None:
+    return
+
+
 def _setup_of(model: keras.Model, is_traced: bool) -> list[Any]:
-    """The objects that a task is made for, besides those of `compile`."""
+    """The objects that a planner is made for, besides those of `compile`."""
     modes = [model.run_eagerly, model.jit_compile]
     # A dropout whose rate rises from zero starts to move a seed, which sweeps replay.
     seeded = () if is_traced else filter(random.has_generator, graph.all_layers(model))

@@ -2,6 +2,7 @@
 
 import functools
 import inspect
+import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -13,18 +14,24 @@ from gradient_accumulator._backends.protocols import Function, Grads, Mode
 from gradient_accumulator._backends.replicas import Replicas
 from gradient_accumulator._engine import messages
 from gradient_accumulator._engine.analysis import stock
-from gradient_accumulator._engine.analysis.dry_run import DryRun
+from gradient_accumulator._engine.choose import Options
 from gradient_accumulator._engine.step import trimmed
-from gradient_accumulator._engine.step.protocol import Step
-from gradient_accumulator._keras import Sandbox, call_with, compiled, losses, optimizers
+from gradient_accumulator._engine.step.protocol import NotSummable, Step
+from gradient_accumulator._keras import (
+    Hook,
+    Sandbox,
+    call_with,
+    compiled,
+    loop,
+    losses,
+    optimizers,
+    updates,
+)
 from gradient_accumulator._keras.patching import defining
 from gradient_accumulator._keras.variables import assign, current
 from gradient_accumulator._kernel import Logs, Tensor, Variable
+from gradient_accumulator.strategies._contract import refuse_accumulating
 from gradient_accumulator.strategies.model._settings import Settings
-
-
-class NotSummable(ValueError):
-    """Says why a step of the user's can't be run on each micro-batch."""
 
 
 def replicas_of(model: keras.Model) -> Replicas:
@@ -34,7 +41,7 @@ def replicas_of(model: keras.Model) -> Replicas:
 
 
 class ModelStep(Step):
-    """Calls the model as `fit` does. A `loss_scale` leaves the optimizer out."""
+    """Calls the model as `fit` does."""
 
     def __init__(
         self,
@@ -42,7 +49,6 @@ class ModelStep(Step):
         settings: Settings,
         training: bool,
         needs_gradients: bool,
-        loss_scale: float | None = None,
     ) -> None:
         self.model = model
         self.replicas = replicas_of(model)
@@ -52,10 +58,18 @@ class ModelStep(Step):
         mode, chosen = settings.batch_norm_mode, settings.in_place
         self.batch_norm_mode = mode if training or mode != "batch" else None
         self.store = chosen.store if chosen and training else None
-        self.coupled_loss = settings.coupled_loss
+        is_preview = training and not needs_gradients
+        self.is_exact_batch = mode == "exact_batch" and not is_preview
         self.trim_padding = settings.trim_padding
-        is_updated = needs_gradients and loss_scale is None
-        self.measures_noise = is_updated and settings.updater.monitor.measures_noise
+        self._settings, self.updater = settings, settings.updater
+        self.finds_size = settings.finds_size
+        self.measures_noise = needs_gradients and self.updater.monitor.measures_noise
+        self.options = Options(
+            settings.coupled_loss,
+            exact_batch=self.is_exact_batch,
+            has_store=bool(self.store),
+            measures_noise=self.measures_noise,
+        )
         self.has_own_step = training and compiled.overrides(model, "train_step")
         self.has_own_test = not training and compiled.overrides(model, "test_step")
         self.has_own_loss = compiled.overrides(model, "compute_loss")
@@ -64,7 +78,6 @@ class ModelStep(Step):
         self._other_state: Sequence[Variable] = ()
         # Keras's stateless step keeps no write to these, such as a stateful RNN's.
         self._dropped: Sequence[Variable] = ()
-        self._loss_scale = loss_scale
         self._call_options = _training_argument(model.call, training)
         self._loss_options = _training_argument(model.compute_loss, training)
 
@@ -73,12 +86,21 @@ class ModelStep(Step):
         in_graph: Mode = "XLA" if self.model.jit_compile else "graph"
         return "eager" if self.model.run_eagerly else in_graph
 
-    def note_state(self, found: DryRun) -> None:
-        """Learns what the step writes that the model doesn't list."""
-        self._other_state = found.written_by_loss
+    @property
+    def micro_batch_size(self) -> int | None:
+        return self._settings.size
+
+    def halve_micro_batches(self, size: int) -> None:
+        self._settings.size = half = math.ceil(size / 2)
+        loop.tell(f"Out of memory; going on with micro_batch_size={half}.")
+
+    def note_state(
+        self, written: Sequence[Variable], written_by_loss: Sequence[Variable]
+    ) -> None:
+        self._other_state = written_by_loss
         if backend.trainer.is_stateless:
             listed = set(map(id, self.function(None).state))
-            self._dropped = [v for v in found.written if id(v) not in listed]
+            self._dropped = [v for v in written if id(v) not in listed]
 
     def function(self, call: Any, donated: Any = (), is_pure: bool = False) -> Function:
         model = self.model
@@ -89,6 +111,9 @@ class ModelStep(Step):
         state += tracker.variables if tracker else ()
         state += [*self._other_state, *self._dropped]
         return Function(call, self.mode, self.replicas, state, donated, is_pure)
+
+    def run(self, batch: Any) -> Logs:
+        return dict(backend.trainer.run_step(self.model, self.training, batch) or {})
 
     def predict(self, batch: Any) -> Any:
         before = list(map(current, self._dropped))
@@ -128,10 +153,31 @@ class ModelStep(Step):
         return [x for x, f in pairs if f is not None and not stock.is_stock_function(f)]
 
     def scale_loss(self, loss: Tensor) -> Tensor:
-        if self._loss_scale is not None:
-            return loss * self._loss_scale
         optimizer = self.model.optimizer if self.needs_gradients else None
         return loss if optimizer is None else optimizer.scale_loss(loss)
+
+    def build_update(self, trained: list[Variable]) -> list[Variable]:
+        model = self.model
+        with backend.compiling.outside_trace(), self.replicas.scope():
+            if not model.optimizer.built:
+                model.optimizer.build(trained)
+            # This refuses an optimizer that was built for other variables.
+            backend.gradients.positions(model.optimizer, trained)
+            self.updater.build(model.trainable_variables)
+        return [*trained, *model.optimizer.variables, *self.updater.variables]
+
+    def on_update(self, handler: updates.UpdateHandler) -> list[Hook]:
+        def checked(optimizer: Any, gradients: Grads, variables: Any) -> Grads | None:
+            refuse_accumulating("optimizer", optimizer)
+            return handler(optimizer, gradients, variables)
+
+        return updates.on_update(checked, lambda: self.model.trainable_variables)
+
+    def track_loss(self, loss: Tensor, samples: Tensor) -> None:
+        compiled.loss_tracker(self.model).update_state(loss, sample_weight=samples)
+
+    def metric_results(self) -> Logs:
+        return compiled.results_of_all(self.model.get_metrics_result)
 
     def update_metrics(self, batch: Any, y_pred: Any) -> Logs:
         x, y, weight = trimmed.for_loss(batch)
@@ -159,10 +205,6 @@ class ModelStep(Step):
         # A subclass's own `apply` may write in place, which no sandbox holds back.
         kinds = defining(keras.Optimizer, "apply")
         hooks = [optimizers.instead_of(kind, "apply", other) for kind in kinds]
-        if self._loss_scale is not None:
-            own = self.model.optimizer
-            hooks.append(optimizers.instead_of(own, "scale_loss", self.scale_loss))
-            hooks.append(optimizers.no_build(own))
         run = backend.trainer.own_step
         with backend.trainer.on_other_optimizer(other):
             logs = call_with(

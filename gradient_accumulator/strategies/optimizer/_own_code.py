@@ -12,15 +12,16 @@ from keras import ops
 from gradient_accumulator._backends import backend
 from gradient_accumulator._backends.replicas import Replicas
 from gradient_accumulator._engine import messages
-from gradient_accumulator._engine.analysis import stock
+from gradient_accumulator._engine.analysis import harness, stock
 from gradient_accumulator._engine.analysis.dry_run import DryRun, trace_step
 from gradient_accumulator._engine.analysis.probe import Obstacle
-from gradient_accumulator._engine.slicing.slicer import Slicer
-from gradient_accumulator._keras import Sandbox, call_with, compiled, frames, losses
+from gradient_accumulator._engine.analysis.probes import Probes
+from gradient_accumulator._engine.step.protocol import NotSummable
+from gradient_accumulator._keras import call_with, compiled, frames, losses
 from gradient_accumulator._keras.guards import KerasChanged
 from gradient_accumulator._kernel import Tensor
 from gradient_accumulator.strategies.model._settings import Settings
-from gradient_accumulator.strategies.model._step import ModelStep, NotSummable
+from gradient_accumulator.strategies.model._step import ModelStep
 
 
 def doubt(model: keras.Model, running: frames.Call) -> str | None:
@@ -54,7 +55,7 @@ def _mixes(model: keras.Model, y: Any, y_pred: Any) -> bool:
         return found
 
     nothing = keras.layers.Identity(name="losses")
-    found = Slicer(4, None, {}, lambda cause: None).judge(nothing, values, (y, y_pred))
+    found = Probes().of_function(nothing, values, (y, y_pred), 4)
     return isinstance(found, Obstacle) or not (found and all(found.is_row))
 
 
@@ -78,7 +79,7 @@ def _doubt_about_step(model: keras.Model, batch: Any) -> str | None:
 
 def _dry_run(model: keras.Model, batch: Any) -> DryRun:
     """Runs the step's code once more, from inside itself, and leaves no trace."""
-    step = ModelStep(model, Settings(coupled_loss=False), True, True)
+    step = ModelStep(model, Settings(), True, True)
     # The caller is one replica already, and can't deal out work to the others.
     step.replicas = Replicas()
     # Keras's `fit` on jax has taken the values out of the variables.
@@ -87,7 +88,7 @@ def _dry_run(model: keras.Model, batch: Any) -> DryRun:
     zeros = [ops.zeros(v.shape, v.dtype) for v in lost]
     restore = backend.trainer.set_gradients_aside(model)
     try:
-        with Sandbox(zip(lost, zeros, strict=True)), backend.slices.aside():
+        with harness.sandboxed(zip(lost, zeros, strict=True)):
             return trace_step(step, [batch])
     finally:
         restore()

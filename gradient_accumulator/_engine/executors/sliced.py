@@ -1,4 +1,4 @@
-"""Runs the model's train or test step once on a window, with its networks sliced."""
+"""Runs the route slice: the whole step once on a window, with its networks sliced."""
 
 import contextlib
 import functools
@@ -12,39 +12,40 @@ from keras import ops
 from gradient_accumulator import _kernel
 from gradient_accumulator._backends import backend
 from gradient_accumulator._backends.protocols import Compiled, Grads
-from gradient_accumulator._engine.slicing.leveled_call import Levels, NeedsHost
-from gradient_accumulator._engine.slicing.slicer import Findings, Slicer
+from gradient_accumulator._engine import messages
+from gradient_accumulator._engine.analysis.facts import Replan
+from gradient_accumulator._engine.analysis.probes import Probes
+from gradient_accumulator._engine.choose import Route
+from gradient_accumulator._engine.slicing.leveled_call import Levels
+from gradient_accumulator._engine.slicing.slicer import Slicer
 from gradient_accumulator._engine.state import Rollback
+from gradient_accumulator._engine.step.protocol import Step
 from gradient_accumulator._engine.window import size_of
-from gradient_accumulator._keras import call_with, graph, optimizers, updates
+from gradient_accumulator._keras import call_with, graph, optimizers
 from gradient_accumulator._keras.variables import Sandbox, on_assign, state_variable
 from gradient_accumulator._kernel import Logs, Tensor, Variable
-from gradient_accumulator.strategies._contract import refuse_accumulating
-from gradient_accumulator.strategies.model._settings import Settings
-from gradient_accumulator.strategies.model._step import ModelStep
 
 
-class SlicedRunner:
+class SliceExecutor:
     """The step does all of its own work, so this only steps in on its updates.
 
-    A step in training mode that needs no gradients is a preview, as for `Runner`.
+    A step in training mode that needs no gradients is a preview, as in `SumExecutor`.
     """
 
     def __init__(
         self,
-        step: ModelStep,
-        settings: Settings,
-        findings: Findings,
+        step: Step,
+        probes: Probes,
         warn: Callable[[str], None],
-        tell: Callable[[str], None] = lambda message: None,
+        tell: Callable[[str], None],
     ) -> None:
-        self._step, self._model, self._updater = step, step.model, settings.updater
-        self._findings, self._warn = findings, warn
+        self._step, self._model, self._updater = step, step.model, step.updater
+        self._probes, self._warn = probes, warn
         self._is_preview = step.training and not step.needs_gradients
         self._may_skip = step.needs_gradients and self._updater.skip_nonfinite
         # Whether a step that has made updates may have to be undone. That takes a copy
         # of the weights and the optimizers' state, so it is done only where needed.
-        self._must_guard = self._is_preview or self._may_skip or settings.finds_size
+        self._must_guard = self._is_preview or self._may_skip or step.finds_size
         self._is_guarded = self._must_guard
         is_traced = backend.compiling.is_traced(step.mode)
         self._levels = Levels(step.store, tell, step.mode, can_uncompile=is_traced)
@@ -58,7 +59,7 @@ class SlicedRunner:
         self._has_run = False
         # Whether the last run failed after it had changed something for good.
         self.has_changed = False
-        self.slicer: Slicer | None = None
+        self._slicer: Slicer | None = None
         with backend.compiling.outside_trace(), step.replicas.scope():
             self._is_finite = state_variable((), "bool", "is_finite")
         self._build_update()
@@ -70,17 +71,26 @@ class SlicedRunner:
             if graph.is_built(self._model):
                 self._updater.build(self._model.trainable_variables)
 
-    def run(self, batch: Any, size: int | None, budget: float = math.inf) -> Logs:
+    def run(self, route: Route, batch: Any, size: int | None) -> Logs:
         """Takes the window as one batch. A `size` of None slices nothing."""
         if self._step.needs_gradients and self._version != self._updater.version:
             self._build_update()
             self._compiled.clear()
-        try:
-            return self._run(batch, size, budget)
-        except NeedsHost:
+        if self._levels.can_uncompile and not route.is_compiled:
             self._levels.can_uncompile = False
             self._compiled.clear()
-        return self._run(batch, size, budget)
+        return self._run(batch, size, route.budget)
+
+    def describe(
+        self, route: Route, is_for_layers: bool, samples: int, size: int
+    ) -> str:
+        """The line about the last run. `is_for_layers` says that they are the cause."""
+        assert self._slicer is not None
+        whole = self._slicer.whole
+        reasons = [f"{layer!r} {why.reason}" for layer, why in whole.items()]
+        if not (is_for_layers and reasons):
+            reasons.insert(0, route.reason)
+        return messages.slicing(reasons, samples, size, self._slicer.kept)
 
     def _run(self, batch: Any, size: int | None, budget: float) -> Logs:
         # A disk may fill up between one of a step's updates and the next.
@@ -97,7 +107,7 @@ class SlicedRunner:
             self._rollback.start()
             self._rollback.note(*self._model.trainable_variables)
         if self._is_guarded or is_new:
-            self._rollback.note_layers(self._model)
+            self._rollback.note_layers(graph.all_layers(self._model))
         if self._may_skip:
             self._is_finite.assign(True)
         try:
@@ -107,7 +117,7 @@ class SlicedRunner:
                     backend.buffers.wait(variable)
         except BaseException as error:
             # A trace that is given up has made none of its updates.
-            self.has_changed &= not isinstance(error, NeedsHost)
+            self.has_changed &= not isinstance(error, Replan)
             if self._is_guarded or not self.has_changed:
                 self._rollback.restore()
             self.has_changed &= not self._is_guarded
@@ -128,22 +138,27 @@ class SlicedRunner:
         )
 
     def _call(self, samples: int, size: int | None, budget: float, batch: Any) -> Logs:
-        step, model = self._step, self._model
-        given = step.batch_norm_mode, self._findings, self._warn, samples, budget
-        self.slicer = Slicer(size, *given, self._levels)
+        step = self._step
+        self._slicer = slicer = Slicer(
+            size,
+            step.batch_norm_mode,
+            self._probes,
+            self._warn,
+            samples,
+            budget,
+            self._levels,
+        )
         if step.needs_gradients:
             self._updater.monitor.start_window()
         self._written = {}
-        hooks = updates.on_update(self._on_update, lambda: model.trainable_variables)
-        hooks.append(on_assign(self._on_assign))
-        run = backend.trainer.run_step
+        hooks = [*step.on_update(self._on_update), on_assign(self._on_assign)]
         other = backend.trainer.on_other_optimizer(self._on_other_update)
-        with other, contextlib.closing(self.slicer):
-            logs = call_with(hooks, self.slicer.run, run, model, step.training, batch)
+        with other, contextlib.closing(slicer):
+            logs: Logs = call_with(hooks, slicer.run, step.run, batch)
         while self._written:
             variable, value = self._written.popitem()[1]
             variable.assign(value)
-        return dict(logs or {})
+        return logs
 
     def _on_assign(self, variable: Variable) -> None:
         # Until its first update, any run may find that it must be summed after all.
@@ -152,8 +167,8 @@ class SlicedRunner:
 
     def _before_update(self) -> None:
         # From here on, it is too late to run the window in another way.
-        assert self.slicer is not None
-        self.slicer.budget, self.has_changed = math.inf, True
+        assert self._slicer is not None
+        self._slicer.budget, self.has_changed = math.inf, True
         self._updates += 1
 
     def _on_other_update(self, optimizer: Any, save: Any) -> None:
@@ -167,7 +182,6 @@ class SlicedRunner:
         if self._is_preview:
             return None
         if id(optimizer) not in self._optimizers:
-            refuse_accumulating("optimizer", optimizer)
             with backend.compiling.outside_trace():
                 if not optimizer.built:
                     optimizer.build(variables)

@@ -1,0 +1,201 @@
+"""Finds the facts of a step. Each method returns the facts with some more."""
+
+import copy
+import functools
+from typing import Any
+
+import keras
+import optree
+from keras import ops
+
+from gradient_accumulator._backends import backend
+from gradient_accumulator._engine.analysis import harness, stock
+from gradient_accumulator._engine.analysis.dry_run import DryRun, dry_run
+from gradient_accumulator._engine.analysis.facts import Facts
+from gradient_accumulator._engine.analysis.probe import Traits, holds_backbone
+from gradient_accumulator._engine.analysis.probes import Probes
+from gradient_accumulator._engine.step.forward_pass import ForwardPass
+from gradient_accumulator._engine.step.packing import pack_all
+from gradient_accumulator._engine.step.protocol import NotSummable, Step
+from gradient_accumulator._engine.window import (
+    UncutWindow,
+    Window,
+    are_streams,
+    can_join,
+    example,
+    join,
+    size_of,
+)
+from gradient_accumulator._keras import call_with, graph
+from gradient_accumulator._kernel import Tensor, is_float
+from gradient_accumulator.normalization import _windowed as windowed
+
+
+class Analyzer:
+    """For one step and kind of batch. Nothing that it does changes the model's state.
+
+    With `trusts_layers`, a layer that says how it fares in windows isn't probed: it
+    has asked for micro-batches. `needs_host` is the fact of that name.
+    """
+
+    def __init__(
+        self, step: Step, trusts_layers: bool, needs_host: bool = False
+    ) -> None:
+        self._step, self._trusts_layers = step, trusts_layers
+        self._needs_host = needs_host
+        self.probes = Probes()
+        self._dry_run: DryRun | None = None
+
+    def analyze(self, window: UncutWindow) -> Facts:
+        """The facts that every route depends on."""
+        step, replicas = self._step, self._step.replicas
+        facts = Facts(
+            step.model,
+            needs_gradients=step.needs_gradients,
+            has_own_step=step.has_own_step,
+            has_own_test=step.has_own_test,
+            replicas=replicas.total,
+            has_processes=replicas.are_independent,
+            spans_devices=replicas.apart().total != replicas.total,
+            is_traced=backend.compiling.is_traced(step.mode),
+            is_stateless=backend.trainer.is_stateless,
+            needs_host=self._needs_host,
+        )
+        if step.has_own_step or step.has_own_test or not self._has_unknown_layer():
+            return facts
+        return self._with_probe(facts, window.batches[0])
+
+    def _has_unknown_layer(self) -> bool:
+        model = self._step.model
+        trusted = set(map(id, windowed.declared(model) if self._trusts_layers else ()))
+        others = (x for x in graph.operations(model) if id(x) not in trusted)
+        return not all(map(stock.treats_samples_alone, others))
+
+    def _with_probe(self, facts: Facts, batch: Any) -> Facts:
+        step = self._step
+        size = step.micro_batch_size and step.micro_batch_size * step.replicas.width
+        batch = example([batch], size, step.replicas)
+        size = min(size or size_of(batch), size_of(batch))
+        x = keras.utils.unpack_x_y_sample_weight(batch)[0]
+        with step.replicas.scope():
+            verdict = self.probes.of_function(
+                step.model, lambda x: step.predict((x,)), x, size
+            )
+        if not isinstance(verdict, Traits):
+            return facts._replace(obstacle=verdict)
+        outputs = zip(verdict.is_row, verdict.ranks, strict=True)
+        return facts._replace(
+            has_shared_output=any(rank and not is_row for is_row, rank in outputs),
+            has_backbone=holds_backbone(step.model, verdict),
+        )
+
+    def with_joining(self, facts: Facts, window: UncutWindow) -> Facts:
+        is_own = facts.has_own_step or facts.has_own_test
+        streams = facts.are_streams or (is_own and are_streams(window.batches))
+        joinable = can_join(window.batches, streams)
+        return facts._replace(are_streams=streams, can_join=joinable)
+
+    def with_dry_run(self, facts: Facts, window: UncutWindow) -> Facts:
+        """Raises whatever the step raises for a micro-batch."""
+        step, model = self._step, self._step.model
+        if self._dry_run is None:
+            is_told = bool(facts.obstacle and facts.obstacle.is_inexact)
+            result = dry_run(step, self._first_round(step, window))
+            self._dry_run = result._replace(is_told=is_told)
+            step.note_state(result.written, result.written_by_loss)
+        variables = step.function(None).state if facts.spans_devices else []
+        return facts._replace(
+            dry_run=self._dry_run,
+            loss=step.opaque_loss_name(),
+            has_opaque_loss=self._dry_run.has_opaque_loss,
+            has_opaque_metrics=step.has_opaque_metrics(),
+            inexact_layers=windowed.declared(model, as_exact=False),
+            unpooled_layers=windowed.unpooled(model),
+            is_sharded=step.replicas.is_any_cut(variables),
+        )
+
+    def with_failure(self, facts: Facts, error: Exception) -> Facts:
+        """The facts, given that the dry run has raised this error."""
+        return facts._replace(
+            fails_dry_run=True,
+            why_not_summable=str(error) if isinstance(error, NotSummable) else None,
+            loss=self._step.opaque_loss_name(),
+            has_opaque_loss=self._step.has_opaque_loss(),
+        )
+
+    @staticmethod
+    def _first_round(step: Step, window: UncutWindow) -> list[Any]:
+        return window.first_round(step.micro_batch_size, step.replicas)
+
+    @functools.cached_property
+    def per_device(self) -> Step:
+        """The step with a replica on each device.
+
+        One replica that spans jax's devices sums its gradient over them at once.
+        Several replicas can each keep a sum until the window ends.
+        """
+        step = copy.copy(self._step)
+        step.replicas = self._step.replicas.apart()
+        return step
+
+    def with_device_share(self, facts: Facts, window: UncutWindow) -> Facts:
+        try:
+            dry_run(self.per_device, self._first_round(self.per_device, window))
+        except Exception:
+            # It has run on all devices together, so it needs their shape or their mesh.
+            return facts._replace(runs_per_device=False)
+        # The window is cut anew, for the devices.
+        return facts._replace(runs_per_device=True, is_divided=None)
+
+    def with_window(self, facts: Facts, window: Window) -> Facts:
+        assert facts.dry_run is not None
+        size = 0
+        if facts.is_checkable and window.is_divided:
+            size = self._step.replicas.most(facts.dry_run.output_bytes(window))
+        return facts._replace(is_divided=window.is_divided, output_bytes=size)
+
+    def with_second_pass(self, facts: Facts, step: Step, window: Window) -> Facts:
+        """Finds out whether two passes from the same seeds give the same outputs."""
+        if all(map(stock.runs_only_keras, graph.all_layers(step.model))):
+            return facts._replace(is_replayable=True)
+
+        def outputs(batch: Any) -> list[Tensor]:
+            samples = ops.cast(size_of(batch), "float32")
+            hooks = ForwardPass(samples, step.batch_norm_mode).hooks()
+            tensors = optree.tree_leaves(
+                pack_all(call_with(hooks, step.predict, batch))
+            )
+            return [ops.cast(x, "float32") for x in tensors if is_float(x)]
+
+        run, batch = harness.compiled(step, outputs), window.micro_batches[0]
+        # A GPU may round two runs differently, so a ten-thousandth apart is the same.
+        differs = any(
+            ops.sum(ops.square(first - second)) > 1e-4**2 * ops.sum(ops.square(first))
+            for first, second in zip(run(batch), run(batch), strict=True)
+        )
+        return facts._replace(is_replayable=not differs)
+
+    def takes_one_size(self, window: UncutWindow) -> bool:
+        """Whether the step runs on a micro-batch, and fails on two of them joined."""
+        (batch,) = self._first_round(self._step, window)
+        if (error := self._error_for(batch)) is not None:
+            if harness.is_fatal(error):
+                raise error
+            return False
+        # Two micro-batches needn't fit in memory, which would then show nothing.
+        error = self._error_for(join([batch, batch]))
+        return error is not None and not harness.is_fatal(error)
+
+    def _error_for(self, batch: Any) -> Exception | None:
+        step = self._step
+        try:
+            if step.has_own_test:
+                harness.trace(step, lambda batch, _: step.run(batch), [batch])
+            else:
+                dry_run(step, [batch])
+        except NotSummable:
+            # The step has got as far as an update, so it can take this size.
+            return None
+        except Exception as error:
+            return error
+        return None

@@ -1,0 +1,5 @@
+"""Runs a window on the route that was chosen, and makes its update.
+
+`summed` takes the routes sum and cache, and `sliced` the route slice. An executor that
+finds its route to be wrong undoes what it has done, and raises `Replan`.
+"""

@@ -1,0 +1,46 @@
+"""Makes a large batch of batches that differ in shape."""
+
+import math
+from typing import Any
+
+import keras
+import numpy as np
+import optree
+from keras import ops
+
+from gradient_accumulator._engine.summing.joining import with_padding_value
+from gradient_accumulator._engine.window import can_join, size_of, target_shapes
+
+
+def padded_alike(batches: list[Any]) -> list[Any] | None:
+    """The batches, each padded to the longest; None if that doesn't make them alike."""
+    if len(set(map(optree.tree_structure, batches))) > 1:
+        return None
+    columns = list(zip(*map(optree.tree_leaves, batches), strict=True))
+    if any(len({len(x.shape) for x in column}) > 1 for column in columns):
+        return None
+    structure, rows = optree.tree_structure(batches[0]), map(_padded, columns)
+    padded = list(map(structure.unflatten, zip(*rows, strict=True)))
+    return padded if can_join(padded) else None
+
+
+def _padded(tensors: Any) -> list[Any]:
+    shapes = [tuple(x.shape)[1:] for x in tensors]
+    if len(set(shapes)) == 1:
+        return list(tensors)
+    arrays = [np.asarray(ops.convert_to_numpy(x)) for x in tensors]
+    padded = with_padding_value(arrays, np.max(shapes, 0))
+    return [ops.convert_to_tensor(x, ops.dtype(tensors[0])) for x in padded]
+
+
+def shows_padding(batches: list[Any]) -> bool:
+    """Whether some sample's tokens start or end with a zero."""
+    inputs = (keras.utils.unpack_x_y_sample_weight(batch)[0] for batch in batches)
+    arrays = map(ops.convert_to_numpy, optree.tree_leaves(list(inputs)))
+    tokens = (x for x in arrays if x.ndim == 2 and x.dtype.kind == "i")
+    return not all(x[:, [0, -1]].all() for x in tokens)
+
+
+def elements(batch: Any) -> float:
+    """How many values the batch's first target has."""
+    return float(size_of(batch) * math.prod(target_shapes(batch)[0]))
