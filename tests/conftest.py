@@ -1,3 +1,4 @@
+import contextlib
 import gc
 import os
 import types
@@ -88,7 +89,7 @@ def pytest_collection_modifyitems(items):
 @pytest.fixture(autouse=True)
 def _shortcuts(request, monkeypatch):
     """Spares a test on TensorFlow the work that it isn't about."""
-    from tests.oracle import DEFAULT_MODE
+    from tests.shared.oracle import DEFAULT_MODE
 
     marks = {mark.name for mark in request.node.iter_markers()}
     if BACKEND != "tensorflow" or request.config.option.no_shortcuts:
@@ -114,6 +115,26 @@ def mirrored():
     if BACKEND != "tensorflow":
         pytest.skip("tf.distribute belongs to the TensorFlow backend")
     return tf.distribute.MirroredStrategy(["CPU:0", "CPU:1"])
+
+
+@pytest.fixture
+def two_devices(request):
+    if BACKEND == "torch":
+        pytest.skip("torch has one device for each process: see `test_processes.py`")
+    if BACKEND == "tensorflow":
+        yield request.getfixturevalue("mirrored").scope
+        return
+    distribution = keras.distribution.DataParallel(
+        devices=keras.distribution.list_devices()
+    )
+    assert len(distribution.device_mesh.devices) == 2
+
+    def scope():
+        keras.distribution.set_distribution(distribution)
+        return contextlib.nullcontext()
+
+    yield scope
+    keras.distribution.set_distribution(None)
 
 
 @pytest.fixture
@@ -198,3 +219,12 @@ def cuts(monkeypatch):
 
     monkeypatch.setattr(Sweeper, "accumulate", noting)
     return found
+
+
+@pytest.fixture
+def sizes(monkeypatch):
+    """The rows that each call of a `Counted` layer has had."""
+    from tests.shared.levels import Counted
+
+    monkeypatch.setattr(Counted, "sizes", [])
+    return Counted.sizes

@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 from keras import ops
 
 from gradient_accumulator import _kernel
-from tests.oracle import flat, normal
+from tests.shared.oracle import flat, normal
 
 SIZES = st.lists(st.integers(0, 4), min_size=1, max_size=4).filter(sum)
 

@@ -6,7 +6,7 @@ import pytest
 
 import gradient_accumulator as ga
 from gradient_accumulator.clippers._contract import registry as clippers
-from tests.oracle import STRATEGIES, accumulating, flat, normal
+from tests.shared.oracle import STRATEGIES, accumulating, flat, normal
 
 KINDS = pytest.mark.parametrize(
     ("register", "names"),

@@ -11,7 +11,7 @@ from benchmarks import headlines, plots, report
 from benchmarks.headlines import RESULTS
 from benchmarks.tables import SUITES
 from paper import update
-from tests.oracle import ROOT
+from tests.shared.oracle import ROOT
 
 README = headlines.README.read_text()
 NAMES = r"ResNet-50|3D|DistilGPT-2"

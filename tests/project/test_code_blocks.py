@@ -13,7 +13,7 @@ import pytest
 from markdown_it import MarkdownIt
 
 import gradient_accumulator as ga
-from tests.oracle import ROOT
+from tests.shared.oracle import ROOT
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
 

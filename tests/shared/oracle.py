@@ -1,0 +1,264 @@
+"""The plain large-batch run, and what tests need to compare with it."""
+
+import contextlib
+import os
+import random
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import keras
+import numpy as np
+import pytest
+from keras import layers, ops
+
+import gradient_accumulator as ga
+
+BACKEND = keras.backend.backend()
+ROOT = Path(__file__).parents[2]
+EXACT = 1e-5
+STRATEGIES = pytest.mark.parametrize("strategy", ["model", "optimizer"])
+# As `compare`'s strategy, this holds both against one reference.
+BOTH = ("model", "optimizer")
+# The compile arguments of a test that names no mode. `conftest.py` sets them.
+DEFAULT_MODE = {}
+
+
+def only_on(*backends, because):
+    # By `on`, CI picks the tests that no other backend would run.
+    names = " ".join(backends)
+    return pytest.mark.skipif(BACKEND not in backends, reason=because, on=names)
+
+
+def normal(*shape, seed=0):
+    return np.random.default_rng(seed).normal(size=shape).astype("float32")
+
+
+def regression(samples=48):
+    return normal(samples, 5), normal(samples, 2, seed=1)
+
+
+def tokens(samples=24, length=6):
+    """Padded with zeros; samples 2 and 3 are all padding."""
+    rng = np.random.default_rng(0)
+    lengths = rng.integers(1, length + 1, samples)
+    lengths[2:4] = 0
+    x = rng.integers(1, 7, (samples, length)) * (np.arange(length) < lengths[:, None])
+    return x.astype("int32"), rng.integers(0, 3, (samples, length)).astype("int32")
+
+
+def mlp(*middle, activation=None, **first):
+    hidden = layers.Dense(4, "tanh", **first)
+    return keras.Sequential(
+        [keras.Input((5,)), hidden, *middle, layers.Dense(2, activation)]
+    )
+
+
+def normed(*more):
+    return mlp(layers.BatchNormalization(momentum=0.8, name="norm"), *more)
+
+
+def tagger(*middle, mask_zero=True):
+    embedding = layers.Embedding(7, 4, mask_zero=mask_zero)
+    inputs = keras.Input((None,), dtype="int32")
+    return keras.Sequential([inputs, embedding, *middle, layers.Dense(3, "softmax")])
+
+
+def sgd(**options):
+    return keras.optimizers.SGD(0.2, momentum=0.9, **options)
+
+
+def adam(**options):
+    # A large epsilon keeps Adam from amplifying the rounding of a near-zero gradient.
+    return keras.optimizers.Adam(0.05, epsilon=1e-3, **options)
+
+
+def seed(value):
+    # Keras's layers draw their seeds from Python's generator. Seeding TensorFlow's too
+    # would drop its cached kernels, which makes every later operation slower.
+    (random.seed if BACKEND == "tensorflow" else keras.utils.set_random_seed)(value)
+
+
+def fresh(build):
+    seed(0)
+    return build()
+
+
+def flat(values):
+    values = values.weights if hasattr(values, "weights") else values
+    arrays = [np.array(ops.convert_to_numpy(v), "float64").ravel() for v in values]
+    return np.concatenate([[], *arrays])
+
+
+def distance(found, goal, start):
+    return np.linalg.norm(flat(found) - flat(goal)) / np.linalg.norm(flat(goal) - start)
+
+
+def innermost(optimizer):
+    while hasattr(optimizer, "inner_optimizer"):
+        optimizer = optimizer.inner_optimizer
+    return optimizer
+
+
+def densified(optimizer, clip=None):
+    """Keras on TensorFlow treats the repeated rows of a sparse gradient apart."""
+    apply = optimizer.apply
+
+    def dense(gradient):
+        if type(gradient).__name__ != "IndexedSlices":
+            return gradient
+        return sys.modules["tensorflow"].convert_to_tensor(gradient)
+
+    def apply_dense(grads, trainable_variables=None):
+        grads = [dense(gradient) for gradient in grads]
+        if clip:
+            grads = clip(
+                grads, trainable_variables or vars(optimizer)["_trainable_variables"]
+            )
+        return apply(grads, trainable_variables)
+
+    vars(optimizer)["apply"] = apply_dense
+    return optimizer
+
+
+def auto_clip():
+    """AutoClip in NumPy. On jax, a `Clipper` here would lose its state every step."""
+    history = []
+
+    def clip(gradients, variables):
+        history.append(np.linalg.norm(flat(gradients)))
+        factor = float(min(1, np.percentile(history, 10) / history[-1]))
+        return [gradient * factor for gradient in gradients]
+
+    return clip
+
+
+def large(build=mlp, optimizer=sgd, loss="mse", clip=None, **compiling):
+    """The reference. Eager where that is quickest; it is plain Keras either way."""
+    model = fresh(build)
+    compiling = {"run_eagerly": BACKEND == "tensorflow" or bool(clip), **compiling}
+    model.compile(densified(optimizer(), clip), loss, **compiling)
+    return model
+
+
+def accumulating(
+    strategy, build=mlp, optimizer=sgd, loss="mse", compiling=None, **options
+):
+    model, optimizer = fresh(build), optimizer()
+    if strategy == "model":
+        model = ga.get_accumulator("model", model, **options)
+    else:
+        optimizer = ga.get_accumulator("optimizer", optimizer, **options)
+    compiling = compiling or {}
+    has_mode = compiling.keys() & {"run_eagerly", "jit_compile"}
+    model.compile(optimizer, loss, **compiling, **{} if has_mode else DEFAULT_MODE)
+    return model
+
+
+def fit(model, data, batch_size=None, **options):
+    options = {"shuffle": False, "verbose": 0, **options}
+    if not isinstance(data, tuple):
+        return model.fit(data, **options).history
+    x, y, weight = keras.utils.unpack_x_y_sample_weight(data)
+    return model.fit(x, y, batch_size, sample_weight=weight, **options).history
+
+
+def batches(data, size):
+    count = len(keras.tree.flatten(data)[0])
+    starts = range(0, count, size)
+    return [
+        keras.tree.map_structure(lambda a, i=i: a[i : i + size], data) for i in starts
+    ]
+
+
+def assert_exact(model, reference, start, limit=EXACT):
+    assert distance(model, reference, start) <= limit
+    found, goal = (innermost(m.optimizer).variables for m in (model, reference))
+    assert len(found) == len(goal)
+    for mine, theirs in zip(found, goal, strict=True):
+        mine, theirs = flat([mine]), flat([theirs])
+        assert np.linalg.norm(mine - theirs) <= limit * (
+            10 * np.linalg.norm(theirs) + 1
+        )
+
+
+def assert_same_logs(found, goal):
+    assert found.keys() == goal.keys()
+    for key in goal:
+        np.testing.assert_allclose(found[key], goal[key], 2e-5, 1e-6, err_msg=key)
+
+
+def compare(
+    strategy="model",
+    build=mlp,
+    data=None,
+    optimizer=sgd,
+    loss="mse",
+    batch_size=4,
+    compiling=None,
+    fitting=dict,
+    scope=contextlib.nullcontext,
+    clip=None,
+    reference=None,
+    limit=EXACT,
+    logs=True,
+    **options,
+):
+    """Trains both ways for two epochs, and checks weights, optimizer state and logs."""
+    data = regression() if data is None else data
+    options = options if "micro_batch_size" in options else {"steps": 3, **options}
+    shared = {
+        k: v
+        for k, v in (compiling or {}).items()
+        if k not in ("jit_compile", "run_eagerly")
+    }
+    goal = large(reference or build, optimizer, loss, clip, **shared)
+    start, weights = flat(goal), goal.get_weights() if goal.built else None
+    window = batch_size * options.get("steps", 1)
+
+    def train(model, size):
+        arguments = fitting()
+        (keras.utils.set_random_seed if "shuffle" in arguments else seed)(1)
+        return fit(model, data, size, epochs=2, **arguments)
+
+    # The reference goes first, as a distribution on jax stays in force once it is set.
+    expected = train(goal, window)
+    for name in keras.tree.flatten(strategy):
+        with scope():
+            model = accumulating(name, build, optimizer, loss, compiling, **options)
+        if weights is not None:
+            model.set_weights(weights)
+        found = train(model, batch_size)
+        assert_exact(model, goal, start if start.size else 0, limit)
+        if name == "model" and logs:
+            found.pop("skipped_windows", None)
+            assert_same_logs(found, expected)
+    return model
+
+
+def run_page(page):
+    """Runs a page of the manual, less its checks. Returns the names it defines."""
+    text = (ROOT / "docs" / page).read_text()
+    code = "".join(re.findall(r"```python\n(.*?)```", text, re.DOTALL))
+    names = {"__name__": "page"}
+    exec(re.sub(r"^(ga\.testing\.|assert ga\.verify).*", "", code, flags=re.M), names)
+    return names
+
+
+def python(code, *arguments, timeout=240, **environment):
+    """Runs code in a new process, from the repository's root."""
+    return subprocess.run(
+        [sys.executable, "-c", code, *map(str, arguments)],
+        cwd=ROOT,
+        env={**os.environ, **environment},
+        capture_output=True,
+        text=True,
+        timeout=timeout,
+    )
+
+
+def run_python(code, *arguments, **environment):
+    done = python(code, *arguments, **environment)
+    assert done.returncode == 0, done.stderr[-3000:]
+    return done.stdout

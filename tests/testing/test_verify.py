@@ -1,0 +1,439 @@
+import random
+
+import keras
+import numpy as np
+import pytest
+from keras import layers, ops
+
+import gradient_accumulator as ga
+from gradient_accumulator import _kernel
+from tests.shared.models import (
+    Drifting,
+    OwnStep,
+    Penalty,
+    Subclassed,
+    contrastive,
+    labelled,
+    segmenter,
+    towers,
+)
+from tests.shared.oracle import (
+    BACKEND,
+    STRATEGIES,
+    accumulating,
+    adam,
+    batches,
+    distance,
+    fit,
+    flat,
+    large,
+    mlp,
+    normal,
+    normed,
+    only_on,
+    regression,
+    sgd,
+    tagger,
+    tokens,
+)
+from tests.shared.trainers import (
+    DATA,
+    Trainer,
+    averaged,
+    contrast,
+    framework,
+    gan,
+    net,
+    plain,
+    slots,
+    spread,
+    wrapped,
+)
+
+pytestmark = pytest.mark.eager
+SPARSE = "sparse_categorical_crossentropy"
+PAIRS = regression(12), np.zeros(12, "float32")
+
+
+def noisy():
+    return normed(layers.Dropout(0.5), layers.GaussianNoise(1.0))
+
+
+def centring():
+    return mlp(layers.Lambda(lambda x: x - ops.mean(x, 0), name="centring"))
+
+
+@pytest.mark.parametrize(
+    ("strategy", "build", "loss", "data", "options"),
+    [
+        ("model", noisy, "mse", regression(14), {"normalization": "exact_batch"}),
+        ("model", Subclassed, "mse", regression(14), {"micro_batch_size": 3}),
+        ("model", OwnStep, "mse", regression(14), {}),
+        ("model", towers, contrastive, PAIRS, {"coupled_loss": True}),
+        ("optimizer", lambda: mlp(layers.Dropout(0.5)), "mse", regression(12), {}),
+        (
+            "optimizer",
+            mlp,
+            keras.losses.Huber(reduction="sum"),
+            regression(14),
+            {"reduction": "sum"},
+        ),
+    ],
+)
+def test_exact_runs(strategy, build, loss, data, options):
+    model = accumulating(strategy, build, loss=loss, steps=3, **options)
+    report = ga.verify(model, *data, batch_size=4)
+    assert (report.exact, report.causes, bool(report)) == (True, [], True)
+    assert report.error < 1e-5
+    assert str(report).startswith("Exact")
+    assert not model.optimizer.built
+
+
+@pytest.mark.parametrize(
+    ("strategy", "build", "loss", "data", "words"),
+    [
+        ("model", noisy, "mse", regression(12), ["'norm'", "exact_batch"]),
+        ("model", towers, contrastive, PAIRS, ["'contrastive'", "coupled_loss=True"]),
+        ("model", centring, "mse", regression(12), ["'centring'", "coupled_loss"]),
+        (
+            "model",
+            lambda: mlp(Drifting()),
+            "mse",
+            regression(12),
+            ["level", "coupled_loss=True"],
+        ),
+        ("optimizer", segmenter, "dice", labelled(12), ["'dice'", "coupled_loss=True"]),
+        ("optimizer", mlp, "mse", regression(14), ["sizes differ", "model strategy"]),
+        ("optimizer", tagger, SPARSE, tokens(12), [SPARSE, "model strategy"]),
+        (
+            "optimizer",
+            mlp,
+            keras.losses.Huber(reduction="sum"),
+            regression(12),
+            ['reduction="sum"'],
+        ),
+        (
+            "optimizer",
+            lambda: mlp(Penalty(ops.sum)),
+            "mse",
+            regression(12),
+            ["add_loss"],
+        ),
+        (
+            "model",
+            mlp,
+            "mse",
+            (normal(12, 5) * np.nan, normal(12, 2)),
+            ["isn't finite"],
+        ),
+    ],
+)
+@pytest.mark.usefixtures("no_budget")
+def test_the_cause_and_its_remedy_are_named(strategy, build, loss, data, words):
+    report = ga.verify(
+        accumulating(strategy, build, loss=loss, steps=3), *data, batch_size=4
+    )
+    assert not report.exact
+    assert not report.error <= 1e-4
+    (cause,) = report.causes
+    assert all(word in cause for word in words)
+    assert cause in str(report)
+
+
+def test_the_error_is_that_of_an_sgd_update():
+    def descent():
+        return keras.optimizers.SGD(1.0)
+
+    goal = large(segmenter, descent, "dice")
+    model = accumulating(
+        "model", segmenter, descent, "dice", steps=3, coupled_loss=False
+    )
+    start, report = flat(goal), ga.verify(model, *labelled(12))
+    fit(goal, labelled(12), 12)
+    with pytest.warns(ga.InexactWarning):
+        fit(model, labelled(12), 4)
+    assert report.error == pytest.approx(distance(model, goal, start), rel=1e-3)
+
+
+@pytest.mark.filterwarnings("ignore::gradient_accumulator.InexactWarning")
+@STRATEGIES
+@pytest.mark.slow
+def test_it_leaves_a_run_undisturbed_even_inside_a_window(strategy):
+    def build():
+        return ga.get_accumulator("layer", noisy(), steps=3)
+
+    states = []
+    for verifies in (True, False):
+        model = accumulating(strategy, build, adam, steps=3, clipper="auto")
+        for index, batch in enumerate(batches(regression(24), 4)):
+            model.train_on_batch(*batch)
+            if verifies and index == 3:
+                before = flat(model.metrics_variables), random.getstate()
+                ga.verify(model, *regression(12))
+                assert np.array_equal(flat(model.metrics_variables), before[0])
+                assert random.getstate() == before[1]
+        states.append(flat([*model.variables, *model.optimizer.variables]))
+    assert np.array_equal(*states)
+
+
+def test_the_layer_strategy_keras_accumulation_and_half_precision(policy):
+    converted = ga.get_accumulator("layer", normed(), steps=3)
+    converted.compile(sgd(), "mse")
+    assert "'norm'" in ga.verify(converted, *regression(12)).causes[0]
+    built_in = mlp()
+    built_in.compile(sgd(gradient_accumulation_steps=3), "mse")
+    assert ga.verify(built_in, *regression(12), sample_weight=np.arange(12.0)).exact
+    policy("mixed_float16")
+    assert ga.verify(accumulating("model", steps=3), *regression(14)).exact
+
+
+def test_bad_arguments():
+    model, (x, y) = accumulating("model", steps=2), regression(8)
+    for arguments, options, message in [
+        ((sgd(), x, y), {}, "`model` must be a Keras model"),
+        ((ga.get_accumulator("model", mlp()), x, y), {}, "`model` must be compiled"),
+        ((large(), x, y), {}, "doesn't accumulate"),
+        ((model, x, y[:5]), {}, r"same number.*\[5, 8\]"),
+        ((model, (a for a in [(x, y)])), {"batch_size": 2}, "only for arrays"),
+        ((model, (a for a in [(x, y), (x, y[:5])])), {}, "a row for each sample"),
+        ((model, x, y), {"batch_size": 0}, "batch_size=0"),
+    ]:
+        with pytest.raises((TypeError, ValueError), match=message):
+            ga.verify(*arguments, **options)
+
+
+def test_a_step_that_builds_its_optimizer_leaves_it_unbuilt():
+    class Building(OwnStep):
+        def train_step(self, *arguments):
+            self.optimizer.build(self.trainable_variables)
+            return super().train_step(*arguments)
+
+    model = accumulating("model", Building, steps=3)
+    assert ga.verify(model, *regression(12)).exact
+    assert not model.optimizer.built
+
+
+def noisy_gan():
+    """The generator's batch norm shows only if its samples get different noise."""
+    model = gan(layers.BatchNormalization(name="norm"))
+    model.seed, step = keras.random.SeedGenerator(1), model.step
+
+    def with_noise(self, data):
+        noise = keras.random.normal(ops.shape(data[0][1]), seed=self.seed)
+        return step(self, [(data[0][0], noise)])
+
+    model.step = with_noise
+    return model
+
+
+@pytest.mark.parametrize(
+    ("build", "options"),
+    [(averaged, {}), (noisy_gan, {"normalization": "exact_batch"}), (gan, {})],
+)
+def test_a_whole_step_is_exact_and_left_as_it_was(build, options):
+    model = wrapped(build, **options)
+    before = flat(model.variables), slots(model)
+    assert ga.verify(model, *DATA).exact
+    assert np.array_equal(flat(model.variables), before[0])
+    assert np.array_equal(slots(model), before[1])
+
+
+@pytest.mark.slow
+def test_batch_norm_in_a_generator_is_found():
+    (cause,) = ga.verify(wrapped(noisy_gan), *DATA).causes
+    assert "'norm'" in cause
+
+
+def test_a_layer_that_mixes_is_exact_within_the_budget():
+    assert ga.verify(accumulating("model", centring, steps=3), *regression(12)).exact
+
+
+@only_on("tensorflow", "torch", because="jax has no hidden random state")
+def test_noise_from_the_framework_in_a_step():
+    def step(self, data):
+        draw = framework.random.normal if BACKEND == "tensorflow" else framework.randn
+        return contrast(self, [[data[0][0] + draw(ops.shape(data[0][0]))]])
+
+    assert ga.verify(wrapped(lambda: Trainer(step, net=net(5, 2))), *DATA).exact
+
+
+@pytest.mark.parametrize("rate", [0.0, 0.001])
+def test_an_average_of_the_weights_under_the_optimizer_strategy(rate):
+    def step(self, data):
+        loss = self.descend("net", lambda: ops.mean(ops.square(self.net(data[0][0]))))
+        for slow, fast in zip(self.average.weights, self.net.weights, strict=True):
+            slow.assign(ops.stop_gradient(slow + rate * (fast - slow)))
+        return loss
+
+    def build():
+        def optimizer():
+            return ga.get_accumulator("optimizer", sgd(), steps=3)
+
+        parts = {"net": net(5, 2), "average": net(5, 2)}
+        parts["average"].set_weights(parts["net"].get_weights())
+        return Trainer(step, optimizer=optimizer, **parts)
+
+    report = ga.verify(plain(build), *batches(DATA, 12)[0])
+    assert report.exact == (rate == 0)
+    assert all('get_accumulator("model"' in cause for cause in report.causes)
+
+
+def test_a_gan_of_which_only_one_optimizer_accumulates():
+    optimizers = [sgd(), ga.get_accumulator("optimizer", sgd(), steps=3)]
+    report = ga.verify(plain(lambda: gan(optimizer=optimizers.pop)), *DATA)
+    assert (report.exact, report.error) == (False, 1.0)
+    assert 'get_accumulator("model"' in report.causes[0]
+
+
+class Batches(keras.utils.PyDataset):
+    def __len__(self):
+        return 5
+
+    def __getitem__(self, index):
+        return batches(regression(20), 4)[index]
+
+
+@pytest.mark.parametrize("kind", ["PyDataset", "generator", "tf.data"])
+@pytest.mark.slow
+def test_it_takes_the_first_window_of_what_fit_takes(kind):
+    model = accumulating("model", normed, steps=3)
+    x, y = regression(20)
+    if kind == "tf.data":
+        data = pytest.importorskip("tensorflow").data.Dataset.from_tensor_slices((x, y))
+        data = data.batch(4)
+    else:
+        data = Batches() if kind == "PyDataset" else (b for b in batches((x, y), 4))
+    expected = ga.verify(model, x[:12], y[:12]).error
+    assert ga.verify(model, data).error == pytest.approx(expected, 1e-4)
+
+
+@only_on("torch", because="only there does a weight hold its gradient")
+def test_gradients_that_the_weights_hold_are_left_alone():
+    class NeverClears(keras.Sequential):
+        def train_step(self, data):
+            spread(self(data[0])).backward()
+            self.optimizer.apply([v.value.grad for v in self.weights], self.weights)
+            return {}
+
+    plain = NeverClears([keras.Input((5,)), keras.layers.Dense(2)])
+    model = ga.get_accumulator("model", plain, steps=2)
+    model.compile(sgd())
+    assert ga.verify(model, *regression(8)).exact
+    assert all(v.value.grad is None for v in model.weights)
+
+
+def test_the_route_is_printed():
+    def report(strategy="model", build=mlp, loss="mse"):
+        return ga.verify(
+            accumulating(strategy, build, loss=loss, steps=3), *labelled(12)
+        )
+
+    assert report(build=segmenter).route.startswith("sum, as nothing in the step")
+    cached = report(build=segmenter, loss="dice")
+    assert "\nRoute: cache, as the loss 'dice' couples the samples." in str(cached)
+    assert report("optimizer", segmenter).route.startswith("sum of each batch's")
+
+
+def test_a_fault_of_the_engine_does_not_cancel_out(monkeypatch):
+    means = _kernel.means
+    monkeypatch.setattr(_kernel, "means", lambda sums, weight: means(sums, 2 * weight))
+    report = ga.verify(accumulating("model", steps=3), *regression(12))
+    assert (report.exact, report.error) == (False, pytest.approx(0.5, 1e-4))
+
+
+class BatchRoot(keras.metrics.Mean):
+    """The mean over batches of a root, which depends on how they are cut."""
+
+    def update_state(self, y_true, y_pred, sample_weight=None):
+        super().update_state(ops.sqrt(ops.mean(ops.square(y_true - y_pred))))
+
+
+@pytest.mark.parametrize("coupled_loss", [False, True])
+def test_a_wrong_log_is_found_and_its_remedy_works(coupled_loss):
+    compiling = {"metrics": ["mae", BatchRoot(name="root")]}
+    model = accumulating(
+        "model", compiling=compiling, steps=3, coupled_loss=coupled_loss
+    )
+    report = ga.verify(model, *regression(12))
+    assert report.exact == coupled_loss
+    if not coupled_loss:
+        (cause,) = report.causes
+        assert "The log 'root'" in cause
+        assert "coupled_loss=True" in cause
+    assert not flat(model.metrics_variables).any()
+
+
+def test_the_logs_of_a_masked_model_are_those_with_the_mask():
+    compiling = {"weighted_metrics": ["accuracy"]}
+    model = accumulating("model", tagger, sgd, SPARSE, compiling, steps=3)
+    assert ga.verify(model, *tokens(12)).exact
+
+
+@pytest.mark.parametrize(("scale", "is_dropped"), [(2.0**15, True), (2.0**8, False)])
+def test_it_agrees_with_fit_on_whether_float16_drops_an_update(
+    scale, is_dropped, policy
+):
+    def optimizer():
+        return keras.optimizers.LossScaleOptimizer(sgd(), initial_scale=scale)
+
+    # One sample's gradient overflows at the higher scale, and the mean of 16 doesn't.
+    x, y = normal(16, 5) / 10, np.zeros((16, 2), "float32")
+    y[0] = 4
+    policy("mixed_float16")
+    goal = large(optimizer=optimizer)
+    model = accumulating("model", optimizer=optimizer, micro_batch_size=1)
+    start, report = flat(goal), ga.verify(model, x, y)
+    for one in (goal, model):
+        fit(one, (x, y), 16)
+    assert (flat(goal) != start).any()
+    assert np.array_equal(flat(model), start) == is_dropped
+    assert report.exact != is_dropped
+    assert all("an update is dropped" in cause for cause in report.causes)
+
+
+def unequal_texts():
+    x, y = tokens(12)
+    sizes = [6, 3, 4]
+    return [
+        (a[:, :n], b[:, :n])
+        for (a, b), n in zip(batches((x, y), 4), sizes, strict=True)
+    ]
+
+
+@pytest.mark.parametrize("is_masked", [True, False])
+def test_texts_of_unequal_lengths_are_held_against_the_padded_batch(is_masked):
+    def build():
+        return tagger(mask_zero=is_masked)
+
+    model = accumulating("model", build, loss=SPARSE, steps=3)
+    report = ga.verify(model, (batch for batch in unequal_texts()))
+    assert report.exact == is_masked
+    assert "padded to its longest" in str(report)
+    assert all("Pad them alike" in cause for cause in report.causes)
+
+
+@pytest.mark.parametrize("strategy", ["model", "optimizer"])
+def test_images_of_unequal_sizes_count_each_pixel_once(strategy):
+    def build():
+        convolution = layers.Conv2D(2, 3, padding="same")
+        return keras.Sequential([keras.Input((None, None, 1)), convolution])
+
+    sizes = [(3, 5), (6, 4), (2, 2)]
+    images = [(normal(1, *size, 1), normal(1, *size, 2, seed=1)) for size in sizes]
+    report = ga.verify(accumulating(strategy, build, steps=3), (x for x in images))
+    # The optimizer strategy gives the smallest image as much weight as the largest.
+    assert report.exact == (strategy == "model")
+    assert "each element" in report.reference
+
+
+def test_a_coupled_loss_on_unequal_images_has_no_such_excuse():
+    def build():
+        convolution = layers.Conv2D(1, 1, activation="sigmoid")
+        return keras.Sequential([keras.Input((None, None, 1)), convolution])
+
+    images = [(normal(1, n, n, 1), normal(1, n, n, 1, seed=n) > 0) for n in (3, 5, 4)]
+    images = [(x, y.astype("float32")) for x, y in images]
+    model = accumulating("model", build, loss="dice", steps=3, coupled_loss=False)
+    report = ga.verify(model, (pair for pair in images))
+    assert not report.exact
+    assert "'dice'" in report.causes[0]
