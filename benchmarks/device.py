@@ -40,6 +40,11 @@ def exactness() -> Iterator[Line]:
         yield Line(is_exact(error), f"{row['case']}: {figure}")
 
 
+def distance(run: dict[str, Any], large: dict[str, Any]) -> float:
+    gap = np.subtract(run["update"], large["update"])
+    return float(np.linalg.norm(gap) / np.linalg.norm(large["update"]))
+
+
 def memory() -> Iterator[Line]:
     ours, built_in, large = (
         measured("peak", way=way)[0] for way in ("model", "built-in", "large batch")
@@ -49,15 +54,18 @@ def memory() -> Iterator[Line]:
         f"Peak memory: {ours['peak_mb']:.0f} MB; the built-in's "
         f"{built_in['peak_mb']:.0f}, the large batch's {large['peak_mb']:.0f}",
     )
+    error = distance(ours, large)
+    yield Line(
+        is_exact(error), f"That window, through repeated blocks: {error:.0e} away"
+    )
     if large["total_mb"] is None:
         yield Line(None, "Out of memory: not run, as this device can't be capped")
         return
     room = large["peak_mb"] / 3
     (auto,) = measured("peak", way="auto", cap=[large["kind"], room, large["total_mb"]])
-    gap = np.subtract(auto["update"], large["update"])
-    error = np.linalg.norm(gap) / np.linalg.norm(large["update"])
+    error = distance(auto, large)
     yield Line(
-        auto["size"] is not None and is_exact(float(error)),
+        auto["size"] is not None and is_exact(error),
         f'Out of memory: in {room:.0f} MB, "auto" went on with '
         f"micro_batch_size={auto['size']}, and is {error:.0e} away",
     )

@@ -9,6 +9,7 @@ import keras
 import numpy as np
 
 from gradient_accumulator._backends.protocols import Buffers, Bytes
+from gradient_accumulator._keras.variables import current
 from gradient_accumulator._kernel import Tensor, Variable
 
 
@@ -21,6 +22,21 @@ class JaxBuffers(Buffers):
         mesh = distribution.device_mesh.backend_mesh
         everywhere = jax.NamedSharding(mesh, jax.sharding.PartitionSpec())
         return jax.make_array_from_callback(shape, everywhere, lambda _: nans)
+
+    def clear(self, variables: Sequence[Variable]) -> None:
+        for variable in variables:
+            zeros, old = (
+                jax.numpy.zeros(variable.shape, variable.dtype),
+                current(variable),
+            )
+            # On a GPU, XLA gives equal outputs one buffer, even where each is to reuse
+            # that of a donated input. Sums of one shape are then all read from the same
+            # place (https://github.com/jax-ml/jax/issues/39625). Zeros that seem to
+            # depend on the old value can't be taken for each other.
+            if isinstance(old, jax.core.Tracer) and jax.default_backend() != "cpu":
+                never = jax.lax.optimization_barrier(jax.numpy.array(False))
+                zeros = jax.numpy.where(never, old, zeros)
+            variable.assign(zeros)
 
     def copy(self, value: Tensor) -> Tensor:
         if not isinstance(value, jax.Array) or isinstance(value, jax.core.Tracer):

@@ -86,6 +86,9 @@ class NormSweeps:
             return plan
         own, positions = self._sums.variables, range(2 * len(self._placeholders))
         plan = plan.with_totals(moment_gradients=[None for _ in positions])
+        if backend.compiling.fails_late:
+            # A failed window may have left sums that no compiled code can read.
+            self._sums.clear()
         for _ in self._levels:
             sweeper.once(self._sums.clear, writes=own)
             parts, plan = sweeper.replay(self._gradients, plan, self._add, own)
