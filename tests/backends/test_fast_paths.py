@@ -65,7 +65,7 @@ def test_a_large_kernel_is_exact(build):
     "case",
     [
         {"build": rematerialized},
-        {"build": wide, "coupled_loss": True},
+        {"build": wide, "coupled_loss": True, "route": "cache"},
         {"build": wide, "data": regression(176), "steps": 40},
         {"build": wide_tagger, "data": tokens(), "loss": SPARSE, "batch_size": 2},
     ],
@@ -130,7 +130,10 @@ def test_hooks_and_sparse_inputs_act_as_in_the_large_batch(product):
         def call(self, x):
             return product(x, self.kernel.value) if x.requires_grad else x
 
-    compare(build=lambda: wide(lambda _, x: Product()(x)), optimizer=gentle)
+    route = "slice" if product is implicit else "sum"
+    compare(
+        build=lambda: wide(lambda _, x: Product()(x)), optimizer=gentle, route=route
+    )
 
 
 @TORCH
@@ -148,7 +151,9 @@ def test_gradients_from_a_failed_window_are_dropped():
         return wide(lambda dense, x: layer()(dense(x)))
 
     options = {"steps": 3, "micro_batch_size": "auto", "optimizer": gentle}
-    model = compare(build=build, reference=lambda: build(layers.Identity), **options)
+    model = compare(
+        build=build, reference=lambda: build(layers.Identity), rows=4, **options
+    )
     assert model.micro_batch_size == 2
 
 

@@ -107,7 +107,7 @@ def test_an_accelerator_that_is_not_in_use_is_not_started(monkeypatch):
     Accelerator("xpu", monkeypatch)
     monkeypatch.setattr(torch.xpu, "is_initialized", lambda: False)
     monkeypatch.setattr(torch.xpu, "get_rng_state", lambda _: pytest.fail("started"))
-    compare(loss="dice")
+    compare(loss="dice", route="cache")
 
 
 def test_every_pass_runs_under_the_devices_autocast(accelerator):

@@ -11,6 +11,7 @@ from keras import ops
 
 import gradient_accumulator as ga
 from gradient_accumulator._backends import backend
+from gradient_accumulator._keras import Sandbox
 from tests.shared.oracle import (
     BACKEND,
     STRATEGIES,
@@ -256,3 +257,37 @@ def test_first_axes_that_differ_are_refused_by_a_sliced_layer():
     np.testing.assert_allclose(step(x, x), x * x, 1e-6)
     with pytest.raises(framework.errors.InvalidArgumentError, match="first_axes"):
         step(x, x[:5])
+
+
+@only_on("jax", because="only jax donates its sums")
+def test_cleared_sums_of_one_shape_stay_apart_on_an_accelerator(monkeypatch):
+    """There, equal outputs that reuse donated buffers are given a single one."""
+    jax = pytest.importorskip("jax")
+    monkeypatch.setattr(jax, "default_backend", lambda: "gpu")
+    sums = [keras.Variable(np.zeros(3, "float32")) for _ in range(4)]
+
+    def cleared(values):
+        with Sandbox(zip(sums, values, strict=True)):
+            backend.buffers.clear(sums)
+            return [variable.value for variable in sums]
+
+    values = [ops.array([1, np.nan, np.inf])] * 4
+    program = jax.jit(cleared).lower(values).compiler_ir().body.operations[0]
+    # jax drops an argument on which no output depends.
+    assert len(program.arguments) == 4
+    assert not flat(jax.jit(cleared)(values)).any()
+
+
+@pytest.mark.slow
+@pytest.mark.jax
+def test_many_blocks_of_one_shape():
+    """On jax's GPU, this fails unless the test above passes."""
+
+    def build():
+        blocks = [[keras.layers.Dense(n) for n in (2048, 8)] for _ in range(8)]
+        return keras.Sequential([keras.Input((8,)), *keras.tree.flatten(blocks)])
+
+    data = normal(24, 8), normal(24, 8, seed=1)
+    compare(
+        build=build, data=data, optimizer=lambda: keras.optimizers.SGD(0.1), limit=1e-4
+    )

@@ -105,6 +105,7 @@ def train_with_room_for_five(make_error):
         batch_size=16,
         compiling={"run_eagerly": True},
         micro_batch_size="auto",
+        rows=16,
     )
 
 

@@ -63,7 +63,7 @@ def test_beyond_the_budget_a_loss_that_is_no_sum(case):
 @pytest.mark.usefixtures("no_budget")
 @pytest.mark.slow
 def test_a_coupled_loss_has_no_budget(case):
-    compare(**CASES[case], coupled_loss=True)
+    compare(route="cache", **CASES[case], coupled_loss=True)
 
 
 @pytest.mark.parametrize("rewrite", ["ignore_class", "mean_with_sample_weight"])
@@ -127,7 +127,8 @@ def test_beyond_the_budget_a_loss_with_networks_or_state(build, cause):
     message = warning(build, loss=None)
     assert cause in message
     assert "coupled_loss=True" in message
-    compare(build=build, data=regression(24), loss=None, coupled_loss=True)
+    route = "slice" if build is Distiller else "cache"
+    compare(build=build, data=regression(24), loss=None, coupled_loss=True, route=route)
 
 
 class Counting(Net):
@@ -158,7 +159,7 @@ def test_a_trial_that_saw_only_zeros_is_made_again():
 def test_a_trial_tells_of_a_part_that_gives_zero_over_zero():
     data = normal(12, 5), np.float32(np.arange(24).reshape(12, 2) >= 8)
     assert "Dividing.compute_loss" in warning(Dividing, data, loss=None)
-    compare(build=Dividing, data=data, loss=None, coupled_loss=True)
+    compare(build=Dividing, data=data, loss=None, coupled_loss=True, route="slice")
 
 
 class WarmedUp(layers.Layer):
@@ -182,6 +183,7 @@ def test_a_summed_add_loss_whose_weight_starts_at_zero(coupled_loss):
         data=regression(24),
         fitting=lambda: {"callbacks": [WarmUp()]},
         coupled_loss=coupled_loss,
+        route="slice" if coupled_loss else "sum",
     )
 
 
@@ -218,7 +220,13 @@ def test_a_tensor_that_the_forward_pass_puts_aside():
     model = accumulating("model", Stashing, loss=None, steps=3, coupled_loss=True)
     with pytest.raises(ValueError, match="Return that tensor"):
         fit(model, regression(12), 4)
-    compare(build=Returning, data=regression(22), loss=None, coupled_loss=True)
+    compare(
+        build=Returning,
+        data=regression(22),
+        loss=None,
+        coupled_loss=True,
+        route="cache",
+    )
 
 
 @pytest.mark.parametrize("budget", [choose.BUDGET, 0])
@@ -230,7 +238,7 @@ def test_a_loss_that_takes_only_the_users_batch_size(budget, monkeypatch):
     monkeypatch.setattr(choose, "BUDGET", budget)
     assert "micro_batch_size" in warning(loss=for_size(4))
     remedy = {"batch_size": 12, "micro_batch_size": 4, "coupled_loss": True}
-    compare(data=regression(24), loss=for_size(12), **remedy)
+    compare(data=regression(24), loss=for_size(12), route="slice", **remedy)
 
 
 @pytest.mark.slow
@@ -241,7 +249,9 @@ def test_a_sliced_loss_whose_later_windows_outgrow_the_budget(monkeypatch):
     assert not told(lambda: fit(model, regression(12), 4))
     (message,) = told(lambda: fit(model, regression(48), 8))
     assert "coupled_loss=True" in message
-    compare(data=regression(48), loss=rmse, batch_size=8, coupled_loss=True)
+    compare(
+        data=regression(48), loss=rmse, batch_size=8, coupled_loss=True, route="cache"
+    )
 
 
 @pytest.mark.parametrize("build", [mlp, Recalling])
@@ -263,7 +273,7 @@ def test_beyond_the_budget_bad_data_is_not_blamed_on_a_plain_mean(build):
 def test_beyond_the_budget_a_metric_with_one_number_for_each_batch():
     compiling = {"metrics": [own_losses.dice]}
     assert "'dice'" in warning(data=boxes(), compiling=compiling)
-    compare(data=boxes(), compiling=compiling, coupled_loss=True)
+    compare(data=boxes(), compiling=compiling, coupled_loss=True, route="cache")
     compare(data=boxes(), compiling={"metrics": [mean_square]})
 
 
@@ -414,13 +424,18 @@ OBSTACLES = [
 @pytest.mark.slow
 def test_a_layer_that_summing_gets_wrong(layer, cause, monkeypatch):
     case = {"build": lambda: mlp(layer()), "normalization": "exact_batch"}
-    compare(**case, data=regression(24))
+    # A layer that runs whole gets the window, and one of these is a `Dense`.
+    exact = {
+        "route": "slice",
+        "rows": 12 if isinstance(layer(), layers.Dense) else None,
+    }
+    compare(**case, **exact, data=regression(24))
     assert cause in warning(**case, coupled_loss=False)
     monkeypatch.setattr("gradient_accumulator._engine.choose.BUDGET", 0)
     message = warning(**case)
     assert cause in message
     assert "coupled_loss=True" in message
-    compare(**case, data=regression(24), coupled_loss=True)
+    compare(**case, **exact, data=regression(24), coupled_loss=True)
 
 
 @pytest.mark.usefixtures("no_budget")
@@ -438,10 +453,10 @@ def test_float8_scales(monkeypatch):
         model.quantize("float8")
         return model
 
-    compare(build=build, data=regression(24))
+    compare(build=build, data=regression(24), route="slice")
     monkeypatch.setattr("gradient_accumulator._engine.choose.BUDGET", 0)
     assert "float8" in warning(build)
-    compare(build=build, data=regression(24), coupled_loss=True)
+    compare(build=build, data=regression(24), coupled_loss=True, route="slice")
 
 
 class Towers(Net):
@@ -460,7 +475,9 @@ def test_a_model_that_outputs_its_similarities_stays_told_until_it_is_exact(
     model = accumulating("model", Towers, loss=loss, steps=3)
     (message,) = told(lambda: fit(model, regression(24), 4))
     assert "coupled_loss=True" in message
-    compare(build=Towers, data=regression(24), loss=loss, coupled_loss=True)
+    compare(
+        build=Towers, data=regression(24), loss=loss, coupled_loss=True, route="slice"
+    )
 
 
 @only_on("tensorflow", because="it raises TensorFlow's own error")

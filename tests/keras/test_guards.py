@@ -517,7 +517,12 @@ def test_a_scaler_that_no_longer_shows_itself_to_its_inner_optimizer(monkeypatch
         (
             "_fn_kwargs",
             losses.Dice,
-            {"build": segmenter, "data": labelled(), "loss": losses.Dice(axis=(0, 1))},
+            {
+                "build": segmenter,
+                "data": labelled(),
+                "loss": losses.Dice(axis=(0, 1)),
+                "route": "cache",
+            },
         ),
     ],
 )

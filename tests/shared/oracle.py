@@ -1,6 +1,7 @@
 """The plain large-batch run, and what tests need to compare with it."""
 
 import contextlib
+import functools
 import os
 import random
 import re
@@ -14,6 +15,8 @@ import pytest
 from keras import layers, ops
 
 import gradient_accumulator as ga
+from gradient_accumulator._backends import backend
+from gradient_accumulator._engine.run import Planner
 
 BACKEND = keras.backend.backend()
 ROOT = Path(__file__).parents[2]
@@ -23,6 +26,8 @@ STRATEGIES = pytest.mark.parametrize("strategy", ["model", "optimizer"])
 BOTH = ("model", "optimizer")
 # The compile arguments of a test that names no mode. `conftest.py` sets them.
 DEFAULT_MODE = {}
+# The layers that a network's activations grow with.
+WEIGHTED = layers.Dense, layers.EinsumDense, layers.Embedding, layers.Conv1D.__base__
 
 
 def only_on(*backends, because):
@@ -174,19 +179,55 @@ def batches(data, size):
 
 def assert_exact(model, reference, start, limit=EXACT):
     assert distance(model, reference, start) <= limit
-    found, goal = (innermost(m.optimizer).variables for m in (model, reference))
-    assert len(found) == len(goal)
-    for mine, theirs in zip(found, goal, strict=True):
-        mine, theirs = flat([mine]), flat([theirs])
-        assert np.linalg.norm(mine - theirs) <= limit * (
-            10 * np.linalg.norm(theirs) + 1
-        )
+    ours, goal = (innermost(m.optimizer).variables for m in (model, reference))
+    assert len(ours) == len(goal)
+    kinds = [variable.name.rpartition("_")[2] for variable in goal]
+    for mine, theirs, kind in zip(ours, goal, kinds, strict=True):
+        # A slot whose true gradient is zero holds only the rounding of the others.
+        alike = flat([v for v, other in zip(goal, kinds, strict=True) if other == kind])
+        size = 10 * np.linalg.norm(flat([theirs])) + np.linalg.norm(alike)
+        assert np.linalg.norm(flat([mine]) - flat([theirs])) <= limit * size, kind
 
 
 def assert_same_logs(found, goal):
     assert found.keys() == goal.keys()
     for key in goal:
         np.testing.assert_allclose(found[key], goal[key], 2e-5, 1e-6, err_msg=key)
+
+
+@contextlib.contextmanager
+def watching():
+    """Yields the routes that training takes, and the rows that its networks get."""
+    routes, rows, running = [], [], []
+    run = Planner.run
+
+    def noting_route(planner, window):
+        if not vars(planner)["_step"].needs_gradients:
+            return run(planner, window)
+        running.append(planner)
+        try:
+            logs = run(planner, window)
+        finally:
+            running.pop()
+        routes.append(planner.route.name)
+        return logs
+
+    def noting_rows(call):
+        @functools.wraps(call)
+        def noting(layer, *args, **kwargs):
+            inputs = keras.tree.flatten([args, kwargs])[0]
+            # A vector holds positions, and TensorFlow's graph may not know the size.
+            if running and len(inputs.shape) > 1 and inputs.shape[0] is not None:
+                rows.append(int(inputs.shape[0]))
+            return call(layer, *args, **kwargs)
+
+        return noting
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(Planner, "run", noting_route)
+        for kind in WEIGHTED:
+            patch.setattr(kind, "call", noting_rows(kind.call))
+        yield routes, rows
 
 
 def compare(
@@ -203,9 +244,15 @@ def compare(
     reference=None,
     limit=EXACT,
     logs=True,
+    route="sum",
+    rows=None,
     **options,
 ):
-    """Trains both ways for two epochs, and checks weights, optimizer state and logs."""
+    """Trains both ways for two epochs, and checks weights, optimizer state and logs.
+
+    Under the model strategy, the windows must take the `route`, or these routes in
+    turn. No layer with weights may get more than a micro-batch at once, or than `rows`.
+    """
     data = regression() if data is None else data
     options = options if "micro_batch_size" in options else {"steps": 3, **options}
     shared = {
@@ -214,7 +261,7 @@ def compare(
         if k not in ("jit_compile", "run_eagerly")
     }
     goal = large(reference or build, optimizer, loss, clip, **shared)
-    start, weights = flat(goal), goal.get_weights() if goal.built else None
+    weights = goal.get_weights() if goal.built else None
     window = batch_size * options.get("steps", 1)
 
     def train(model, size):
@@ -222,6 +269,14 @@ def compare(
         (keras.utils.set_random_seed if "shuffle" in arguments else seed)(1)
         return fit(model, data, size, epochs=2, **arguments)
 
+    start = goal
+    if not all(layer.built for layer in [goal, *goal.layers]):
+        # Its first weights exist only once it has trained, so a twin trains at rate 0.
+        start = large(
+            reference or build, lambda: keras.optimizers.SGD(0.0), loss, **shared
+        )
+        train(start, window)
+    start = flat(start)
     # The reference goes first, as a distribution on jax stays in force once it is set.
     expected = train(goal, window)
     for name in keras.tree.flatten(strategy):
@@ -229,8 +284,18 @@ def compare(
             model = accumulating(name, build, optimizer, loss, compiling, **options)
         if weights is not None:
             model.set_weights(weights)
-        found = train(model, batch_size)
-        assert_exact(model, goal, start if start.size else 0, limit)
+        with watching() as (routes, seen):
+            found = train(model, batch_size)
+        assert_exact(model, goal, start, limit)
+        if name == "model":
+            most = model.micro_batch_size
+            size = most * backend.replicas(model).width if most else batch_size
+            taken, widest = list(dict.fromkeys(routes)), max(seen, default=0)
+            assert taken == keras.tree.flatten(route), f"The windows took {taken}."
+            # The probe needs two samples to see whether they mix.
+            assert widest <= (rows or max(2, size)), (
+                f"A layer got {widest} rows at once."
+            )
         if name == "model" and logs:
             found.pop("skipped_windows", None)
             assert_same_logs(found, expected)

@@ -402,7 +402,7 @@ def test_a_layer_that_says_it_is_inexact_gets_micro_batches_and_one_warning(stra
 
 @pytest.mark.slow
 def test_its_remedy_works_and_verify_names_it():
-    compare(build=haunted, coupled_loss=True)
+    compare(build=haunted, coupled_loss=True, route="slice")
     report = ga.verify(accumulating("model", haunted, steps=3), *regression(12))
     assert "'ghost' says" in report.causes[0]
 

@@ -266,8 +266,8 @@ def normed():
 @pytest.mark.parametrize(
     ("build", "options", "reason"),
     [
-        (Centred, {}, "a layer mixes samples"),
-        (OwnSteps, {}, "has its own `train_step`"),
+        (Centred, {"route": "slice"}, "a layer mixes samples"),
+        (OwnSteps, {"route": "slice"}, "has its own `train_step`"),
         (OwnSteps, {"coupled_loss": False}, "has its own `train_step`"),
         (normed, {"normalization": "exact_batch"}, "batch norm"),
     ],

@@ -271,7 +271,8 @@ class OwnLoss(Tagger):
     ],
 )
 def test_a_loss_that_masks_by_hand(build, loss, cuts):
-    trimmed(build, named()[:2], loss, fitting=lambda: {"validation_data": named()[:2]})
+    data, route = named()[:2], "cache" if loss is masked_mean else "sum"
+    trimmed(build, data, loss, route=route, fitting=lambda: {"validation_data": data})
     assert all(window == sorted(window)[::-1] != [LENGTH] * 3 for window in cuts)
 
 
@@ -302,6 +303,7 @@ def test_a_loss_gets_the_samples_in_their_order(loss, coupled, cuts):
         (named()[0], classes()),
         loss,
         coupled_loss=coupled,
+        route="cache",
         compiling={"metrics": [by_rank]},
     )
     assert cuts[-2] == SORTED
@@ -436,7 +438,7 @@ def test_a_sample_whose_loss_is_nan_alone_shows_nothing(cuts):
     x, labels, _ = named([2] * 12 + [3] * 12)
     labels[1:12] = labels[0, :1] = 1
     labels[0, 1] = 3
-    trimmed(data=(x, labels), loss=masked_mean, coupled_loss=True)
+    trimmed(data=(x, labels), loss=masked_mean, coupled_loss=True, route="cache")
     assert cuts[-1] == [4, 4, 4]
 
 

@@ -100,6 +100,7 @@ def test_validation_where_the_model_always_asks_for_training(loss):
     x, y = regression(12)
     data = x, (y > 0).astype("float32")
     options = {"fitting": lambda: {"validation_data": data}, **EXACT_BATCH}
+    options["route"] = "cache" if loss == "dice" else "sum"
     compare("model", build, data, gently, loss, **options)
 
 
@@ -173,7 +174,7 @@ def test_the_cost_is_logged_where_keras_logs(caplog, capsys):
     "options",
     [
         {"normalization": "exact_batch"},
-        {"normalization": "exact_batch", "coupled_loss": True},
+        {"normalization": "exact_batch", "coupled_loss": True, "route": "cache"},
         {"normalization": "batch", "steps": 1, "batch_size": 12},
     ],
 )

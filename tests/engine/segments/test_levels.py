@@ -122,7 +122,8 @@ GRAPHS = {
 @pytest.mark.slow
 def test_graphs(graph, tmp_path, capsys):
     build, data, loss, depth = GRAPHS[graph]
-    compare("model", build, data, decaying, loss, 2, **stored(tmp_path))
+    route = "cache" if graph in ("skips and heads", "loss found to couple") else "sum"
+    compare("model", build, data, decaying, loss, 2, route=route, **stored(tmp_path))
     told = capsys.readouterr().out
     assert told.count(f"level by level, for a depth of {depth} ") == 1
     assert f"a file in {str(tmp_path)!r}" in told

@@ -37,7 +37,7 @@ def check(build, most=4, data=None, **options):
         return model
 
     data = data or regression(19)
-    model = compare(build=counting, data=data, **options)
+    model = compare(build=counting, data=data, route="slice", **options)
     assert Narrow.most <= most
     return model
 
@@ -164,7 +164,7 @@ def test_layers_that_keras_rematerializes():
             return net(5, 2, layers.BatchNormalization(), Penalty(ops.max))
 
     builds = {"build": lambda: build("full"), "reference": lambda: build(None)}
-    compare(**builds, data=regression(19), normalization="exact_batch")
+    compare(route="slice", **builds, data=regression(19), normalization="exact_batch")
 
 
 @only_on("tensorflow", "torch", because="jax has no hidden random state")
@@ -196,4 +196,4 @@ def test_a_stateful_rnn_that_is_built_for_the_window():
         return keras.Sequential([keras.Input((3, 2), 12), recurrent, layers.Dense(2)])
 
     data = normal(24, 3, 2), normal(24, 2)
-    compare(build=build, data=data, batch_size=12, micro_batch_size=4)
+    compare(build=build, data=data, batch_size=12, micro_batch_size=4, route="slice")

@@ -95,7 +95,7 @@ def test_the_stretch_before_a_layer_that_mixes_samples(capsys):
     def build():
         return mlp(norm(), Twice(), dense(), norm(), dense(), Centred(), norm())
 
-    compare("model", build, regression(20), gently, **EXACT_BATCH)
+    compare("model", build, regression(20), gently, route="slice", **EXACT_BATCH)
     assert "level by level, for a depth of 4 " in capsys.readouterr().out
 
 
@@ -115,7 +115,8 @@ class Wrapper(keras.Model):
 def test_a_subclass_around_a_backbone(has_room, request, capsys):
     if not has_room:
         request.getfixturevalue("no_budget")
-    compare("model", Wrapper, regression(20), gently, **EXACT_BATCH)
+    route = "slice" if has_room else "sum"
+    compare("model", Wrapper, regression(20), gently, route=route, **EXACT_BATCH)
     told = capsys.readouterr().out
     assert ("level by level, for a depth of 3 " in told) == has_room
     assert ("9 sweeps over each window" in told) != has_room

@@ -249,4 +249,4 @@ def test_float8_scales_follow_the_whole_window():
         model.layers[1].quantize("float8")
         return model
 
-    compare(build=build)
+    compare(build=build, route="slice")

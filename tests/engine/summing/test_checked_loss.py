@@ -34,19 +34,26 @@ pytestmark = pytest.mark.eager
 EAGER = {"run_eagerly": True}
 
 
+def route_of(loss):
+    return "cache" if loss is rmse else "sum"
+
+
 @pytest.mark.parametrize("case", cases(pytest.mark.slow))
 def test_a_loss_that_is_no_sum(case):
     options = CASES[case]
-    compare(**options, fitting=lambda: {"validation_data": options["data"]})
+    route = ["sum", "cache"] if case == "even at first" else "cache"
+    compare(
+        **options, route=route, fitting=lambda: {"validation_data": options["data"]}
+    )
 
 
-@pytest.mark.parametrize(("bend", "is_sliced"), [(0.0, False), (1e-4, True)])
-def test_a_difference_of_a_ten_thousandth_is_found(bend, is_sliced, capsys):
+@pytest.mark.parametrize(("bend", "route"), [(0.0, "sum"), (1e-4, "cache")])
+def test_a_difference_of_a_ten_thousandth_is_found(bend, route, capsys):
     def loss(y, y_pred):
         return mean_square(y, y_pred) * (1 + bend * ops.max(ops.abs(y)))
 
-    compare(data=regression(24), loss=loss)
-    assert ("Caching" in capsys.readouterr().out) == is_sliced
+    compare(data=regression(24), loss=loss, route=route)
+    assert ("Caching" in capsys.readouterr().out) == (route == "cache")
 
 
 def test_verify_agrees():
@@ -117,7 +124,7 @@ def test_the_rounding_of_a_confident_model_is_no_difference(
 
 @pytest.mark.slow
 def test_a_compute_loss_that_calls_networks_keeps_to_micro_batches():
-    compare(build=Distiller, data=regression(22), loss=None)
+    compare(build=Distiller, data=regression(22), loss=None, route="slice")
     model = accumulating("model", Distiller, sgd, None, EAGER, steps=3)
     fit(model, regression(12), 4)
     seen = model.teacher.layers[1].note.__self__
@@ -159,7 +166,7 @@ class Prototypes(Net):
 
 @pytest.mark.slow
 def test_an_output_that_all_samples_share():
-    compare(build=Prototypes, data=regression(24), loss=None)
+    compare(build=Prototypes, data=regression(24), loss=None, route="slice")
 
 
 class Scaling(Net):
@@ -180,7 +187,7 @@ class Scaling(Net):
 @pytest.mark.parametrize("penalty", [lambda y, scale: 0.1 * scale, rmse])
 def test_a_scalar_output_is_checked_too(penalty, capsys):
     build = type("Scaled", (Scaling,), {"penalty": staticmethod(penalty)})
-    compare(build=build, data=regression(22), loss=None)
+    compare(build=build, data=regression(22), loss=None, route=route_of(penalty))
     assert ("Caching" in capsys.readouterr().out) == (penalty is rmse)
 
 
@@ -189,7 +196,9 @@ def test_a_loss_that_is_written_for_the_large_batch():
     def loss(y, y_pred):
         return mean_square(ops.eye(12), y_pred @ ops.transpose(y))
 
-    compare(data=regression(24), loss=loss, batch_size=12, micro_batch_size=4)
+    compare(
+        data=regression(24), loss=loss, batch_size=12, micro_batch_size=4, route="slice"
+    )
 
 
 @only_on("tensorflow", "torch", because="on jax, no error depends on a value")
@@ -200,7 +209,9 @@ def test_a_loss_that_raises_for_an_empty_micro_batch():
         return own_losses.per_positive(y, y_pred)
 
     x, y = boxes()
-    compare(data=(x[::-1].copy(), y[::-1].copy()), loss=loss, compiling=EAGER)
+    compare(
+        data=(x[::-1].copy(), y[::-1].copy()), loss=loss, compiling=EAGER, route="slice"
+    )
 
 
 @pytest.mark.parametrize("sound", [mean_square, rmse])
@@ -261,7 +272,13 @@ def test_with_exact_batch_norm(loss):
     def build():
         return mlp(layers.BatchNormalization())
 
-    compare(build=build, data=regression(22), loss=loss, normalization="exact_batch")
+    compare(
+        build=build,
+        data=regression(22),
+        loss=loss,
+        normalization="exact_batch",
+        route=route_of(loss),
+    )
 
 
 @pytest.mark.parametrize("name", ["mixed_float16", "mixed_bfloat16"])
@@ -274,7 +291,14 @@ def test_in_half_precision(name, loss, policy, capsys):
     policy(name)
     x, y = regression(36)
     data = x, y * (1 + np.arange(36, dtype="float32") // 4 % 3)[:, None]
-    compare(data=data, loss=loss, optimizer=optimizer, limit=0.05, logs=False)
+    compare(
+        data=data,
+        loss=loss,
+        optimizer=optimizer,
+        limit=0.05,
+        logs=False,
+        route=route_of(loss),
+    )
     assert ("Caching" in capsys.readouterr().out) == (loss is rmse)
 
 

@@ -44,6 +44,7 @@ def test_auto_covers_keras_losses_that_couple(loss):
         loss=loss,
         compiling=compiling,
         fitting=lambda: {"validation_data": data},
+        route="cache",
     )
 
 
@@ -55,7 +56,7 @@ def test_circle():
             [keras.Input((5,)), layers.Dense(4), layers.UnitNormalization()]
         )
 
-    compare(build=build, data=data, loss=losses.Circle(gamma=2.0))
+    compare(build=build, data=data, loss=losses.Circle(gamma=2.0), route="cache")
 
 
 @pytest.mark.parametrize("mode", [{}, {"run_eagerly": True}])
@@ -69,6 +70,7 @@ def test_a_contrastive_loss_on_two_towers(mode):
         batch_size=12,
         micro_batch_size=5,
         coupled_loss=True,
+        route="cache",
     )
 
 
@@ -90,7 +92,11 @@ class LearntTemperature(keras.Model):
 
 def test_weights_in_the_loss_itself_and_scalar_outputs():
     compare(
-        build=LearntTemperature, data=(regression(22),), loss=None, coupled_loss=True
+        build=LearntTemperature,
+        data=(regression(22),),
+        loss=None,
+        coupled_loss=True,
+        route="cache",
     )
 
 
@@ -118,6 +124,7 @@ def test_coupled_and_ordinary_outputs_with_masks_and_added_losses():
         data=data,
         loss=["binary_crossentropy", "dice"],
         compiling=compiling,
+        route="cache",
     )
 
 
@@ -155,6 +162,7 @@ def test_every_sweep_sees_the_same_dropout_and_state_advances_once(normalization
         data=labelled(24),
         loss="dice",
         normalization=normalization,
+        route="cache",
     )
 
 
@@ -194,12 +202,18 @@ def test_a_masked_keras_loss_inside_a_layer_beside_a_coupled_loss():
 
     x, y = tokens()
     data = x, keras.utils.to_categorical(y, 3).astype("float32")
-    compare(build=lambda: tagger(Reconstruction(), Unmask()), data=data, loss="dice")
+    compare(
+        build=lambda: tagger(Reconstruction(), Unmask()),
+        data=data,
+        loss="dice",
+        route="cache",
+    )
 
 
 @pytest.mark.filterwarnings("ignore:Gradients do not exist")
 @pytest.mark.parametrize(
-    "options", [{"coupled_loss": True}, {"normalization": "exact_batch"}]
+    "options",
+    [{"coupled_loss": True, "route": "cache"}, {"normalization": "exact_batch"}],
 )
 def test_a_head_that_the_loss_ignores_is_not_decayed(options):
     def head(x):
@@ -233,7 +247,13 @@ class ReadsLosses(keras.Model):
 
 
 def test_compute_loss_finds_added_losses_where_the_large_batch_does():
-    compare(build=ReadsLosses, data=regression(22), loss=None, coupled_loss=True)
+    compare(
+        build=ReadsLosses,
+        data=regression(22),
+        loss=None,
+        coupled_loss=True,
+        route="slice",
+    )
 
 
 class WithExtras(keras.Model):
@@ -254,4 +274,6 @@ class WithExtras(keras.Model):
 
 
 def test_an_integer_output_and_a_loss_that_the_model_does_not_hold():
-    compare(build=WithExtras, data=labelled(), loss=None, coupled_loss=True)
+    compare(
+        build=WithExtras, data=labelled(), loss=None, coupled_loss=True, route="slice"
+    )

@@ -76,7 +76,7 @@ class TestBeyondTheBudget:
     def test_a_difference_is_told_and_the_remedy_works(self, build, cause):
         with pytest.warns(ga.InexactWarning, match=f"{cause}.*coupled_loss=True"):
             fit(accumulating("model", build, steps=3), regression(12), 4)
-        compare(build=build, data=regression(12), coupled_loss=True)
+        compare(build=build, data=regression(12), coupled_loss=True, route="slice")
 
     @pytest.mark.parametrize("build", [gan, averaged])
     def test_any_other_is_still_sliced(self, build):
@@ -84,7 +84,7 @@ class TestBeyondTheBudget:
 
     @only_on("tensorflow", "torch", because="the step is written for these")
     def test_a_hand_written_average_is_still_sliced(self):
-        compare(build=Averaging, data=regression(22))
+        compare(build=Averaging, data=regression(22), route="slice")
 
     def test_an_own_test_step_gets_the_micro_batches(self):
         def build():
@@ -112,7 +112,7 @@ def test_what_cannot_be_summed_is_refused_and_exact_without_the_option(
     with pytest.raises(ValueError, match=f"{cause}.*Leave that option out"):
         fit(model, regression(), 4)
     assert np.array_equal(flat(model), before)
-    compare(build=build, data=regression(12), **options)
+    compare(build=build, data=regression(12), route="slice", **options)
 
 
 @only_on("tensorflow", "torch", because="the step is written for these")

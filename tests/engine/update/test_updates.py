@@ -184,4 +184,9 @@ class Peak(layers.Layer):
 
 @pytest.mark.slow
 def test_overwritten_variables_are_not_averaged():
-    compare(BOTH, lambda: mlp(Peak()), clipper=ga.get_clipper("norm", limit=1e6))
+    compare(
+        BOTH,
+        lambda: mlp(Peak()),
+        clipper=ga.get_clipper("norm", limit=1e6),
+        route="slice",
+    )

@@ -125,6 +125,7 @@ def test_a_train_step_that_extends_keras_is_exact_under_masks(coupled_loss):
         compiling={"metrics": ["accuracy"]},
         fitting=lambda: {"validation_data": data, "validation_batch_size": 8},
         coupled_loss=coupled_loss,
+        route="slice" if coupled_loss else "sum",
     )
 
 

@@ -90,7 +90,8 @@ def test_it_names_the_model_strategy_which_is_exact(build, data, loss):
     model = accumulating("optimizer", build, loss=loss, steps=3)
     (message,) = told(lambda: fit(model, data, 4, epochs=2))
     assert 'get_accumulator("model"' in message
-    compare("model", build, data, loss=loss)
+    route = "slice" if build in (Stepping, Twice, Averaging) else "cache"
+    compare("model", build, data, loss=loss, route=route)
 
 
 def per_sample(y, y_pred):

@@ -1,0 +1,121 @@
+"""One `fit` for each route, and the loop that replans."""
+
+import numpy as np
+import pytest
+from keras import layers, ops
+
+import gradient_accumulator as ga
+from gradient_accumulator._engine.window import UncutWindow, join
+from gradient_accumulator.strategies.model._wrapped import accumulation_of
+from tests.shared.models import OwnStep, labelled, segmenter
+from tests.shared.oracle import (
+    accumulating,
+    compare,
+    fit,
+    flat,
+    mlp,
+    normal,
+    normed,
+    regression,
+)
+from tests.shared.own_losses import mean_square, rmse
+from tests.shared.trainers import DATA, Trainer, contrast, net, wrapped
+
+EAGER = {"run_eagerly": True}
+
+
+def centring():
+    return mlp(layers.Lambda(lambda x: x - ops.mean(x, 0)))
+
+
+ROUTES = {
+    "sum, as nothing": {},
+    "sum, checked on every window": {"loss": mean_square},
+    "cache, as the loss 'dice'": {
+        "build": segmenter,
+        "data": labelled(24),
+        "loss": "dice",
+    },
+    "cache, as the loss 'rmse' is no sum": {"loss": rmse},
+    "slice, as a layer mixes": {"build": centring},
+    "slice, as `OwnStep` has": {"build": OwnStep},
+    "sum, as nothing in the step is known to couple the samples; exact batch norm": {
+        "build": normed,
+        "normalization": "exact_batch",
+    },
+}
+
+
+@pytest.mark.as_users_do
+@pytest.mark.parametrize("name", ROUTES)
+def test_each_route_is_exact_in_the_memory_of_a_micro_batch(name):
+    model = compare(
+        **{"data": regression(24), **ROUTES[name]}, route=name.split(",")[0]
+    )
+    assert str(accumulation_of(model).route()).startswith(name)
+
+
+def test_the_oracle_fails_if_the_whole_window_runs_at_once(monkeypatch):
+    start = UncutWindow.__init__
+    monkeypatch.setattr(
+        UncutWindow, "__init__", lambda self, batches: start(self, [join(batches)])
+    )
+    with pytest.raises(AssertionError, match="12 rows at once"):
+        compare(data=regression(24), compiling=EAGER)
+
+
+def test_the_oracle_fails_on_another_route():
+    with pytest.raises(AssertionError, match=r"took \['cache'\]"):
+        compare(data=regression(24), compiling=EAGER, coupled_loss=True)
+
+
+def test_an_error_in_a_sliced_step_is_not_taken_for_a_fixed_size():
+    """Whatever its words are, the step runs at other sizes."""
+    failures = [ValueError("This shape has the wrong size in a dimension.")]
+
+    def step(self, data):
+        if failures and data[0][0].shape[0] == 12:
+            raise failures.pop()
+        return contrast(self, data)
+
+    model = wrapped(lambda: Trainer(step, net=net(5, 2)), EAGER)
+    with pytest.raises(ValueError, match="the wrong size"):
+        fit(model, DATA, 4)
+    fit(model, DATA, 4)
+    assert accumulation_of(model).route().name == "slice"
+
+
+def test_a_fixed_size_is_found_whatever_its_error_says():
+    class Fours(OwnStep):
+        def call(self, x):
+            # Keras builds on a symbolic batch, whose size it may make up.
+            if x.shape[0] in (8, 12):
+                raise KeyError("No.")
+            return super().call(x)
+
+        def train_step(self, *arguments):
+            self.call(arguments[-1][0])
+            return super().train_step(*arguments)
+
+    model = accumulating("model", Fours, compiling=EAGER, steps=3)
+    with pytest.warns(ga.InexactWarning, match="only one size of batch.*No"):
+        fit(model, regression(12), 4)
+    assert accumulation_of(model).route().name == "sum"
+
+
+def test_a_window_that_fails_on_every_route_teaches_nothing():
+    def loss(y, y_pred):
+        if ops.max(y) > 100:
+            raise KeyError("An odd label.")
+        return mean_square(y, y_pred)
+
+    (x, y), odd = regression(12), normal(12, 2)
+    odd[-1] = 1000
+    model = accumulating("model", loss=loss, compiling=EAGER, steps=3)
+    fit(model, (x, y), 4)
+    before = flat(model)
+    with pytest.raises(Exception, match="An odd label"):
+        fit(model, (x, odd), 4)
+    assert np.array_equal(flat(model), before)
+    fit(model, (x, y), 4)
+    assert accumulation_of(model).route().check == "loss"
