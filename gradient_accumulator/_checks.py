@@ -25,13 +25,13 @@ class Warner:
     """Gives each `InexactWarning` once."""
 
     def __init__(self) -> None:
-        self._given: set[str] = set()
+        self._warned: set[str] = set()
 
     def __call__(self, cause: str) -> None:
-        if cause not in self._given:
+        if cause not in self._warned:
             message = f"Training is not exact. {cause}"
             warnings.warn(message, InexactWarning, stacklevel=2)
-            self._given.add(cause)
+            self._warned.add(cause)
 
 
 def warn_of_overfull(owner: str, pending: int, steps: int) -> None:
@@ -101,11 +101,11 @@ def check_alike(settings: Sequence[dict[str, Any]]) -> None:
             )
 
 
-def describe_choices(given: Any, choices: Iterable[str]) -> str:
+def describe_choices(value: Any, choices: Iterable[str]) -> str:
     """Lists the choices, and names the one closest to what was given."""
     names = sorted(choices)
     text = f"The choices are: {', '.join(map(repr, names)) or 'none'}."
-    closest = difflib.get_close_matches(str(given).lower(), names, n=1)
+    closest = difflib.get_close_matches(str(value).lower(), names, n=1)
     return f"{text} Did you mean {closest[0]!r}?" if closest else text
 
 

@@ -5,9 +5,11 @@ from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, TypeAlias
 
 import keras
+import numpy as np
 from keras import ops
 
 Tensor: TypeAlias = Any
+Array = np.ndarray[Any, Any]
 Variable: TypeAlias = Any
 Logs: TypeAlias = dict[str, Any]
 

@@ -47,17 +47,17 @@ class Schedule:
         return {str(first): steps for first, steps in self.pairs}
 
 
-def _checked_pairs(given: Mapping[Any, Any]) -> list[tuple[int, int]]:
-    hint = f"It is in the schedule steps={dict(given)!r}."
+def _checked_pairs(schedule: Mapping[Any, Any]) -> list[tuple[int, int]]:
+    hint = f"It is in the schedule steps={dict(schedule)!r}."
     pairs = {}
-    for key, steps in given.items():
+    for key, steps in schedule.items():
         # JSON turns the keys into strings, in a saved model as in a user's settings.
         first = int(key) if isinstance(key, str) and key.isdecimal() else key
         first = check_integer("update", first, 0, LAST_UPDATE, hint)
         pairs[first] = check_steps(steps, hint=hint)
-    if 0 not in pairs or len(pairs) < len(given):
+    if 0 not in pairs or len(pairs) < len(schedule):
         raise ValueError(
             "A schedule for `steps` must start at update 0 and name each update once, "
-            f"as `{{0: 2, 1000: 8}}` does. Received: steps={dict(given)!r}."
+            f"as `{{0: 2, 1000: 8}}` does. Received: steps={dict(schedule)!r}."
         )
     return sorted(pairs.items())

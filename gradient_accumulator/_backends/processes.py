@@ -81,8 +81,8 @@ class Processes(Replicas):
             return None
         giver = offers.index(True)
         is_giver = giver == self.worker_index()
-        given = optree.tree_map(_array, batch) if is_giver else None
-        return optree.tree_map(_tensor, self.exchange("that batch", given)[giver])
+        arrays = optree.tree_map(_array, batch) if is_giver else None
+        return optree.tree_map(_tensor, self.exchange("that batch", arrays)[giver])
 
     def together(self, function: Callable[[], T]) -> T:
         try:

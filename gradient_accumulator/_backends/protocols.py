@@ -83,13 +83,14 @@ class Gradients(Protocol):
         """Where each variable stands among those that the optimizer was built with."""
         built = optimizers.built_variables(optimizer)
         known = {self.identity(v): position for position, v in enumerate(built)}
-        found = [known.get(self.identity(variable), -1) for variable in variables]
-        if -1 in found:
+        positions = [known.get(self.identity(variable), -1) for variable in variables]
+        if -1 in positions:
+            unknown = variables[positions.index(-1)]
             raise ValueError(
-                f"Unknown variable: {variables[found.index(-1)]}. An optimizer trains "
-                "only the variables that it was built with, so make a new one."
+                f"Unknown variable: {unknown}. An optimizer trains only the variables "
+                "that it was built with, so make a new one."
             )
-        return found
+        return positions
 
     def identity(self, variable: Variable) -> int:
         """The same for all the forms in which an optimizer may get a variable."""
@@ -302,7 +303,7 @@ class Trainer:
         hook = optimizers.instead_of(model.optimizer, "apply", apply)
         return call_with([hook], self.run_step, model, True, batch)
 
-    def is_masked(self, step: frames.Call) -> bool:
+    def is_masked(self, step: frames.Caller) -> bool:
         """Whether a running `train_step` predicts with a mask."""
         return losses.has_mask(step.get("y_pred"))
 

@@ -51,7 +51,7 @@ class Replicas:
         """Whether there are several workers, each with its own data and pace."""
         return self.workers > 1 and not self.in_lockstep
 
-    def apart(self) -> "Replicas":
+    def per_device(self) -> "Replicas":
         """The same devices, with a replica on each that can have sums of its own."""
         return self
 

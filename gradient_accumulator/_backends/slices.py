@@ -172,9 +172,9 @@ class TapedSlices(Slices):
             counts = len(rows), len(shared)
             pull = functools.partial(self._pull_back, body, counts, wanted)
             by_row, by_sum = gradients[: len(joined)], gradients[len(joined) :]
-            found = self._map(pull, [*rows, *by_row], [*shared, *by_sum], size)
+            pulled = self._map(pull, [*rows, *by_row], [*shared, *by_sum], size)
             return each(
-                lambda g, x: ops.cast(g, x.dtype), [*found[0], *found[1]], inputs
+                lambda g, x: ops.cast(g, x.dtype), [*pulled[0], *pulled[1]], inputs
             )
 
         results = self.with_gradient([*joined, *summed], inputs, backward)
@@ -197,8 +197,8 @@ class TapedSlices(Slices):
 
         inputs = [*rows[:row_count], *shared[:shared_count]]
         gradients = [*rows[row_count:], *shared[shared_count:]]
-        found = self.vjp(flat, inputs, wanted, gradients)
-        return found[:row_count], found[row_count:]
+        input_gradients = self.vjp(flat, inputs, wanted, gradients)
+        return input_gradients[:row_count], input_gradients[row_count:]
 
     @abstractmethod
     def _loop(

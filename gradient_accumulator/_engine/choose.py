@@ -144,7 +144,7 @@ def _why_sum_anyway(
 ) -> str | None:
     """What stands in the way of slicing a step that would need it."""
     if not why_slice:
-        if not (facts.has_own_step or facts.obstacle or not facts.is_loss_apart):
+        if not (facts.has_own_step or facts.obstacle or not facts.is_loss_separable):
             return None
         if facts.replicas > 1:
             return "a step can't be sliced on several devices"
@@ -349,7 +349,7 @@ def _why_no_trimming(facts: Facts, dry_run: DryRun) -> str | None:
         return f"batch norm ({messages.names(dry_run.calls.norm_layers)}) is training"
     if dry_run.layer_state:
         return f"the step changes {dry_run.layer_state[0].path!r}"
-    if not facts.is_loss_apart or dry_run.calls_before_loss.terms:
+    if not facts.is_loss_separable or dry_run.calls_before_loss.terms:
         return "the loss can't run apart from the network"
     return facts.why_untrimmable
 
@@ -381,7 +381,7 @@ def _why_devices_together(
     if dry_run.calls.norm_layers and not options.exact_batch:
         return 'batch norm spans them, which "exact_batch" or "frozen" would not'
     is_known = any(term.is_known_to_couple for term in dry_run.calls.terms)
-    is_unchecked = options.coupled_loss is False or not facts.is_loss_apart
+    is_unchecked = options.coupled_loss is False or not facts.is_loss_separable
     if (facts.has_opaque_loss or is_known) and is_unchecked:
         return "the loss may compare their samples"
     if facts.is_sharded:

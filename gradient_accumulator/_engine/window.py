@@ -279,8 +279,8 @@ def example(batches: Sequence[Any], size: int | None, replicas: Replicas) -> Any
     own = next(filter(size_of, shares), None)
     if own is not None and size and size < size_of(own):
         own = cut(own, [size, size_of(own) - size])[0]
-    found = replicas.first(own)
-    return shares[0] if found is None else found
+    shared = replicas.first(own)
+    return shares[0] if shared is None else shared
 
 
 def filled_up(batches: list[Any], replicas: Replicas, **settings: Any) -> list[Any]:
@@ -288,8 +288,8 @@ def filled_up(batches: list[Any], replicas: Replicas, **settings: Any) -> list[A
 
     Raises unless all workers pass the same `settings`.
     """
-    found = replicas.exchange("batches", (len(batches), settings))
-    counts, everyones = zip(*found, strict=True)
+    by_worker = replicas.exchange("batches", (len(batches), settings))
+    counts, everyones = zip(*by_worker, strict=True)
     check_alike(everyones)
     like = batches[-1] if batches else None
     if max(counts) and not min(counts):

@@ -14,14 +14,16 @@ from gradient_accumulator._keras.patching import Hook
 from gradient_accumulator._keras.variables import Sandbox, get_global
 from gradient_accumulator._kernel import Tensor, Variable
 
-Handler = Callable[[BatchNorm, Tensor, Any], Tensor]
+NormHandler = Callable[[BatchNorm, Tensor, Any], Tensor]
 # Whether Keras is only inferring shapes.
 is_symbolic = imported("backend.common.symbolic_scope:in_symbolic_scope")
 is_hooked = functools.partial(patching.is_hooked, BatchNorm, "call")
 
 
 def on_training_call(
-    handler: Handler, ignores_moments: bool = False, otherwise: Handler | None = None
+    handler: NormHandler,
+    ignores_moments: bool = False,
+    otherwise: NormHandler | None = None,
 ) -> Hook:
     """Has `handler(layer, inputs, mask)` stand in for each call in training mode.
 
@@ -79,8 +81,8 @@ def advance(layer: BatchNorm, mean: Tensor, variance: Tensor) -> None:
 
 
 def _train(layer: BatchNorm, inputs: Tensor, mask: Any, *moments: Tensor) -> Tensor:
-    given = Hook(layer, "_moments", lambda *_, **__: moments, must_run=True)
-    return patching.call_with([given], stock_call, layer, inputs, mask, True)
+    with_moments = Hook(layer, "_moments", lambda *_, **__: moments, must_run=True)
+    return patching.call_with([with_moments], stock_call, layer, inputs, mask, True)
 
 
 def reduce_for(layer: BatchNorm, rank: int) -> None:

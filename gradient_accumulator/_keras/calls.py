@@ -16,14 +16,14 @@ from gradient_accumulator._keras.variables import get_global
 
 T = TypeVar("T")
 # Takes a layer, its `call`, and the arguments of that as `(args, kwargs)`.
-Handler = Callable[[keras.Layer, Callable[..., Any], Any], Any]
+CallHandler = Callable[[keras.Layer, Callable[..., Any], Any], Any]
 
 _CallContext = imported("layers.layer:CallContext")
 _output_spec = imported("backend:compute_output_spec")
 _ENTRIES = ("__call__", "stateless_call")
 
 
-def on_call(handler: Handler) -> list[Hook]:
+def on_call(handler: CallHandler) -> list[Hook]:
     """Has `handler` stand in for each layer's `call`.
 
     By then, Keras has built the layer and worked out its masks and `training`.
@@ -132,8 +132,8 @@ class Surroundings(NamedTuple):
     @property
     def settings(self) -> dict[str, Any]:
         inner = ("entry_layer", "calls_by_layer")
-        found = vars(self.context) if self.context else {}
-        return {name: value for name, value in found.items() if name not in inner}
+        attributes = vars(self.context) if self.context else {}
+        return {name: value for name, value in attributes.items() if name not in inner}
 
     def run(self, function: Callable[[], T]) -> tuple[T, "Surroundings"]:
         """Calls `function` in a copy of these, and returns that copy too."""

@@ -40,8 +40,8 @@ def results_of_all(get_metrics_result: Callable[[], Logs]) -> Logs:
     """
 
     def values(original: Any, model: keras.Model) -> Logs:
-        found = original(model).items()
-        return {k: read(x) if isinstance(x, keras.Variable) else x for k, x in found}
+        results = original(model).items()
+        return {k: read(x) if isinstance(x, keras.Variable) else x for k, x in results}
 
     return call_with([Hook(_Trainer, "get_metrics_result", values)], get_metrics_result)
 

@@ -20,8 +20,8 @@ class _Reporter(keras.callbacks.Callback):
         self._source, self._after_epoch = source, after_epoch
 
     def on_epoch_end(self, epoch: int, logs: Any = None) -> None:
-        found = self._source(logs).items()
-        logs.update({name: float(x) for name, x in found if name not in logs})
+        extra_logs = self._source(logs).items()
+        logs.update({name: float(x) for name, x in extra_logs if name not in logs})
         self._after_epoch()
 
 

@@ -10,7 +10,7 @@ from gradient_accumulator._keras.guards import changed
 from gradient_accumulator._registry import PACKAGE
 
 
-class Call(NamedTuple):
+class Caller(NamedTuple):
     """A method that is running."""
 
     name: str
@@ -27,13 +27,13 @@ class Call(NamedTuple):
 
     def last_argument(self) -> Any:
         """That of a train step is its batch, whatever the user has named it."""
-        given = inspect.getargvalues(self.frame)
-        if given.varargs and given.locals.get(given.varargs):
-            return given.locals[given.varargs][-1]
-        return given.locals.get(given.args[self.frame.f_code.co_argcount - 1])
+        arguments = inspect.getargvalues(self.frame)
+        if arguments.varargs and arguments.locals.get(arguments.varargs):
+            return arguments.locals[arguments.varargs][-1]
+        return arguments.locals.get(arguments.args[self.frame.f_code.co_argcount - 1])
 
 
-def running(*names: str) -> Iterator[Call]:
+def running(*names: str) -> Iterator[Caller]:
     """The running methods that have one of these names, innermost first."""
     return (x for x in _calls(names) if x.frame.f_code.co_varnames[:1] == ("self",))
 
@@ -43,12 +43,12 @@ def callers(*names: str) -> Iterator[str]:
     return (call.name for call in _calls(names) if call.is_keras)
 
 
-def running_fit() -> Call | None:
+def running_fit() -> Caller | None:
     """The innermost call of Keras's own `fit`."""
     return next((call for call in running("fit") if call.is_keras), None)
 
 
-def running_step() -> tuple[Any, Call] | None:
+def running_step() -> tuple[Any, Caller] | None:
     """The innermost `train_step`, with its model."""
     if (step := next(running("train_step"), None)) is not None:
         return step.get("self"), step
@@ -59,7 +59,7 @@ def running_step() -> tuple[Any, Call] | None:
     return None
 
 
-def caller(depth: int) -> Call:
+def caller(depth: int) -> Caller:
     """The function that is `depth` calls further out than the one that asks."""
     return _call(sys._getframe(depth + 1))
 
@@ -77,13 +77,13 @@ def is_in_users_jit() -> bool:
     return False
 
 
-def _calls(names: tuple[str, ...]) -> Iterator[Call]:
+def _calls(names: tuple[str, ...]) -> Iterator[Caller]:
     frame = inspect.currentframe()
     while frame := frame and frame.f_back:
         if frame.f_code.co_name in names:
             yield _call(frame)
 
 
-def _call(frame: FrameType) -> Call:
+def _call(frame: FrameType) -> Caller:
     module = frame.f_globals.get("__name__", "")
-    return Call(frame.f_code.co_name, module.startswith("keras."), frame)
+    return Caller(frame.f_code.co_name, module.startswith("keras."), frame)

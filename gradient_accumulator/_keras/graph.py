@@ -84,11 +84,11 @@ def call_depths(model: keras.Model, calls: list[keras.Layer]) -> list[int]:
     Where a custom layer hides the paths, each call is taken to feed the next.
     """
     counted = {id(layer) for layer in calls}
-    found: list[tuple[Any, int]] = []
+    depths_so_far: list[tuple[Any, int]] = []
 
     def through(layer: Any, depth: int) -> int:
         if id(layer) in counted:
-            found.append((layer, depth + 1))
+            depths_so_far.append((layer, depth + 1))
             return depth + 1
         if not is_readable(layer):
             return depth
@@ -105,8 +105,8 @@ def call_depths(model: keras.Model, calls: list[keras.Layer]) -> list[int]:
         return int(max(tree.flatten(run(inputs, call_fn=call))))
 
     through(model, 0)
-    if [id(layer) for layer, _ in found] == [id(layer) for layer in calls]:
-        return [depth for _, depth in found]
+    if [id(layer) for layer, _ in depths_so_far] == [id(layer) for layer in calls]:
+        return [depth for _, depth in depths_so_far]
     return list(range(1, len(calls) + 1))
 
 
@@ -131,7 +131,7 @@ def on_graph(model: Any, handler: Callable[..., None]) -> list[Hook]:
     `values` maps a tensor's key to its value. The handler adds those of `wanted`.
     """
     if isinstance(model, Stretch):
-        return [Hook(model, "run", lambda _, *given: handler(*given))]
+        return [Hook(model, "run", lambda _, *arguments: handler(*arguments))]
     if (graph := _graph_of(model)) is None:
         return []
 

@@ -27,7 +27,7 @@ _AFTER_BATCHES = "_get_metrics_result_or_logs"
 _ArrayAdapter = imported("trainers.data_adapters:ArrayDataAdapter")
 _Model = keras.Model if TYPE_CHECKING else object
 # Takes batches, and whether they are a whole window or one batch from outside a loop.
-Run = Callable[[list[Any], bool], Logs]
+RunBatches = Callable[[list[Any], bool], Logs]
 
 
 class WindowedLoop(_Model):  # type: ignore[misc, valid-type]
@@ -125,7 +125,7 @@ class WindowedLoop(_Model):  # type: ignore[misc, valid-type]
             self._on_short_epochs(int(batches_per_epoch), steps)
         return steps, count
 
-    def _step_function(self, run: Run) -> Callable[..., Any]:
+    def _step_function(self, run: RunBatches) -> Callable[..., Any]:
         """A train or test function, in the form that Keras calls."""
 
         def function(data: Iterable[Any]) -> Logs:
@@ -173,7 +173,7 @@ class JaxLoop(WindowedLoop):
         # The variables keep their values, so an interrupt has nothing to put back.
         self._jax_state = None
 
-    def _step_function(self, run: Run) -> Callable[..., Any]:
+    def _step_function(self, run: RunBatches) -> Callable[..., Any]:
         stateful = super()._step_function(run)
 
         # The step runs on the variables, so that those hold live buffers whatever goes

@@ -55,8 +55,8 @@ def on_term(handler: Callable[[Term, Tensor], Tensor]) -> Hook:
         value = original(values, **options)
         if options["reduction"] in (None, "none"):
             return value
-        given = (options[field] for field in Term._fields[1:4])
-        term = Term(ops.convert_to_tensor(values), *given)
+        fields = (options[field] for field in Term._fields[1:4])
+        term = Term(ops.convert_to_tensor(values), *fields)
         # Keras leaves the losses of an empty batch unreduced.
         return handler(term, ops.sum(value) if len(value.shape) else value)
 

@@ -92,14 +92,14 @@ def call_with(hooks: Iterable[Hook], function: Callable[..., T], *args: Any) -> 
 
 def defining(base: type, name: str) -> set[type]:
     """The classes to hook, so that all objects of a class call a hooked method."""
-    found = {base}
+    classes = {base}
     unseen: list[type] = base.__subclasses__()
     while unseen:
         cls = unseen.pop()
         unseen += cls.__subclasses__()
         if inspect.isfunction(vars(cls).get(name)):
-            found.add(cls)
-    return found
+            classes.add(cls)
+    return classes
 
 
 def is_hooked(owner: Any, name: str) -> bool:

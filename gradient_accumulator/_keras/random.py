@@ -81,27 +81,27 @@ def predictable(
     """
 
     def draw(name: str, original: Any, *args: Any, **kwargs: Any) -> Tensor:
-        drawn, given = original(*args, **kwargs), _arguments(original, args, kwargs)
-        generator = given["seed"]
+        drawn, arguments = original(*args, **kwargs), _arguments(original, args, kwargs)
+        generator = arguments["seed"]
         if generator is None:
             generator = global_generator()
         if not isinstance(generator, keras.random.SeedGenerator):
             return drawn
         shape = tuple(drawn.shape)
-        if noise := given.get("noise_shape"):
+        if noise := arguments.get("noise_shape"):
             pairs = zip(noise[::-1], shape[::-1], strict=False)
             shape = tuple(int(size if own is None else own) for own, size in pairs)
         on_draw(generator.state, shape)
         if name == "shuffle":
-            return ops.roll(given["x"], 1, given["axis"])
+            return ops.roll(arguments["x"], 1, arguments["axis"])
         if name == "categorical":
             return drawn * 0 + ops.cast(
-                ops.argmax(given["logits"], -1, True), drawn.dtype
+                ops.argmax(arguments["logits"], -1, True), drawn.dtype
             )
         if name not in _SIMPLE:
             return ops.ones_like(drawn) / 2 if name == "beta" else ops.ones_like(drawn)
         ramp = 0.5 + slope * np.linspace(-0.49, 0.49, math.prod(drawn.shape))
-        return _quantile(name, given, ramp.reshape(drawn.shape) if slope else None)
+        return _quantile(name, arguments, ramp.reshape(drawn.shape) if slope else None)
 
     names = (*_SIMPLE, "shuffle", "categorical", "beta", "gamma", "binomial")
     return _on_draws(draw, names)
@@ -137,18 +137,22 @@ def _arguments(function: Any, args: Any, kwargs: Any) -> dict[str, Any]:
     return call.arguments
 
 
-def _quantile(name: str, given: dict[str, Any], at: Any) -> Tensor:
+def _quantile(name: str, arguments: dict[str, Any], at: Any) -> Tensor:
     """A value that the draw could have had; `at` runs from 0, the lowest, to 1."""
     if name == "dropout":
-        return given["inputs"]
+        return arguments["inputs"]
     if name in ("uniform", "randint"):
-        start, span = given["minval"], given["maxval"] - given["minval"]
+        start, span = arguments["minval"], arguments["maxval"] - arguments["minval"]
         usual = 0.0 if name == "randint" else 0.5
     else:
         # The mean itself would hide whatever the noise is multiplied by.
-        start, span, usual = given["mean"] - given["stddev"], 2 * given["stddev"], 0.75
+        start, span, usual = (
+            arguments["mean"] - arguments["stddev"],
+            2 * arguments["stddev"],
+            0.75,
+        )
     start, span, at = (
         ops.cast(x, "float32") for x in (start, span, usual if at is None else at)
     )
-    dtype = given["dtype"] or keras.config.floatx()
-    return ops.zeros(given["shape"], dtype) + ops.cast(start + at * span, dtype)
+    dtype = arguments["dtype"] or keras.config.floatx()
+    return ops.zeros(arguments["shape"], dtype) + ops.cast(start + at * span, dtype)

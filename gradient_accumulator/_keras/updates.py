@@ -35,8 +35,8 @@ def on_update(
     ) -> Any:
         if not (grads := list(grads)):
             return None
-        given = trainable_variables
-        variables = variables_of(optimizer) if given is None else list(given)
+        passed = trainable_variables
+        variables = variables_of(optimizer) if passed is None else list(passed)
         if (grads := handler(optimizer, grads, variables)) is None:
             return None
         return call_with(

@@ -100,16 +100,16 @@ class Clipper:
         if self._built_for is None:
             prepare(self, variables)
         present = [i for i, gradient in enumerate(gradients) if gradient is not None]
-        given = [backend.gradients.dense(gradients[i]) for i in present]
+        dense = [backend.gradients.dense(gradients[i]) for i in present]
         clipped = (
-            self.clip(list(given), [variables[i] for i in present]) if given else []
+            self.clip(list(dense), [variables[i] for i in present]) if dense else []
         )
-        self._check_result(given, clipped)
+        self._check_result(dense, clipped)
         by_position = dict(zip(present, clipped, strict=True))
         return [by_position.get(i) for i in range(len(gradients))]
 
-    def _check_result(self, given: list[Tensor], clipped: Any) -> None:
-        expected = [tuple(gradient.shape) for gradient in given]
+    def _check_result(self, gradients: list[Tensor], clipped: Any) -> None:
+        expected = [tuple(gradient.shape) for gradient in gradients]
         if isinstance(clipped, list | tuple):
             clipped = [tuple(g.shape) if hasattr(g, "shape") else g for g in clipped]
         is_right = isinstance(clipped, list) and len(clipped) == len(expected)
@@ -134,7 +134,7 @@ class Clipper:
         return f"{self._name or type(self).__name__}({options})"
 
 
-class _Function(Clipper):
+class _FunctionClipper(Clipper):
     def __init__(self, function: Callable[..., Any], options: dict[str, Any]) -> None:
         self._function = function
         self._name = registry.name_of(function)
@@ -196,7 +196,7 @@ def get_clipper(clipper: ClipperLike, /, **options: Any) -> Clipper:
     check_options(
         f"the clipper {name or plugin!r}", plugin, options, 0 if is_class else 2
     )
-    made: Clipper = plugin(**options) if is_class else _Function(plugin, options)
+    made: Clipper = plugin(**options) if is_class else _FunctionClipper(plugin, options)
     made._name = name
     return made
 

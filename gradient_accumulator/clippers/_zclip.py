@@ -54,6 +54,6 @@ class ZClip(Clipper):
         new_mean = mean + rate * (norm - mean)
         # During the warm-up, this is Welford's update of the plain variance.
         square = (norm - new_mean) * (norm - ops.where(is_warm, new_mean, mean))
-        found = new_mean, variance + rate * (square - variance), count
-        for variable, new in zip(self.variables, found, strict=True):
+        state = new_mean, variance + rate * (square - variance), count
+        for variable, new in zip(self.variables, state, strict=True):
             variable.assign(ops.where(is_finite, new, variable.value))

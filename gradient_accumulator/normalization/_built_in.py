@@ -52,10 +52,10 @@ def share_weights(layer: keras.Layer, source: BatchNorm) -> keras.Layer:
         graph.share_variables(part, source)
     is_trained = source.gamma is not None or source.beta is not None
     if is_trained and {*map(id, layer.weights)}.isdisjoint(map(id, source.weights)):
-        found, wanted = ({v.name: v.shape for v in x.weights} for x in (layer, source))
+        shapes, wanted = ({v.name: v.shape for v in x.weights} for x in (layer, source))
         raise ValueError(
             f"`layer` must have a weight with the name and shape of one of {wanted}. "
-            f"Received: a layer with {found}."
+            f"Received: a layer with {shapes}."
         )
     return layer
 

@@ -125,12 +125,13 @@ class MultiOptimizer(OptimizerWrapper):
     def _apply(
         self, grads: list[Tensor], variables: list[Variable], **rest: Any
     ) -> None:
-        given = dict(
+        by_position = dict(
             zip(backend.gradients.positions(self, variables), grads, strict=True)
         )
         trained = optimizers.built_variables(self.inner_optimizer)
         aligned = [
-            given.get(index) for index in backend.gradients.positions(self, trained)
+            by_position.get(index)
+            for index in backend.gradients.positions(self, trained)
         ]
         backend.gradients.apply(self.inner_optimizer, aligned, trained, **rest)
 

@@ -196,11 +196,11 @@ class OptimizerWrapper(optimizers.ScaledInside):
 
     def set_weights(self, weights: Sequence[Any]) -> None:
         shapes = [tuple(variable.shape) for variable in self.variables]
-        given = [tuple(weight.shape) for weight in weights]
-        if given != shapes:
+        received = [tuple(weight.shape) for weight in weights]
+        if received != shapes:
             raise ValueError(
                 f"`weights` must have the shapes of `variables`, {shapes}. "
-                f"Received: {given}. Is the optimizer built?"
+                f"Received: {received}. Is the optimizer built?"
             )
         for variable, weight in zip(self.variables, weights, strict=True):
             variable.assign(weight)

@@ -108,10 +108,10 @@ def _check_steps(function: Callable[..., Any], options: dict[str, Any]) -> None:
     """Checks `steps` on behalf of any strategy, whose own default is always allowed."""
     parameters = inspect.signature(function).parameters
     default = getattr(parameters.get("steps"), "default", inspect.Parameter.empty)
-    if (given := options.get("steps", default)) is default:
+    if (steps := options.get("steps", default)) is default:
         return
-    if not (isinstance(given, str) and given == default):
-        schedule = Schedule(given, STEPS_HINT * ("micro_batch_size" in parameters))
+    if not (isinstance(steps, str) and steps == default):
+        schedule = Schedule(steps, STEPS_HINT * ("micro_batch_size" in parameters))
         options["steps"] = (
             schedule.most if schedule.is_constant else dict(schedule.pairs)
         )

@@ -26,8 +26,8 @@ class _Slicing(NamedTuple):
 
 
 def slicing_of(layer: Any) -> _Slicing:
-    found: _Slicing = _views.own(layer).state
-    return found
+    slicing: _Slicing = _views.own(layer).state
+    return slicing
 
 
 @keras.saving.register_keras_serializable(PACKAGE)

@@ -34,8 +34,8 @@ class Own:
 
 
 def own(view: Any) -> Own:
-    found: Own = object.__getattribute__(view, *SLOTS)
-    return found
+    slot: Own = object.__getattribute__(view, *SLOTS)
+    return slot
 
 
 def is_view(layer: keras.Layer) -> bool:

@@ -11,20 +11,20 @@ from keras import ops
 
 from gradient_accumulator._backends import backend
 from gradient_accumulator._backends.protocols import Function, Mode
-from gradient_accumulator._kernel import Tensor, Variable
-
-Array = np.ndarray[Any, Any]
+from gradient_accumulator._kernel import Array, Tensor, Variable
 
 MODES: tuple[Mode, ...] = ("eager", "graph", "XLA")
 
 
-def enforce(subject: str, clauses: Sequence[Callable[[Any], None]], given: Any) -> None:
+def enforce(
+    subject: str, clauses: Sequence[Callable[[Any], None]], argument: Any
+) -> None:
     """Raises one error that names every clause that fails; a clause is a function."""
     broken = []
     for clause in clauses:
         try:
             with backend.devices.full_precision():
-                clause(given)
+                clause(argument)
         except AssertionError as error:
             broken.append(f"- {clause.__name__}: {error}")
         except Exception as error:

@@ -10,12 +10,11 @@ import numpy as np
 from keras import layers, ops
 
 from gradient_accumulator._backends.protocols import Mode
-from gradient_accumulator._kernel import Tensor, Variable
+from gradient_accumulator._kernel import Array, Tensor, Variable
 from gradient_accumulator.clippers import Clipper, ClipperLike, get_clipper
 from gradient_accumulator.clippers._contract import prepare
 from gradient_accumulator.testing._clauses import (
     MODES,
-    Array,
     agree,
     arrays,
     draw,
@@ -99,8 +98,8 @@ def keeps_dtypes(make: Make) -> None:
         for old, new in zip(gradients, clipped, strict=True):
             # On torch, Keras itself makes float32 of a bfloat16 scalar that it clips.
             allowed = dtype, ops.dtype(ops.clip(old, -1.0, 1.0))
-            found = ops.dtype(new)
-            require(found in allowed, f"a {dtype} gradient came back as {found}")
+            returned = ops.dtype(new)
+            require(returned in allowed, f"a {dtype} gradient came back as {returned}")
 
 
 def leaves_variables_alone(make: Make) -> None:

@@ -9,6 +9,7 @@ from keras import layers, ops
 
 from gradient_accumulator._backends.protocols import Mode
 from gradient_accumulator._checks import InexactWarning
+from gradient_accumulator._kernel import Array
 from gradient_accumulator.normalization import (
     Normalization,
     NormalizationLike,
@@ -18,7 +19,6 @@ from gradient_accumulator.normalization import _windowed as windowed
 from gradient_accumulator.strategies import get_accumulator
 from gradient_accumulator.testing._clauses import (
     MODES,
-    Array,
     agree,
     arrays,
     draw,
@@ -72,10 +72,10 @@ def keeps_shape_and_dtype(normalization: Normalization) -> None:
     for shape, axis, dtype in [*cases, ((2, 2, 3, 3, 8), -1, "mixed_float16")]:
         layer = _converted(normalization, shape=shape, axis=axis, dtype=dtype)
         outputs = layer(draw(shape, 0), training=True)
-        found = tuple(outputs.shape), keras.backend.standardize_dtype(outputs.dtype)
+        actual = tuple(outputs.shape), keras.backend.standardize_dtype(outputs.dtype)
         expected = shape, dtype.removeprefix("mixed_")
         require(
-            found == expected, f"it gave {found}, where batch norm gives {expected}"
+            actual == expected, f"it gave {actual}, where batch norm gives {expected}"
         )
 
 
@@ -112,8 +112,8 @@ def same_when_compiled(normalization: Normalization) -> None:
     eager, *others = MODES
     expected = _history(normalization, eager)
     for mode in others:
-        found = _history(normalization, mode)
-        require(agree(found, expected), f"{mode} differs from eager")
+        history = _history(normalization, mode)
+        require(agree(history, expected), f"{mode} differs from eager")
 
 
 def _in_a_model(normalization: Normalization) -> keras.Model:
@@ -135,8 +135,8 @@ def trains_in_a_model(normalization: Normalization) -> None:
         warnings.simplefilter("ignore", InexactWarning)
         # The short last batch has TensorFlow trace for a size that it doesn't know.
         model.fit(x, y, batch_size=4, shuffle=False, verbose=0)
-    found = arrays([model.predict(x, batch_size=4, verbose=0), *model.weights])
-    require(all(np.isfinite(x).all() for x in found), "training gave NaN or infinity")
+    results = arrays([model.predict(x, batch_size=4, verbose=0), *model.weights])
+    require(all(np.isfinite(x).all() for x in results), "training gave NaN or infinity")
 
 
 def exact_if_it_says_so(normalization: Normalization) -> None:

@@ -61,8 +61,8 @@ def _parts(value: Any) -> dict[str, Any]:
     if isinstance(value, dict):
         return value
     if inspect.isfunction(value) and not _is_library(value):
-        found = inspect.getclosurevars(value)
-        outer = {**found.globals, **found.nonlocals}
+        closure = inspect.getclosurevars(value)
+        outer = {**closure.globals, **closure.nonlocals}
         read = {k: outer[k] for k in _names_read(value.__code__) if k in outer}
         defaults = {"a default": [value.__defaults__, value.__kwdefaults__]}
         return {**read, **vars(value), **defaults}

@@ -8,8 +8,8 @@ import keras
 import numpy as np
 
 from gradient_accumulator._keras import graph
-from gradient_accumulator._kernel import Tensor
-from gradient_accumulator.testing._clauses import Array, arrays
+from gradient_accumulator._kernel import Array, Tensor
+from gradient_accumulator.testing._clauses import arrays
 
 EXACT = 1e-5
 # In half precision, the limit is eight times the gap between numbers near 1.

@@ -25,7 +25,7 @@ _STEPS, _SIZE = 4, 3
 
 
 @dataclasses.dataclass
-class _Trial:
+class _Setup:
     """Applies the strategy to one part of a small compiled model."""
 
     name: str
@@ -72,16 +72,16 @@ def check_strategy(name: str, /, *, target: str | None = None, **options: Any) -
     kinds = (
         _KINDS if target is None else [check_choice("target", target, tuple(_KINDS))]
     )
-    trials = [_Trial(name, kind, options) for kind in kinds]
+    setups = [_Setup(name, kind, options) for kind in kinds]
     with warnings.catch_warnings():
         warnings.simplefilter("ignore", InexactWarning)
-        trial = next(filter(_is_accepted, trials), trials[-1])
-        enforce(f"The strategy {name!r}", CLAUSES, trial)
+        setup = next(filter(_is_accepted, setups), setups[-1])
+        enforce(f"The strategy {name!r}", CLAUSES, setup)
 
 
-def _is_accepted(trial: _Trial) -> bool:
+def _is_accepted(setup: _Setup) -> bool:
     try:
-        trial.apply(trial.target())
+        setup.apply(setup.target())
     except Exception:
         return False
     return True
@@ -105,39 +105,39 @@ def _fit(model: keras.Model, batch_size: int) -> None:
     model.fit(x, y, batch_size=batch_size, shuffle=False, verbose=0)
 
 
-def keeps_kind(trial: _Trial) -> None:
-    result = trial.apply(trial.target())
+def keeps_kind(setup: _Setup) -> None:
+    result = setup.apply(setup.target())
     require(
-        isinstance(result, _KINDS[trial.kind]), f"{result!r} is no Keras {trial.kind}"
+        isinstance(result, _KINDS[setup.kind]), f"{result!r} is no Keras {setup.kind}"
     )
 
 
-def adds_no_weights(trial: _Trial) -> None:
-    counts = trial.model().count_params(), trial.model(accumulates=False).count_params()
+def adds_no_weights(setup: _Setup) -> None:
+    counts = setup.model().count_params(), setup.model(accumulates=False).count_params()
     require(counts[0] == counts[1], f"it has {counts[0]} parameters, not {counts[1]}")
 
 
-def exact(trial: _Trial) -> None:
-    ours, large = trial.model(), trial.model(accumulates=False)
-    start = trial.promised(large)
+def exact(setup: _Setup) -> None:
+    ours, large = setup.model(), setup.model(accumulates=False)
+    start = setup.promised(large)
     _fit(ours, _SIZE)
     _fit(large, _STEPS * _SIZE)
-    goal = trial.promised(large)
-    error = np.linalg.norm(trial.promised(ours) - goal) / np.linalg.norm(goal - start)
+    goal = setup.promised(large)
+    error = np.linalg.norm(setup.promised(ours) - goal) / np.linalg.norm(goal - start)
     require(error <= 1e-5, f"it is {error:.1e} from the large batch; the limit is 1e-5")
 
 
-def unwraps(trial: _Trial) -> None:
-    plain = unwrap(trial.apply(trial.target()))
+def unwraps(setup: _Setup) -> None:
+    plain = unwrap(setup.apply(setup.target()))
     parts = all_layers(plain) if isinstance(plain, keras.Layer) else [plain]
     foreign = [p for p in parts if not type(p).__module__.startswith("keras.")]
     require(not foreign, f"`unwrap` left {foreign}; define `without_accumulation()`")
 
 
-def survives_saving(trial: _Trial) -> None:
-    model = trial.model()
+def survives_saving(setup: _Setup) -> None:
+    model = setup.model()
     _fit(model, _SIZE)
-    if trial.kind == "optimizer":
+    if setup.kind == "optimizer":
         # Its windows run on from call to call, so a file must hold an open one.
         model.train_on_batch(draw((_SIZE, 5), 2), draw((_SIZE, 2), 3))
     loaded = reloaded(model)

@@ -13,11 +13,10 @@ from gradient_accumulator._backends import backend
 from gradient_accumulator._engine.state import Rollback
 from gradient_accumulator._engine.update.gradient_sum import GradientSum
 from gradient_accumulator._keras import Hook, call_with, optimizers
-from gradient_accumulator._kernel import Variable
+from gradient_accumulator._kernel import Array, Variable
 from gradient_accumulator._registry import PACKAGE
-from gradient_accumulator.testing._clauses import Array, arrays
+from gradient_accumulator.testing._clauses import arrays
 
-Gradients = Sequence[Array]
 # This is taken before `with_new_sums` replaces it.
 _add = GradientSum.add
 
@@ -55,7 +54,9 @@ def fault_or_limit(model: keras.Model) -> str:
 
 
 def combined(
-    plugin: keras.Optimizer, parts: Sequence[Gradients], variables: Sequence[Variable]
+    plugin: keras.Optimizer,
+    parts: Sequence[Sequence[Array]],
+    variables: Sequence[Variable],
 ) -> list[Array]:
     """What a new copy of the optimizer hands its plain one, given these gradients.
 
@@ -72,16 +73,16 @@ def combined(
         ]
 
         def note(grads: Any, trainable_variables: Any = None) -> None:
-            given = zip(trainable_variables or scratch, grads, strict=True)
-            known = {id(v): gradient for v, gradient in given if gradient is not None}
+            pairs = zip(trainable_variables or scratch, grads, strict=True)
+            known = {id(v): gradient for v, gradient in pairs if gradient is not None}
             seen.append(arrays([known.get(id(v), np.zeros(v.shape)) for v in scratch]))
 
         copy.build(scratch)
         hook = optimizers.instead_of(copy.without_accumulation(), "apply", note)
         for part in parts:
             pairs = zip(part, scratch, strict=True)
-            given = [ops.convert_to_tensor(x, v.dtype) for x, v in pairs]
-            call_with([hook], copy.apply, given, scratch)
+            gradients = [ops.convert_to_tensor(x, v.dtype) for x, v in pairs]
+            call_with([hook], copy.apply, gradients, scratch)
         return seen[0] if len(seen) == 1 else list(map(np.zeros_like, values))
 
     # A new thread has none of the hooks and scopes in which `verify` runs the step.

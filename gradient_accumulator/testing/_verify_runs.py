@@ -40,12 +40,12 @@ from gradient_accumulator._keras import (
 )
 from gradient_accumulator._keras import random as keras_random
 from gradient_accumulator._keras.variables import on_assign, state_variable
-from gradient_accumulator._kernel import Logs, Variable, sum_dtype
+from gradient_accumulator._kernel import Array, Logs, Variable, sum_dtype
 from gradient_accumulator.normalization import _windowed as windowed
 from gradient_accumulator.strategies.model._settings import Settings
 from gradient_accumulator.strategies.model._step import ModelStep
 from gradient_accumulator.testing import _verify_plugins as plugins
-from gradient_accumulator.testing._clauses import Array, agree, arrays
+from gradient_accumulator.testing._clauses import agree, arrays
 from gradient_accumulator.testing._report import Measurement, flat
 
 # Each update moves its weights by this share of their norm.

@@ -28,14 +28,16 @@ def _jitted(function: Function) -> protocols.Compiled:
     positions = {id(variable): index for index, variable in enumerate(variables)}
     donates_weights = any(variable.trainable for variable in function.donated)
     replicas = function.replicas
-    is_apart = isinstance(replicas, DeviceReplicas)
-    is_sharded = keras.distribution.distribution() is not None and not is_apart
+    is_per_device = isinstance(replicas, DeviceReplicas)
+    is_sharded = keras.distribution.distribution() is not None and not is_per_device
 
-    def stateless(given: list[Tensor], lent: list[Tensor], *arguments: Any) -> Any:
-        with Sandbox(zip(variables, [*given, *lent], strict=True)) as sandbox:
+    def stateless(
+        donated_values: list[Tensor], lent: list[Tensor], *arguments: Any
+    ) -> Any:
+        with Sandbox(zip(variables, [*donated_values, *lent], strict=True)) as sandbox:
             result = function.call(*arguments)
         # A donated buffer is gone after the call, so even an unwritten one comes back.
-        new = dict(enumerate(given))
+        new = dict(enumerate(donated_values))
         for variable, value in sandbox.writes:
             if id(variable) not in positions:
                 raise ValueError(
@@ -56,10 +58,10 @@ def _jitted(function: Function) -> protocols.Compiled:
         jitted = shared_jit(stateless, function.executables)
 
     def run(*arguments: Any) -> Any:
-        given = stored(donated.values())
+        donated_values = stored(donated.values())
 
         def call() -> Any:
-            result, new = jitted(given, stored(others.values()), *arguments)
+            result, new = jitted(donated_values, stored(others.values()), *arguments)
             store([variables[position] for position in new], new.values())
             return result
 
@@ -67,14 +69,16 @@ def _jitted(function: Function) -> protocols.Compiled:
         # interrupt does no harm either.
         if not donates_weights:
             return call()
-        return holding_signals(lambda: any(x.is_deleted() for x in given), call)
+        return holding_signals(
+            lambda: any(x.is_deleted() for x in donated_values), call
+        )
 
     def in_rounds(items: Sequence[Any], /, *shared: Any) -> list[Any]:
         size = replicas.local
         rounds = (items[start : start + size] for start in range(0, len(items), size))
         return [result for each in rounds for result in run(each, *shared)]
 
-    if is_apart:
+    if is_per_device:
         return in_rounds
     return lambda items, /, *shared: [run(x, *shared) for x in items]
 

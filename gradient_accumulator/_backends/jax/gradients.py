@@ -49,15 +49,15 @@ class JaxGradients(Gradients):
     def depends(
         self, function: Callable[[list[Tensor]], Tensor], inputs: list[Tensor]
     ) -> bool:
-        found = []
+        is_traced = []
 
         # jax gives zeros for no gradient, but only traces values that have one.
         def noting(inputs: list[Tensor]) -> tuple[Tensor, None]:
-            found.append(hasattr(function(inputs), "primal"))
+            is_traced.append(hasattr(function(inputs), "primal"))
             return jax.numpy.zeros(()), None
 
         self.compute(noting, [], inputs)
-        return found[0]
+        return is_traced[0]
 
     def on_gradient(self, value: Tensor, notify: Callable[[], None]) -> None:
         def rule(values: Any, tangents: Any) -> Any:
@@ -75,10 +75,12 @@ class JaxGradients(Gradients):
             return
         # A loss scaler's `apply` writes inside a `cond`, which jax can't trace.
         known = built_variables(optimizer)
-        given = dict(zip(self.positions(optimizer, variables), grads, strict=True))
+        by_position = dict(
+            zip(self.positions(optimizer, variables), grads, strict=True)
+        )
         weights, state = optimizer.stateless_apply(
             [variable.value for variable in optimizer.variables],
-            [given.get(position) for position in range(len(known))],
+            [by_position.get(position) for position in range(len(known))],
             [variable.value for variable in known],
         )
         assign([*known, *optimizer.variables], [*weights, *state])

@@ -31,7 +31,7 @@ Written = dict[int, Tensor]
 
 
 class PerDevice:
-    """Compiles `stateless(given, lent, argument, *shared)`, which donates `given`."""
+    """Compiles `stateless(donated, lent, argument, *shared)`."""
 
     def __init__(self, stateless: Callable[..., Any], replicas: DeviceReplicas) -> None:
         self._stateless, self._replicas = stateless, replicas
@@ -44,13 +44,13 @@ class PerDevice:
         axes = mesh.axis_names if mesh.size == self._replicas.total else None
         stateless = self._stateless
 
-        def on_device(given: Any, lent: Any, own: Any, shared: Any) -> Any:
+        def on_device(donated: Any, lent: Any, own: Any, shared: Any) -> Any:
             index, argument = own
             # What has no micro-batch is the same work on all devices, draws included.
             hooks = [] if argument is None else [random.seeds_of_replica(index)]
             token = place.set(Place(index, axes))
             try:
-                return call_with(hooks, stateless, given, lent, argument, *shared)
+                return call_with(hooks, stateless, donated, lent, argument, *shared)
             finally:
                 place.reset(token)
 
@@ -60,21 +60,21 @@ class PerDevice:
 
     def __call__(
         self,
-        given: list[Tensor],
+        donated: list[Tensor],
         lent: list[Tensor],
         items: Sequence[Any],
         *shared: Any,
     ) -> tuple[list[Any], Written]:
         own = list(zip(self._indices, items, strict=True))
         if len(set(map(_signature, items))) > 1:
-            return self._one_by_one(given, lent, own, shared)
+            return self._one_by_one(donated, lent, own, shared)
         try:
             result, written = self._jitted(self._mesh)(
-                *_arguments(self._mesh, given, lent, own, shared)
+                *_arguments(self._mesh, donated, lent, own, shared)
             )
         except NeedsAllReplicas:
             self._mesh = self._replicas.mesh
-            return self(given, lent, items, *shared)
+            return self(donated, lent, items, *shared)
         leaves, structure = jax.tree.flatten(result)
         devices, home = self._replicas.devices, self._replicas.mesh
         by_leaf = [pieces(leaf, devices) for leaf in leaves]
@@ -84,25 +84,25 @@ class PerDevice:
         return self._on_first(results), {k: _on(home, x) for k, x in written.items()}
 
     def _one_by_one(
-        self, given: list[Tensor], lent: list[Tensor], own: list[Any], shared: Any
+        self, donated: list[Tensor], lent: list[Tensor], own: list[Any], shared: Any
     ) -> tuple[list[Any], Written]:
         """One program has one set of shapes, so micro-batches that differ run apart."""
         devices, home = self._replicas.devices, self._replicas.mesh
         meshes = [Mesh(np.array([device]), home.axis_names[:1]) for device in devices]
         # These are all made first, as an array is gone once a piece of it is donated.
         calls = [
-            (mesh, _arguments(mesh, given, lent, [pair], shared))
+            (mesh, _arguments(mesh, donated, lent, [pair], shared))
             for mesh, pair in zip(meshes, own, strict=True)
         ]
-        found = [self._jitted(mesh)(*arguments) for mesh, arguments in calls]
-        old = [*given, *lent]
+        by_device = [self._jitted(mesh)(*arguments) for mesh, arguments in calls]
+        old = [*donated, *lent]
 
         def joined(key: int) -> Tensor:
-            values = (written.get(key, old[key]) for _, written in found)
+            values = (written.get(key, old[key]) for _, written in by_device)
             return _from_each(home, *values)
 
-        keys = {key for _, written in found for key in written}
-        return self._on_first([x for x, _ in found]), {k: joined(k) for k in keys}
+        keys = {key for _, written in by_device for key in written}
+        return self._on_first([x for x, _ in by_device]), {k: joined(k) for k in keys}
 
     def _on_first(self, results: list[Any]) -> Any:
         """The host can join arrays only if they are on one device."""
@@ -130,10 +130,12 @@ def _signature(item: Any) -> Any:
 
 
 def _arguments(
-    mesh: Mesh, given: list[Tensor], lent: list[Tensor], own: list[Any], shared: Any
+    mesh: Mesh, donated: list[Tensor], lent: list[Tensor], own: list[Any], shared: Any
 ) -> Any:
-    given, lent, shared = jax.tree.map(lambda x: _on(mesh, x), (given, lent, shared))
-    return given, lent, jax.tree.map(lambda *xs: _from_each(mesh, *xs), *own), shared
+    donated, lent, shared = jax.tree.map(
+        lambda x: _on(mesh, x), (donated, lent, shared)
+    )
+    return donated, lent, jax.tree.map(lambda *xs: _from_each(mesh, *xs), *own), shared
 
 
 def _on(mesh: Mesh, value: Any) -> Tensor:

@@ -51,7 +51,7 @@ class JaxReplicas(Replicas):
         self._mesh = distribution.device_mesh.backend_mesh
         self.width = self._mesh.shape[distribution.batch_dim_name]
 
-    def apart(self) -> Replicas:
+    def per_device(self) -> Replicas:
         if self._distribution is None:
             return self
         is_plain = isinstance(self._distribution, keras.distribution.DataParallel)

@@ -57,11 +57,11 @@ class JaxSlices(slices.Slices):
             return results
 
         def pull(sources: dict[int, Tensor], gradients: Tensors) -> Any:
-            given = [sources.get(i, x) for i, x in enumerate(others)]
-            found = backward(
-                gradients, [i in sources for i in range(len(given))], given
+            all_inputs = [sources.get(i, x) for i, x in enumerate(others)]
+            input_gradients = backward(
+                gradients, [i in sources for i in range(len(all_inputs))], all_inputs
             )
-            return ({i: found[i] for i in sources},)
+            return ({i: input_gradients[i] for i in sources},)
 
         sources = {i: x for i, x in present(inputs) if self.is_recorded(x)}
         others = [None if i in sources else x for i, x in enumerate(inputs)]
@@ -91,8 +91,10 @@ class JaxSlices(slices.Slices):
             return {i: results[i] for i, _ in present(gradients)}
 
         results, pull = jax.vjp(chosen, {i: x for i, x in present(inputs) if wanted[i]})
-        (found,) = pull({i: g.astype(results[i].dtype) for i, g in present(gradients)})
-        return [found.get(i) for i in range(len(inputs))]
+        (by_input,) = pull(
+            {i: g.astype(results[i].dtype) for i, g in present(gradients)}
+        )
+        return [by_input.get(i) for i in range(len(inputs))]
 
     def snapshot(self, value: Tensor, may_change: bool) -> Tensor:
         return value

@@ -51,14 +51,16 @@ class TfSlices(slices.TapedSlices):
             return with_custom_gradient(lambda x: (tf.identity(x), report), result)
 
         def pull(*gradients: Tensor) -> Tensors:
-            given = dict(zip(targets, gradients, strict=True))
+            by_target = dict(zip(targets, gradients, strict=True))
             dense = [
-                _like(result, given[i]) if i in used else None
+                _like(result, by_target[i]) if i in used else None
                 for i, result in enumerate(results)
             ]
             used.clear()
-            found = backward(dense, [i in sources for i in range(len(inputs))], inputs)
-            return [*(found[i] for i in sources), *(None for _ in targets)]
+            input_gradients = backward(
+                dense, [i in sources for i in range(len(inputs))], inputs
+            )
+            return [*(input_gradients[i] for i in sources), *(None for _ in targets)]
 
         def joined(*tensors: Tensor) -> Any:
             return [tf.identity(x) for x in tensors[len(sources) :]], pull
@@ -93,8 +95,8 @@ class TfSlices(slices.TapedSlices):
         if not pairs:
             return [None] * len(inputs)
         targets, upstream = map(list, zip(*pairs, strict=True))
-        found = tape.gradient(targets, sources, upstream)
-        return slices.placed(found, positions, len(inputs))
+        source_gradients = tape.gradient(targets, sources, upstream)
+        return slices.placed(source_gradients, positions, len(inputs))
 
     def snapshot(self, value: Tensor, may_change: bool) -> Tensor:
         # A variable that is written later gets a new buffer, so this copies nothing.
@@ -116,10 +118,10 @@ class TfSlices(slices.TapedSlices):
 
     def no_draws(self) -> list[Hook]:
         def constant(name: str, draw: Any, *args: Any, **kwargs: Any) -> Tensor:
-            given = inspect.signature(draw).bind(*args, **kwargs).arguments
+            arguments = inspect.signature(draw).bind(*args, **kwargs).arguments
             stateless = getattr(tf.random, f"stateless_{name}")
-            one = stateless(**{**given, "shape": [], "seed": [0, 0]})
-            return tf.broadcast_to(one, given["shape"])
+            one = stateless(**{**arguments, "shape": [], "seed": [0, 0]})
+            return tf.broadcast_to(one, arguments["shape"])
 
         names = ("normal", "truncated_normal", "uniform")
         return [calls.on_function(tf.random, name, constant) for name in names]
@@ -162,9 +164,9 @@ class TfSlices(slices.TapedSlices):
         numbers = itertools.count()
 
         def twin(name: str, draw: Any, *args: Any, **kwargs: Any) -> Tensor:
-            given = inspect.signature(draw).bind(*args, **kwargs).arguments
+            arguments = inspect.signature(draw).bind(*args, **kwargs).arguments
             stateless = getattr(tf.random, f"stateless_{name}")
-            return stateless(**{**given, "seed": [next(numbers), 0]})
+            return stateless(**{**arguments, "seed": [next(numbers), 0]})
 
         names = ("normal", "truncated_normal", "uniform", "categorical")
         return call_with([calls.on_function(tf.random, x, twin) for x in names], run)
@@ -261,5 +263,7 @@ def _with_rows(tensor: Tensor, count: Any) -> Tensor:
 
 
 def _refilled(like: tuple[Tensors, Tensors], values: Any) -> tuple[Tensors, Tensors]:
-    given = iter(values)
-    return each(lambda _: next(given), like[0]), each(lambda _: next(given), like[1])
+    remaining = iter(values)
+    return each(lambda _: next(remaining), like[0]), each(
+        lambda _: next(remaining), like[1]
+    )

@@ -29,7 +29,7 @@ class _Checkpointed(tf.__internal__.tracking.Trackable):
         self._state.load_own_variables(np.load(io.BytesIO(tensors["state"].numpy())))
 
 
-class _Loop(WindowedLoop):
+class _TensorflowLoop(WindowedLoop):
     """A tracked attribute would be shared with the plain model, so this lists it."""
 
     def _trackable_children(self, save_type: str = "checkpoint", **kwargs: Any) -> Any:
@@ -61,7 +61,7 @@ def _ready_at_once(create: Any, **options: Any) -> Any:
 
 
 class TfTrainer(Trainer):
-    loop = _Loop
+    loop = _TensorflowLoop
     holder = _Holder
     builds_ahead = False
     reader = "get_tf_dataset"

@@ -29,11 +29,11 @@ class TorchGradients(Gradients):
             value, extra = function(inputs)
         sources = [*(variable.value for variable in variables), *inputs]
         live = [source for source in sources if source.requires_grad]
-        found: Any = [None] * len(live)
+        live_gradients: Any = [None] * len(live)
         if value.requires_grad:
-            found = torch.autograd.grad(value, live, allow_unused=True)
-        found = iter(found)
-        gradients = [next(found) if x.requires_grad else None for x in sources]
+            live_gradients = torch.autograd.grad(value, live, allow_unused=True)
+        live_gradients = iter(live_gradients)
+        gradients = [next(live_gradients) if x.requires_grad else None for x in sources]
         count = len(variables)
         return _detached(extra), gradients[:count], gradients[count:]
 

@@ -75,21 +75,21 @@ class TorchReplicas(Processes):
     def broadcast(self, variables: Sequence[Variable]) -> None:
         if self.workers > 1:
             values = [variable.value for variable in variables]
-            found = self._packed(lambda x: dist.broadcast(x, 0), "to copy", values)
-            for variable, value in zip(variables, found, strict=True):
+            copies = self._packed(lambda x: dist.broadcast(x, 0), "to copy", values)
+            for variable, value in zip(variables, copies, strict=True):
                 variable.assign(value)
 
     def _packed(
         self, collective: Callable[[Tensor], Any], purpose: str, values: list[Tensor]
     ) -> list[Tensor]:
         """Runs one collective for each dtype, in place on a copy of those values."""
-        found = [ops.convert_to_tensor(x).detach() for x in values]
-        self.exchange(f"{sum(x.numel() for x in found)} numbers {purpose}", None)
-        for dtype in dict.fromkeys(x.dtype for x in found):
-            group = {i: x for i, x in enumerate(found) if x.dtype == dtype}
+        tensors = [ops.convert_to_tensor(x).detach() for x in values]
+        self.exchange(f"{sum(x.numel() for x in tensors)} numbers {purpose}", None)
+        for dtype in dict.fromkeys(x.dtype for x in tensors):
+            group = {i: x for i, x in enumerate(tensors) if x.dtype == dtype}
             packed = torch.cat([x.reshape(-1) for x in group.values()])
             reaching(collective, packed)
             parts = packed.split([x.numel() for x in group.values()])
             for (position, value), part in zip(group.items(), parts, strict=True):
-                found[position] = part.view(value.shape)
-        return found
+                tensors[position] = part.view(value.shape)
+        return tensors

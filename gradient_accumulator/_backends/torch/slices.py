@@ -15,7 +15,7 @@ from gradient_accumulator._keras.variables import stored
 from gradient_accumulator._kernel import Tensor, Variable
 
 
-class _Node(torch.autograd.Function):
+class _CustomGradient(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, results: Tensors, backward: Any, *inputs: Tensor) -> Any:
         ctx.set_materialize_grads(False)
@@ -75,12 +75,12 @@ class TorchSlices(slices.TapedSlices):
         def pull(gradients: Tensors, needed: list[bool]) -> Tensors:
             wanted = slices.placed(needed, list(sources), len(inputs))
             with threads.using(settings):
-                found = backward(gradients, list(map(bool, wanted)), inputs)
-            return [found[i] for i in sources]
+                input_gradients = backward(gradients, list(map(bool, wanted)), inputs)
+            return [input_gradients[i] for i in sources]
 
         # Autograd will say whether it needs a view's gradient, but not a leaf's.
         views = [x.view_as(x) for x in sources.values()]
-        return list(_Node.apply(results, pull, *views))
+        return list(_CustomGradient.apply(results, pull, *views))
 
     def is_recorded(self, tensor: Tensor) -> bool:
         return bool(torch.is_grad_enabled() and tensor.requires_grad)
@@ -118,10 +118,10 @@ class TorchSlices(slices.TapedSlices):
         targets, upstream = zip(*pairs, strict=True)
         sources = [inputs[i] for i in positions]
         with _without_hooks(sources):
-            found = torch.autograd.grad(
+            source_gradients = torch.autograd.grad(
                 targets, sources, upstream, create_graph=is_nested, allow_unused=True
             )
-        return slices.placed(found, positions, len(inputs))
+        return slices.placed(source_gradients, positions, len(inputs))
 
     def snapshot(self, value: Tensor, may_change: bool) -> Tensor:
         return value.clone() if may_change else value

@@ -17,11 +17,11 @@ from torch.optim.optimizer import register_optimizer_step_pre_hook
 from gradient_accumulator._backends.protocols import Collect, Save, Trainer
 from gradient_accumulator._backends.torch.devices import TorchDevices
 from gradient_accumulator._keras import call_with, compiled, graph
-from gradient_accumulator._keras.loop import Run, WindowedLoop
+from gradient_accumulator._keras.loop import RunBatches, WindowedLoop
 from gradient_accumulator._kernel import Logs
 
 
-class _Loop(WindowedLoop):
+class _TorchLoop(WindowedLoop):
     def _build_ahead(self, build: Any, iterator: Any, batch: Any) -> None:
         # Keras would run the model on a whole batch, and for real where torch can't do
         # that without data. A micro-batch builds it as well.
@@ -70,7 +70,7 @@ class _Loop(WindowedLoop):
             hooks, function = [compiled.local_metrics()], self.test_function
             self.test_function: Any = functools.partial(call_with, hooks, function)
 
-    def _step_function(self, run: Run) -> Callable[..., Any]:
+    def _step_function(self, run: RunBatches) -> Callable[..., Any]:
         if self.jit_compile:
             warnings.warn(
                 "On torch, the model strategy doesn't support `jit_compile=True`. "
@@ -81,7 +81,7 @@ class _Loop(WindowedLoop):
 
 
 class TorchTrainer(Trainer):
-    loop = _Loop
+    loop = _TorchLoop
     reader = "get_torch_dataloader"
 
     def run_step(self, model: keras.Model, training: bool, batch: Any) -> Any:

@@ -56,7 +56,7 @@ class Analyzer:
             has_own_test=step.has_own_test,
             replicas=replicas.total,
             has_processes=replicas.are_independent,
-            spans_devices=replicas.apart().total != replicas.total,
+            spans_devices=replicas.per_device().total != replicas.total,
             is_traced=backend.compiling.is_traced(step.mode),
             is_stateless=backend.trainer.is_stateless,
             needs_host=self._needs_host,
@@ -135,7 +135,7 @@ class Analyzer:
         Several replicas can each keep a sum until the window ends.
         """
         step = copy.copy(self._step)
-        step.replicas = self._step.replicas.apart()
+        step.replicas = self._step.replicas.per_device()
         return step
 
     def with_device_share(self, facts: Facts, window: UncutWindow) -> Facts:

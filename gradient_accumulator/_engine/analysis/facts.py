@@ -85,7 +85,7 @@ class Facts(NamedTuple):
     has_room_for_levels: bool = True
 
     @property
-    def is_loss_apart(self) -> bool:
+    def is_loss_separable(self) -> bool:
         """Whether the loss can run on joined outputs, with no network."""
         dry_run = self.dry_run
         is_tied = dry_run and (dry_run.calls_network or dry_run.has_hidden_output)
@@ -95,7 +95,7 @@ class Facts(NamedTuple):
     def is_checkable(self) -> bool:
         """Whether a loss or metric of the user's can be checked on joined outputs."""
         is_opaque = self.has_opaque_loss or self.has_opaque_metrics
-        return is_opaque and self.is_loss_apart and not self.has_own_step
+        return is_opaque and self.is_loss_separable and not self.has_own_step
 
     def with_(self, finding: "Replan") -> "Facts":
         return self._replace(**finding.facts)

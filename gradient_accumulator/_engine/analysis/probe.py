@@ -94,10 +94,12 @@ def probe(piece: Piece, size: int) -> Traits | Obstacle:
         with running_piece():
             call_with(hooks, calls.build_inside, piece.layers, piece.run, piece.tensors)
         count, generator = min(max(size, 2), 4), random.global_generator()
-        found, used = _in_new_thread(piece, count, generator)
-        is_drawn = isinstance(found, Traits) and any(v is used for v in found.written)
+        verdict, used = _in_new_thread(piece, count, generator)
+        is_drawn = isinstance(verdict, Traits) and any(
+            v is used for v in verdict.written
+        )
         if generator is not None or not is_drawn:
-            return found
+            return verdict
         # Making Keras's global generator takes a random number, so it waits for a need.
         with backend.compiling.outside_trace():
             generator = random.global_generator(create=True)
@@ -143,10 +145,10 @@ def _at_any_length(piece: Piece, count: int) -> Traits | Obstacle:
 
 def _judge(runs: ProbeRuns) -> Traits | Obstacle:
     with harness.restoring(runs.layers) as changed:
-        found = _compare(runs)
-    if changed and isinstance(found, Traits):
+        verdict = _compare(runs)
+    if changed and isinstance(verdict, Traits):
         return Obstacle("keeps state outside Keras's variables")
-    return found
+    return verdict
 
 
 def _compare(runs: ProbeRuns) -> Traits | Obstacle:
@@ -214,12 +216,14 @@ def _agree(whole: ProbeResult, parts: list[ProbeResult], tolerance: float) -> bo
     """Whether each result is that of every part, or the parts' results joined."""
     if any(part.outputs.key() != whole.outputs.key() for part in parts):
         return False
-    for value, *found in zip(whole.values, *(x.values for x in parts), strict=True):
-        if any(x.shape[1:] != value.shape[1:] or x.ndim != value.ndim for x in found):
+    for value, *in_parts in zip(whole.values, *(x.values for x in parts), strict=True):
+        if any(
+            x.shape[1:] != value.shape[1:] or x.ndim != value.ndim for x in in_parts
+        ):
             return False
-        if found[0].shape != value.shape:
-            found = [np.concatenate(found)]
-        if not all(_is_close(value, x, tolerance) for x in found):
+        if in_parts[0].shape != value.shape:
+            in_parts = [np.concatenate(in_parts)]
+        if not all(_is_close(value, x, tolerance) for x in in_parts):
             return False
     return True
 

@@ -109,9 +109,9 @@ class ProbeRuns:
         self, rows: slice = slice(None), spared: int | None = None, slope: int = 0
     ) -> ProbeResult:
         """Runs these rows, or all of them with NaN in all but the `spared` one."""
-        found = self._call(rows, spared, slope)
-        writes = {key: _array(value) for key, value in found.writes.items()}
-        return found._replace(values=list(map(_array, found.values)), writes=writes)
+        result = self._call(rows, spared, slope)
+        writes = {key: _array(value) for key, value in result.writes.items()}
+        return result._replace(values=list(map(_array, result.values)), writes=writes)
 
     def has_other_sources(self, rows: slice) -> bool:
         """Whether gradients flow into something that slicing wouldn't pass them to."""
@@ -128,8 +128,8 @@ class ProbeRuns:
         factors = np.linspace(1, 2, self.count, dtype="float32")[rows] * scale
 
         def scalar(sources: list[Tensor]) -> tuple[Tensor, None]:
-            given = dict(zip(floats, sources, strict=False))
-            inputs = [given.get(i, x) for i, x in enumerate(self._inputs)]
+            by_position = dict(zip(floats, sources, strict=False))
+            inputs = [by_position.get(i, x) for i, x in enumerate(self._inputs)]
             with Sandbox(zip(trained, sources[len(floats) :], strict=True)):
                 outputs, _ = self._piece.run(self._rows_of(inputs, rows))
             results = (x for x in Template.of(outputs)[1] if is_float(x) and x.shape)
@@ -142,9 +142,9 @@ class ProbeRuns:
             sources = [self._inputs[i] for i in floats]
             sources += [self._values[id(v)] for v in trained]
             run = functools.partial(backend.gradients.compute, scalar, [], sources)
-            _, _, found = call_with([calls.no_remat()], run)
+            _, _, gradients = call_with([calls.no_remat()], run)
             dense = backend.gradients.dense
-            return [fingerprint(dense(g)) for g in found if g is not None], None
+            return [fingerprint(dense(g)) for g in gradients if g is not None], None
 
         return np.array(list(map(_array, self._call(rows, run=differentiate).values)))
 

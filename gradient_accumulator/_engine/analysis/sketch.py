@@ -99,9 +99,9 @@ class Gap(NamedTuple):
     size: float
 
     @classmethod
-    def of(cls, found: Any, goal: Any, norm: float) -> "Gap":
+    def of(cls, sketched: Any, goal: Any, norm: float) -> "Gap":
         with np.errstate(invalid="ignore"):
-            distance = float(np.linalg.norm(found - goal))
+            distance = float(np.linalg.norm(sketched - goal))
         size = float(np.maximum(norm, np.linalg.norm(goal)))
         return cls(distance, size if np.isfinite(size) else np.nan)
 

@@ -193,8 +193,8 @@ class SliceExecutor:
             self._rollback.note(*variables, *optimizer.variables)
         # As everywhere in this library, a sparse gradient's repeated rows are summed.
         gradients = [g if g is None else backend.gradients.dense(g) for g in gradients]
-        if self._may_skip and (given := [g for g in gradients if g is not None]):
-            is_finite = _kernel.all_finite(given)
+        if self._may_skip and (present := [g for g in gradients if g is not None]):
+            is_finite = _kernel.all_finite(present)
             self._is_finite.assign(ops.logical_and(self._is_finite, is_finite))
         if not backend.trainer.is_stateless:
             return self._updater.clipped(optimizer, gradients, variables)

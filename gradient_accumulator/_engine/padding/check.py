@@ -7,6 +7,7 @@ then come out the same, whatever stands in for the outputs at the padded positio
 """
 
 import contextlib
+import functools
 import itertools
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -17,13 +18,13 @@ from keras import ops
 
 from gradient_accumulator._engine.analysis import harness
 from gradient_accumulator._engine.padding import refusals
-from gradient_accumulator._engine.padding.masks import Array, inputs_of, is_mask_name
+from gradient_accumulator._engine.padding.masks import inputs_of, is_mask_name
 from gradient_accumulator._engine.padding.runs import OutputAxes, PaddingRuns, Scores
 from gradient_accumulator._engine.padding.sequences import Sequences, Stream
 from gradient_accumulator._engine.step.prediction import Prediction
 from gradient_accumulator._engine.step.trimmed import padded_back
 from gradient_accumulator._engine.summing.objectives import Objective
-from gradient_accumulator._kernel import is_float
+from gradient_accumulator._kernel import Array, is_float
 
 # A mask that subtracts 100 from a score leaves less of a gradient than this share.
 _NO_GRADIENT = 1e-30
@@ -74,8 +75,10 @@ class PaddingCheck:
             amounts = [x.astype("float32") for x in is_padding]
             vectors = self._vectors(sequences, full)
             pushed = list(map(_pushed, floats, real))
-            given = full, vectors, amounts, pushed
-            whole, gradients = self.runs.with_noise(*given)
+            noisy = functools.partial(
+                self.runs.with_noise, full, vectors, amounts, pushed
+            )
+            whole, gradients = noisy()
             scores = self.runs.scores(full, whole) if any(layout) else None
             if scores is not None and not np.isfinite(scores.loss):
                 return None
@@ -99,7 +102,7 @@ class PaddingCheck:
                 distance = np.linalg.norm(own[~is_cut] - other)
                 is_reached |= distance > 3 * self._tolerance * np.linalg.norm(other)
         if gap > self._tolerance and not is_reached:
-            again = self.runs.with_noise(*given)[0]
+            again = noisy()[0]
             if self.runs.gap(full, whole, again, real) > self._tolerance / 10:
                 raise Uncheckable("the model draws numbers that can't be switched off")
         if is_reached or gap > self._tolerance or not _same_masks(whole, restored):
@@ -113,8 +116,8 @@ class PaddingCheck:
             if number is not None and self.can_cut_targets:
                 # Padding may add a constant, or to a count, whatever the outputs are.
                 share = lengths[number] / streams[number].size
-                found = self.runs.scores(cut, short, share=share)
-                self.can_cut_targets = _agree(scores, found, self._tolerance)
+                cut_scores = self.runs.scores(cut, short, share=share)
+                self.can_cut_targets = _agree(scores, cut_scores, self._tolerance)
         return layout
 
     def adds_up(self, sequences: Sequences, rows: list[int]) -> bool:
@@ -155,13 +158,13 @@ class PaddingCheck:
         for tensor, shape in zip(optree.tree_leaves(short), shapes, strict=True):
             axes = []
             for axis, (own, full) in enumerate(zip(tensor.shape, shape, strict=False)):
-                found = [i for i, count in enumerate(lost) if count == full - own]
-                if own != full and not found:
-                    given = self._model, tuple(tensor.shape), shape
-                    raise ValueError(refusals.other_shape(*given))
+                candidates = [i for i, count in enumerate(lost) if count == full - own]
+                if own != full and not candidates:
+                    cut = tuple(tensor.shape)
+                    raise ValueError(refusals.other_shape(self._model, cut, shape))
                 if own != full:
-                    gaps = [abs(streams[i].size - full) for i in found]
-                    axes.append((axis, found[np.argmin(gaps)]))
+                    gaps = [abs(streams[i].size - full) for i in candidates]
+                    axes.append((axis, candidates[np.argmin(gaps)]))
             layout.append(tuple(axes))
         return tuple(layout)
 
@@ -173,17 +176,17 @@ class PaddingCheck:
             if axes and len(x.shape) > 2 and is_float(x) and not is_mask_name(name)
         }
 
-    def _compare(self, goal: Scores, found: Scores, tolerance: float) -> None:
+    def _compare(self, goal: Scores, scores: Scores, tolerance: float) -> None:
         def differs(one: Any, other: Any) -> bool:
             # A value that is no probability may give NaN, even at a weight of zero.
             is_valid = np.isfinite(one).all() and np.isfinite(other).all()
             return bool(is_valid) and not np.allclose(one, other, tolerance, 0)
 
-        if differs(goal.loss, found.loss):
+        if differs(goal.loss, scores.loss):
             raise ValueError(refusals.loss_reads())
         # A metric comes after the one that holds it, and has the better name.
         for key in sorted(goal.metrics, reverse=True):
-            if any(map(differs, goal.metrics[key], found.metrics[key])):
+            if any(map(differs, goal.metrics[key], scores.metrics[key])):
                 raise ValueError(refusals.metric_reads(key[1]))
 
 
@@ -211,13 +214,15 @@ def _entries(
     shape: Sequence[int], axes: Any, streams: list[Stream], flags: list[Array]
 ) -> Array:
     """Which entries of an output are at flagged positions. It broadcasts to `shape`."""
-    found = np.ones([1] * len(shape), bool)
+    is_flagged = np.ones([1] * len(shape), bool)
     for axis, number in axes:
         # An output that is longer or shorter than its stream ends where that does.
         step, size = -1 if streams[number].is_left else 1, shape[axis]
         along = np.concatenate([np.ones(size, bool), flags[number][::step]])[-size:]
-        found = found & along[::step].reshape(-1, *[1] * (len(shape) - axis - 1))
-    return found
+        is_flagged = is_flagged & along[::step].reshape(
+            -1, *[1] * (len(shape) - axis - 1)
+        )
+    return is_flagged
 
 
 def _pushed(output: Any, is_real: Array) -> Array:

@@ -15,9 +15,8 @@ from gradient_accumulator._engine.padding import refusals
 from gradient_accumulator._engine.step.protocol import Step
 from gradient_accumulator._engine.window import size_of
 from gradient_accumulator._keras import call_with, graph, losses
-from gradient_accumulator._kernel import Tensor
+from gradient_accumulator._kernel import Array, Tensor
 
-Array = np.ndarray[Any, Any]
 # Takes a batch, and gives a boolean array `(samples, positions)` for each sequence.
 Masks = Callable[[Any], list[Array]]
 
@@ -86,22 +85,22 @@ def _mask_makers(step: Step, batch: Any) -> dict[int, keras.Layer]:
     layers: list[keras.Layer] = []
 
     def masked_inputs(batch: Any) -> list[Tensor]:
-        found, shapes = [], {tuple(x.shape) for x in inputs_of(batch)}
+        copies, shapes = [], {tuple(x.shape) for x in inputs_of(batch)}
         layers.clear()
 
         def note(layer: keras.Layer, inputs: Any, outputs: Any) -> None:
             is_input = ops.is_tensor(inputs) and tuple(inputs.shape) in shapes
             if is_input and losses.has_mask(outputs) and not losses.has_mask(inputs):
                 layers.append(layer)
-                found.append(ops.copy(inputs))
+                copies.append(ops.copy(inputs))
 
         call_with([graph.on_output(note)], step.predict, batch)
-        return found
+        return copies
 
-    given = list(map(as_array, harness.compiled(step, masked_inputs)(batch)))
+    layer_inputs = list(map(as_array, harness.compiled(step, masked_inputs)(batch)))
     makers: dict[int, keras.Layer] = {}
     # An inner layer returns before the one around it, so it is the one that is kept.
-    for layer, seen in zip(layers, given, strict=True):
+    for layer, seen in zip(layers, layer_inputs, strict=True):
         for index, tensor in enumerate(inputs_of(batch)):
             if index in makers or tuple(tensor.shape) != seen.shape or seen.ndim < 2:
                 continue
@@ -123,16 +122,16 @@ def _from_function(function: Callable[[Any], Any], batch: Any) -> list[Array]:
             "`trim_padding` gets one argument: the whole batch, as `(x, y)`."
         )
         raise
-    found = list(map(as_array, optree.tree_leaves(result)))
-    if found and not any(x.ndim for x in found) and np.ndim(result):
-        found = [np.array(found)]
+    arrays = list(map(as_array, optree.tree_leaves(result)))
+    if arrays and not any(x.ndim for x in arrays) and np.ndim(result):
+        arrays = [np.array(arrays)]
     samples = size_of(batch)
     sizes = {x.shape[1] for x in inputs_of(batch) if len(x.shape) > 1}
-    if len(found) == 1 and found[0].shape == (samples,):
-        return [_from_lengths(found[0], batch)]
-    if not found or not all(x.shape in {(samples, n) for n in sizes} for x in found):
-        raise ValueError(refusals.bad_result(samples, [x.shape for x in found]))
-    return [x != 0 for x in found]
+    if len(arrays) == 1 and arrays[0].shape == (samples,):
+        return [_from_lengths(arrays[0], batch)]
+    if not arrays or not all(x.shape in {(samples, n) for n in sizes} for x in arrays):
+        raise ValueError(refusals.bad_result(samples, [x.shape for x in arrays]))
+    return [x != 0 for x in arrays]
 
 
 def _from_lengths(lengths: Array, batch: Any) -> Array:
@@ -158,7 +157,7 @@ def padding_share(model: keras.Model, batches: list[Any]) -> float:
     masks = named_masks(model, batches[0])
     if not masks and any(getattr(x, "mask_zero", 0) for x in graph.all_layers(model)):
         masks = nonzero_tokens
-    found = (
+    flat_masks = (
         [mask.ravel() for batch in batches for mask in masks(batch)] if masks else []
     )
-    return float(1 - np.concatenate(found).mean()) if found else 0.0
+    return float(1 - np.concatenate(flat_masks).mean()) if flat_masks else 0.0

@@ -91,35 +91,39 @@ class PaddingRuns:
             gets. A mask makes that exactly zero, which no distance does.
         """
         fixed = (tuple(vectors.items()),)
-        found, gradients = self._run(self._with_noise, fixed, batch, padding, pushed)
-        return Prediction(*found), list(map(on_host, gradients))
+        prediction, gradients = self._run(
+            self._with_noise, fixed, batch, padding, pushed
+        )
+        return Prediction(*prediction), list(map(on_host, gradients))
 
     def _with_noise(
         self, vectors: Any, batch: Any, padding: list[Tensor], pushed: list[Tensor]
     ) -> Any:
         def scalar(probes: list[Tensor]) -> tuple[Tensor, Prediction]:
-            def on_lookup(ids: Tensor, found: Tensor) -> Tensor:
+            def on_lookup(ids: Tensor, embeddings: Tensor) -> Tensor:
                 for probe, is_padding in zip(probes, padding, strict=True):
                     if tuple(ids.shape) == (size_of(batch), probe.shape[0]):
                         self.has_lookup = True
                         # This much wins a maximum, and doesn't yet saturate a gate.
-                        found = _plus_noise(found, 2 * is_padding, varies=True)
-                        found = _plus_noise(found, probe)
-                return found
+                        embeddings = _plus_noise(
+                            embeddings, 2 * is_padding, varies=True
+                        )
+                        embeddings = _plus_noise(embeddings, probe)
+                return embeddings
 
             leaves, structure = optree.tree_flatten(batch)
             # These get no noise of any size, as their values may decide their mask.
             for position, stream in vectors:
                 leaves[position] = _plus_noise(leaves[position], probes[stream])
             hooks = [graph.on_lookup(on_lookup)]
-            found = call_with(hooks, self._predict, structure.unflatten(leaves))
-            pairs = zip(found.floats(), pushed, strict=True)
+            prediction = call_with(hooks, self._predict, structure.unflatten(leaves))
+            pairs = zip(prediction.floats(), pushed, strict=True)
             sums = (ops.sum(ops.cast(x, "float32") * factors) for x, factors in pairs)
-            return sum(sums, 0 * sum(map(ops.sum, probes))), found
+            return sum(sums, 0 * sum(map(ops.sum, probes))), prediction
 
         zeros = list(map(ops.zeros_like, padding))
-        found, _, gradients = backend.gradients.compute(scalar, [], zeros)
-        return found, gradients
+        prediction, _, gradients = backend.gradients.compute(scalar, [], zeros)
+        return prediction, gradients
 
     def scores(
         self,
@@ -132,9 +136,9 @@ class PaddingRuns:
 
         `share` is as in `Trimmed`.
         """
-        given = batch, prediction, list(fills), np.array(share, "float32")
-        found = self._run(self._scores, (), *given)
-        return Scores(*optree.tree_map(on_host, found))
+        left = np.array(share, "float32")
+        scores = self._run(self._scores, (), batch, prediction, list(fills), left)
+        return Scores(*optree.tree_map(on_host, scores))
 
     def _scores(
         self, batch: Any, prediction: Prediction, fills: list[Any], share: Tensor

@@ -8,10 +8,11 @@ import optree
 from keras.utils import unpack_x_y_sample_weight
 
 from gradient_accumulator._backends import backend
-from gradient_accumulator._engine.padding.masks import Array, as_array, is_mask_name
+from gradient_accumulator._engine.padding.masks import as_array, is_mask_name
+from gradient_accumulator._kernel import Array
 
 # An array's axes that run along a stream, each with the number of that stream.
-Axes = tuple[tuple[int, int], ...]
+StreamAxes = tuple[tuple[int, int], ...]
 
 
 class Stream(NamedTuple):
@@ -48,7 +49,7 @@ class Sequences:
         batch: Any,
         arrays: list[Array],
         streams: list[Stream],
-        axes: list[Axes],
+        axes: list[StreamAxes],
         fillers: dict[int, Array],
     ) -> None:
         self._like, self._structure = optree.tree_flatten(batch)
@@ -74,10 +75,10 @@ class Sequences:
     def lengths_of(self, row: int) -> list[int]:
         return [int(stream.lengths[row]) for stream in self.streams]
 
-    def target_stream(self, layout: Sequence[Axes]) -> int | None:
+    def target_stream(self, layout: Sequence[StreamAxes]) -> int | None:
         """The stream that all targets and outputs have as their second axis, if any."""
-        found = {*layout, *(self.axes[position] for position in self.targets)}
-        axes = found.pop() if len(found) == 1 else ()
+        all_axes = {*layout, *(self.axes[position] for position in self.targets)}
+        axes = all_axes.pop() if len(all_axes) == 1 else ()
         return axes[0][1] if [axis for axis, _ in axes] == [1] else None
 
     def shares(self) -> Array:
@@ -141,14 +142,14 @@ class SequenceReader:
         arrays, all_axes, fillers = [], [], {}
         leaves = zip(*map(optree.tree_leaves, batches), strict=True)
         for position, tensors in enumerate(leaves):
-            given = list(map(as_array, tensors))
-            axes = self._axes(position, given, list(by_sizes))
+            originals = list(map(as_array, tensors))
+            axes = self._axes(position, originals, list(by_sizes))
             if len(axes) == 1 and axes[0][0] == 1:
-                filler = _filler(given, streams[axes[0][1]])
+                filler = _filler(originals, streams[axes[0][1]])
                 if filler is not None:
                     fillers[position] = filler
             along = {axis: streams[number] for axis, number in axes}
-            if (array := _joined(given, along, fillers.get(position))) is None:
+            if (array := _joined(originals, along, fillers.get(position))) is None:
                 return None
             arrays.append(array)
             all_axes.append(axes)
@@ -160,15 +161,17 @@ class SequenceReader:
             self._is_left[number] = bool(mask[:, 1].all())
         return self._is_left.get(number, False)
 
-    def _axes(self, position: int, parts: list[Array], streams: list[Any]) -> Axes:
+    def _axes(
+        self, position: int, parts: list[Array], streams: list[Any]
+    ) -> StreamAxes:
         is_mask = any(map(is_mask_name, self._names[position : position + 1]))
-        found = []
+        stream_axes = []
         for axis in range(1, parts[0].ndim if is_mask else min(2, parts[0].ndim)):
             if (sizes := tuple(part.shape[axis] for part in parts)) in streams:
-                found.append((axis, streams.index(sizes)))
-        if not found:
+                stream_axes.append((axis, streams.index(sizes)))
+        if not stream_axes:
             self._unaligned.add(position)
-        return () if position in self._unaligned else tuple(found)
+        return () if position in self._unaligned else tuple(stream_axes)
 
 
 def _stream(masks: list[tuple[Array, ...]], is_left: bool) -> Stream:

@@ -15,7 +15,6 @@ from gradient_accumulator._backends import backend
 from gradient_accumulator._engine.analysis.facts import Replan
 from gradient_accumulator._engine.padding import masks, refusals
 from gradient_accumulator._engine.padding.check import PaddingCheck, Uncheckable
-from gradient_accumulator._engine.padding.masks import Array
 from gradient_accumulator._engine.padding.runs import OutputAxes
 from gradient_accumulator._engine.padding.sequences import (
     SequenceReader,
@@ -24,6 +23,7 @@ from gradient_accumulator._engine.padding.sequences import (
 from gradient_accumulator._engine.step.trimmed import Form, TimeAxis, Trimmed
 from gradient_accumulator._engine.summing.objectives import Objective
 from gradient_accumulator._engine.window import Window
+from gradient_accumulator._kernel import Array
 
 # What a worker has found of its padding. All of them act on the gravest.
 CHECKED, UNCHECKABLE, REFUSED = range(3)
@@ -114,10 +114,10 @@ class Trimmer:
             self._reader = SequenceReader(names)
             self._check = PaddingCheck(self._objective, names)
             self._masks = masks.find_masks(self._step, batches[0])
-        found = list(map(self._masks, batches))
-        if all(mask.all() for each in found for mask in each):
+        by_batch = list(map(self._masks, batches))
+        if all(mask.all() for each in by_batch for mask in each):
             return None
-        return self._reader.read(batches, found)
+        return self._reader.read(batches, by_batch)
 
     def _checked_shares(self, sequences: Sequences, size: int) -> Array:
         """Checks a sample of each new kind. Those that can't be checked stay whole."""

@@ -142,9 +142,9 @@ def _run(
         seen[index] = inputs, mask
         if index in stops:
             raise StopPass
-        given = boundary.moments[index]
+        window_moments = boundary.moments[index]
         return batch_norm.normalize_as_in_inference(
-            layer, inputs, mask, given[0], given[1]
+            layer, inputs, mask, window_moments[0], window_moments[1]
         )
 
     def on_add_loss(layer: keras.Layer, value: Tensor) -> Tensor:
@@ -170,12 +170,12 @@ def _run(
 
 def _copied(values: Values, call: Call, boundary: Boundary) -> Values:
     """The call's inputs, with copies of the stored ones if it could write to those."""
-    found = {key: values[key] for key in call.inputs}
-    for key in found.keys() & boundary.values.keys():
-        found[key] = {
-            k: backend.slices.snapshot(x, True) for k, x in found[key].items()
+    copies = {key: values[key] for key in call.inputs}
+    for key in copies.keys() & boundary.values.keys():
+        copies[key] = {
+            k: backend.slices.snapshot(x, True) for k, x in copies[key].items()
         }
-    return found
+    return copies
 
 
 _IRREGULAR = (

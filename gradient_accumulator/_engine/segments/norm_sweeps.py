@@ -62,9 +62,9 @@ class NormSweeps:
         for calls, function in self._levels:
             plan = plan.with_totals(moments=list(moments))
             _, plan = sweeper.replay(function, plan, pooled.add, pooled.variables)
-            found = sweeper.once(pooled.take, writes=pooled.variables)
+            by_call = sweeper.once(pooled.take, writes=pooled.variables)
             for call in calls:
-                moments[call] = found[call]
+                moments[call] = by_call[call]
         return plan.with_totals(moments=moments)
 
     def _moments(
@@ -96,8 +96,8 @@ class NormSweeps:
             # A call that the loss doesn't depend on gets None and not zeros, so that
             # the layers before it get no gradient either.
             unused = set.intersection(*(set(part.missing) for part in parts))
-            found = [None if i in unused else means[i] for i in positions]
-            plan = plan.with_totals(moment_gradients=found)
+            moment_gradients = [None if i in unused else means[i] for i in positions]
+            plan = plan.with_totals(moment_gradients=moment_gradients)
         return plan
 
     def _gradients(self, batch: MicroBatch, totals: Totals) -> tuple[Grads, Tensor]:
@@ -105,8 +105,8 @@ class NormSweeps:
 
         def value(rows: list[Tensor]) -> tuple[Tensor, None]:
             sizes = [whole.size for whole in moments]
-            given = list(map(Moments, sizes, rows[::2], rows[1::2]))
-            return objective.scalar(batch, totals._replace(moments=given))[0], None
+            by_call = list(map(Moments, sizes, rows[::2], rows[1::2]))
+            return objective.scalar(batch, totals._replace(moments=by_call))[0], None
 
         rows = [row for whole in moments for row in (whole.mean, whole.variance)]
         _, _, gradients = objective.as_part(
@@ -117,5 +117,5 @@ class NormSweeps:
     def _add(self, result: tuple[Grads, Tensor]) -> Contribution:
         gradients, samples = result
         may_be_zero = self._objective.step.replicas.total > 1
-        given = self._sums.add(enumerate(gradients), samples, may_be_zero)
-        return Contribution.of({}, given, len(gradients))
+        added = self._sums.add(enumerate(gradients), samples, may_be_zero)
+        return Contribution.of({}, added, len(gradients))

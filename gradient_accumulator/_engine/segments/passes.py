@@ -53,14 +53,14 @@ class Shared(NamedTuple):
     corrections: dict[int, Tensor]
 
 
-class Forward(NamedTuple):
+class ForwardResult(NamedTuple):
     values: Values
     moments: dict[int, Moments]
     seeds_before: list[Tensor]
     seeds_after: list[Tensor]
 
 
-class Backward(NamedTuple):
+class BackwardResult(NamedTuple):
     gradient: Boundary
     # By each variable's position in the segment: its gradient, or None if
     # that has been added to the sums. One that got none is left out.
@@ -126,7 +126,7 @@ class Passes:
             self._compiled[key] = backend.compiling.compile(function)
         return self._compiled[key]
 
-    def _forward(self, segment: Segment, task: Task, shared: Shared) -> Forward:
+    def _forward(self, segment: Segment, task: Task, shared: Shared) -> ForwardResult:
         with _sandbox(segment, task, shared):
             before = list(map(read, segment.seeds))
             values, _ = segment.run(Boundary(task.values, shared.moments))
@@ -134,21 +134,21 @@ class Passes:
             moments = self._moments(segment.next_inputs(values))
         if task.seeds is None:
             assign(segment.seeds, after)
-        return Forward(self._given(segment, values), moments, before, after)
+        return ForwardResult(self._outputs(segment, values), moments, before, after)
 
-    def _given(self, segment: Segment, values: Values) -> Values:
-        given = {key: values[key] for key in segment.gives}
-        for key in given.keys() & self._for_loss:
-            given[key] = value_of(restored(given[key]), for_loss=True)
-        return given
+    def _outputs(self, segment: Segment, values: Values) -> Values:
+        outputs = {key: values[key] for key in segment.gives}
+        for key in outputs.keys() & self._for_loss:
+            outputs[key] = value_of(restored(outputs[key]), for_loss=True)
+        return outputs
 
     def _hidden_moments(
         self, segment: Segment, depth: int, task: Task, shared: Shared
-    ) -> Forward:
+    ) -> ForwardResult:
         boundary = Boundary(task.values, shared.moments)
         with _sandbox(segment, task, shared):
             seen = segment.run_up_to(boundary, segment.hidden[depth])
-        return Forward({}, self._moments(seen), [], [])
+        return ForwardResult({}, self._moments(seen), [], [])
 
     def _moments(self, seen: Seen) -> dict[int, Moments]:
         norms = self._program.norms
@@ -156,7 +156,7 @@ class Passes:
 
     def _backward(
         self, segment: Segment, wanted: Any, task: Task, shared: Shared
-    ) -> Backward:
+    ) -> BackwardResult:
         upstream = added([*task.gradients, *self._corrected(segment, task, shared)])
         places = [(key, name) for key, parts in upstream.items() for name in parts]
         hidden = [
@@ -168,10 +168,10 @@ class Passes:
         trained = [] if wanted is None else self._trained(segment)
 
         def function(sources: Grads) -> Grads:
-            given = boundary.with_floats(sources[: len(floats)])
+            start = boundary.with_floats(sources[: len(floats)])
             with Sandbox(zip(trained, sources[len(floats) :], strict=True)):
-                values, seen = segment.run(given._replace(values=inputs | given.values))
-            values |= self._given(segment, values)
+                values, seen = segment.run(start._replace(values=inputs | start.values))
+            values |= self._outputs(segment, values)
             terms = (self._term(i, *seen[i], task, shared) for i in hidden)
             return [*(values[key][name] for key, name in places), *terms]
 
@@ -179,28 +179,31 @@ class Passes:
         gradients += [ops.ones((), shared.corrections[i].dtype) for i in hidden]
         with _sandbox(segment, task, shared):
             sources = [*floats, *map(current, trained)]
-            found = backend.slices.vjp(
+            source_gradients = backend.slices.vjp(
                 function, sources, [True] * len(sources), gradients
             )
         dense = [
-            g if g is None else backend.gradients.dense(g) for g in found[: len(floats)]
+            g if g is None else backend.gradients.dense(g)
+            for g in source_gradients[: len(floats)]
         ]
-        pairs = zip(trained, found[len(floats) :], strict=True)
+        pairs = zip(trained, source_gradients[len(floats) :], strict=True)
         by_id = {id(v): g for v, g in pairs if g is not None}
-        return Backward(boundary.only(dense), self._delivered(segment, by_id, task))
+        return BackwardResult(
+            boundary.only(dense), self._delivered(segment, by_id, task)
+        )
 
     def _delivered(
         self, segment: Segment, by_id: dict[int, Tensor], task: Task
     ) -> dict[int, Tensor | None]:
         ids = dict(enumerate(map(id, segment.variables)))
-        found = {place: by_id[key] for place, key in ids.items() if key in by_id}
+        by_place = {place: by_id[key] for place, key in ids.items() if key in by_id}
         if self._target is None:
-            return {i: backend.gradients.dense(g) for i, g in found.items()}
+            return {i: backend.gradients.dense(g) for i, g in by_place.items()}
         sums, positions = self._target
         pairs = [(positions[key], gradient) for key, gradient in by_id.items()]
         # Only with several replicas can a micro-batch have no samples, and weight zero.
         sums.add(pairs, task.weight, self.replicas.total > 1, counts=0)
-        return dict.fromkeys(found)
+        return dict.fromkeys(by_place)
 
     def _corrected(self, segment: Segment, task: Task, shared: Shared) -> list[Values]:
         """The corrections of the next batch norm calls, from their stored inputs.
@@ -230,11 +233,11 @@ class Passes:
             rows = ops.reshape(rows, [3, -1, *[1] * after])
         # The micro-batch's gradients are yet to be multiplied by its weight.
         scaled = rows * ops.cast(task.inverse_weight, rows.dtype)
-        found = (ops.cast(inputs, rows.dtype) - rows[2]) * scaled[1] + scaled[0]
+        correction = (ops.cast(inputs, rows.dtype) - rows[2]) * scaled[1] + scaled[0]
         if mask is None:
-            return found
+            return correction
         is_kept = ops.expand_dims(ops.cast(mask, "bool"), -1)
-        return ops.where(is_kept, found, ops.zeros_like(found))
+        return ops.where(is_kept, correction, ops.zeros_like(correction))
 
 
 def _moments(inputs: Tensor, axis: int, mask: Tensor | None) -> Moments:

@@ -39,7 +39,7 @@ from gradient_accumulator._keras.variables import WatchedSandbox
 from gradient_accumulator._kernel import Tensor, Variable
 from gradient_accumulator.normalization import AccumulatingBatchNormalization
 
-Run = Callable[[list[Any]], Any]
+RunCall = Callable[[list[Any]], Any]
 
 
 class Unreadable(BaseException):
@@ -50,7 +50,7 @@ class Call(NamedTuple):
     """One call of a layer or an operation, or the way into a graph."""
 
     operation: Any
-    run: Run
+    run: RunCall
     surroundings: Surroundings
     inputs: list[int]
     # Whether each input still has its mask by then. Attention takes it off, for one.
@@ -105,7 +105,7 @@ class Program(NamedTuple):
         return self.end.run(self.end.arguments(values))
 
 
-def read_program(network: Any, run: Run, inputs: list[Value]) -> Program:
+def read_program(network: Any, run: RunCall, inputs: list[Value]) -> Program:
     """Watches `run(inputs)`, which calls the graph `network`. It changes no state."""
     if not graph.is_readable(network):
         raise Unreadable(f"`{type(network).__name__}` has a `call` of its own")
@@ -115,9 +115,9 @@ def read_program(network: Any, run: Run, inputs: list[Value]) -> Program:
         losses.on_add_loss(reader.on_add_loss),
         calls.instead_of_remat(reader.on_remat),
     ]
-    given = list(range(len(inputs))), list(map(restored, inputs))
+    input_keys, tensors = list(range(len(inputs))), list(map(restored, inputs))
     with backend.slices.aside():
-        keys, result = call_with(hooks, reader.graph, network, run, *given)
+        keys, result = call_with(hooks, reader.graph, network, run, input_keys, tensors)
     structure = tree.map_structure(lambda _: 0, result)
     pack = functools.partial(tree.pack_sequence_as, structure)
     end = reader.begin(network, pack, keys, tree.flatten(result))
@@ -159,9 +159,11 @@ class _Reader:
         self.values.append(value_of(result))
         return len(self.values) - 1
 
-    def begin(self, operation: Any, run: Run, keys: list[int], given: Any) -> Call:
+    def begin(
+        self, operation: Any, run: RunCall, keys: list[int], tensors: Any
+    ) -> Call:
         """What is known of a call before it runs."""
-        masks = [value_of(x).get("mask") for x in given]
+        masks = [value_of(x).get("mask") for x in tensors]
         for key, mask in zip(keys, masks, strict=True):
             if mask is not None and mask is not self.values[key].get("mask"):
                 raise Unreadable("a layer changes the mask of its own input")
@@ -171,13 +173,13 @@ class _Reader:
         return Call(operation, run, now, keys, [x is not None for x in masks], [])
 
     def graph(
-        self, network: Any, run: Run, keys: list[int], given: list[Any]
+        self, network: Any, run: RunCall, keys: list[int], tensors: list[Any]
     ) -> tuple[list[int], Any]:
         """Returns the keys of the graph's outputs, and what `run` has returned."""
         entry = self.begin(
-            network, functools.partial(_enter, network, run), keys, given
+            network, functools.partial(_enter, network, run), keys, tensors
         )
-        found: dict[int, Any] = {}
+        results: dict[int, Any] = {}
 
         def inside(nodes: list[graph.Node], values: Any, wanted: list[int]) -> None:
             local = {name: self._note(x) for name, x in values.items()}
@@ -192,24 +194,24 @@ class _Reader:
                 )
                 local.update(zip(node.outputs, made, strict=False))
                 values.update(zip(node.outputs, outputs, strict=False))
-            found.update({i: (local[x], values[x]) for i, x in enumerate(wanted)})
+            results.update({i: (local[x], values[x]) for i, x in enumerate(wanted)})
 
-        result = call_with(graph.on_graph(network, inside), run, given)
-        if [*map(id, tree.flatten(result))] != [id(x) for _, x in found.values()]:
+        result = call_with(graph.on_graph(network, inside), run, tensors)
+        if [*map(id, tree.flatten(result))] != [id(x) for _, x in results.values()]:
             raise Unreadable(f"{network.name!r} changes the outputs of its graph")
-        return [key for key, _ in found.values()], result
+        return [key for key, _ in results.values()], result
 
     def _layer(
-        self, operation: Any, run: Run, keys: list[int], given: list[Any]
+        self, operation: Any, run: RunCall, keys: list[int], tensors: list[Any]
     ) -> tuple[list[int], Any]:
-        call = self.begin(operation, run, keys, given)
+        call = self.begin(operation, run, keys, tensors)
         is_layer = isinstance(operation, keras.Layer)
         layers = graph.all_layers(operation) if is_layer else []
         custom = [x for x in layers if not stock.runs_only_keras(x)]
         held = [x for layer in custom for x in attributes.tensors(layer)]
         norms, adders = len(self.norms), len(self.adders)
         with WatchedSandbox(()) as sandbox:
-            outputs = run(given)
+            outputs = run(tensors)
         after = (x for layer in custom for x in attributes.tensors(layer))
         if not {*map(id, after)} <= {*map(id, held)}:
             raise Unreadable(f"{operation.name!r} keeps a tensor as an attribute")
@@ -221,7 +223,7 @@ class _Reader:
         variables = [*sandbox.reads.values(), *(v for x in owners for v in x.variables)]
         call = call._replace(
             norms=range(norms, len(self.norms)),
-            is_bare=given[0] is self._unmasked,
+            is_bare=tensors[0] is self._unmasked,
             losses=list(self.adders)[adders:],
             outputs=list(map(self._note, outputs)),
             variables=[*variables, *written],
@@ -244,17 +246,17 @@ def _run_node(node: graph.Node, arguments: list[Any]) -> list[Any]:
     return [values[name] for name in node.outputs]
 
 
-def _enter(network: Any, run: Run, arguments: list[Any]) -> list[Any]:
+def _enter(network: Any, run: RunCall, arguments: list[Any]) -> list[Any]:
     """Has Keras check and convert a graph's inputs, and stops it there."""
-    found: list[Any] = []
+    entered: list[Any] = []
 
     def inside(nodes: Any, values: dict[int, Any], wanted: Any) -> None:
-        found.extend(values.values())
+        entered.extend(values.values())
         raise StopPass
 
     with contextlib.suppress(StopPass):
         call_with(graph.on_graph(network, inside), run, arguments)
-    return found
+    return entered
 
 
 def _size(value: Value) -> int | None:

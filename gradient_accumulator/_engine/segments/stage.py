@@ -134,9 +134,11 @@ class _Earlier(EarlierLevels):
         self._traversal.give(self._last, index, gradient)
 
     def backward(self) -> set[int]:
-        given, _ = self._traversal.backward(self._segments)
+        by_variable, _ = self._traversal.backward(self._segments)
         return {
-            i for i, variable in enumerate(self._variables) if id(variable) in given
+            i
+            for i, variable in enumerate(self._variables)
+            if id(variable) in by_variable
         }
 
     def moments(self) -> list[Tensor]:

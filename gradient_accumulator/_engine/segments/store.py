@@ -25,7 +25,7 @@ K = TypeVar("K")
 # The offset and the length of a stretch of the file.
 Extent = tuple[int, int]
 # A tensor's bytes on the host, and the function that makes it again from those.
-Packed = tuple[Bytes, Callable[[Bytes], Tensor]]
+Serialized = tuple[Bytes, Callable[[Bytes], Tensor]]
 # How many tensors may wait to be moved. Each is still on the device until then.
 _BACKLOG = 4
 # The frameworks take over an array that is aligned like this, and copy any other.
@@ -145,7 +145,7 @@ class Store:
         return extents
 
 
-def _packing(tensor: Tensor) -> Callable[[], Packed]:
+def _packing(tensor: Tensor) -> Callable[[], Serialized]:
     """For the mover to call. A copy that it may not make itself is made now."""
     if backend.devices.allows_background_copy(tensor):
         return functools.partial(backend.buffers.to_bytes, tensor)
@@ -154,7 +154,7 @@ def _packing(tensor: Tensor) -> Callable[[], Packed]:
 
 
 def _moved(
-    tensor: Tensor, read: Callable[[], Packed], extents: list[Extent] | None = None
+    tensor: Tensor, read: Callable[[], Serialized], extents: list[Extent] | None = None
 ) -> _Entry:
     """The entry of a tensor whose bytes `read` gives. It doesn't hold the tensor."""
     in_background = backend.devices.allows_background_copy(tensor)
@@ -179,13 +179,17 @@ class _File:
         # A sliced layer's caller may never ask for the gradient that would close it.
         self.close = weakref.finalize(self, _close, self._file)
 
-    def write(self, packed: Packed, extents: list[Extent]) -> Callable[[Bytes], Tensor]:
+    def write(
+        self, packed: Serialized, extents: list[Extent]
+    ) -> Callable[[Bytes], Tensor]:
         """Returns the function that makes the tensor again from its bytes."""
         data, rebuild = packed
         self._transfer(self._file.write, data, extents)
         return rebuild
 
-    def read(self, rebuild: Callable[[Bytes], Tensor], extents: list[Extent]) -> Packed:
+    def read(
+        self, rebuild: Callable[[Bytes], Tensor], extents: list[Extent]
+    ) -> Serialized:
         size = sum(length for _, length in extents)
         room = np.empty(size + _ALIGNMENT, "uint8")
         start = -room.ctypes.data % _ALIGNMENT

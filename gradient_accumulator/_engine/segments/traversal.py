@@ -119,10 +119,10 @@ class Traversal:
                 continue
             if segment.seeds and segment not in self.seeds:
                 # A pass that stops early can't show where the next one's seeds begin.
-                found = self._sweep(passes.forward(segment), segment)
-                self.seeds[segment] = [x.seeds_before for x in found]
-            found = self._sweep(passes.hidden_moments(segment, depth), segment)
-            self.moments.pool([x.moments for x in found])
+                results = self._sweep(passes.forward(segment), segment)
+                self.seeds[segment] = [x.seeds_before for x in results]
+            results = self._sweep(passes.hidden_moments(segment, depth), segment)
+            self.moments.pool([x.moments for x in results])
         measured, seeds = [], []
         for index, result in enumerate(self._sweep(passes.forward(segment), segment)):
             for key, value in result.values.items():
@@ -144,14 +144,14 @@ class Traversal:
         passes, ids = self._passes, list(map(id, segment.variables))
         # Each of these sweeps gets one more level right, from the deepest down.
         for _ in segment.hidden:
-            found = self._sweep(passes.backward(segment, None), segment, True)
-            for result, weight in zip(found, self._weights, strict=True):
+            results = self._sweep(passes.backward(segment, None), segment, True)
+            for result, weight in zip(results, self._weights, strict=True):
                 self.moments.add_gradients(result.gradient.moments, weight)
             self.moments.settle_gradients()
         sources = len(self._inputs[0])
         keys = [key for key in segment.takes if key >= sources or key in wanted]
-        found = self._sweep(passes.backward(segment, keys), segment, True)
-        for index, (gradient, parts) in enumerate(found):
+        results = self._sweep(passes.backward(segment, keys), segment, True)
+        for index, (gradient, parts) in enumerate(results):
             self._drop(index, segment.gives)
             self.give(segment, index, gradient)
             for place, part in parts.items():
@@ -215,8 +215,10 @@ class Traversal:
 
         ahead = fetch(0)
         for index, inputs in enumerate(self._inputs):
-            found = ahead()
+            fetched = ahead()
             if index + 1 < len(self._inputs):
                 ahead = fetch(index + 1)
-            values = {key: inputs[key] if key < sources else found[key] for key in keys}
-            yield values, [{use[0]: found[use]} for use in uses if use in found]
+            values = {
+                key: inputs[key] if key < sources else fetched[key] for key in keys
+            }
+            yield values, [{use[0]: fetched[use]} for use in uses if use in fetched]

@@ -63,12 +63,12 @@ class Boundary(NamedTuple):
 
     def only(self, floats: Sequence[Tensor | None]) -> "Boundary":
         """Holds these in the places of `floats()`, and nothing else."""
-        given = iter(floats)
+        remaining = iter(floats)
         values: Values = {}
-        for (key, name), part in zip(self._places(), given, strict=False):
+        for (key, name), part in zip(self._places(), remaining, strict=False):
             if part is not None:
                 values.setdefault(key, {})[name] = part
-        pairs = zip(self.moments, given, strict=True)
+        pairs = zip(self.moments, remaining, strict=True)
         return Boundary(values, {index: x for index, x in pairs if x is not None})
 
     def with_floats(self, floats: Sequence[Tensor]) -> "Boundary":

@@ -29,9 +29,9 @@ class WindowMoments:
         """Takes each local micro-batch's moments, by call."""
         for call in sorted(parts[0]):
             rows = [np.broadcast_arrays(*map(on_host, part[call])) for part in parts]
-            found = self._gathered(rows).swapaxes(0, 1)
+            by_worker = self._gathered(rows).swapaxes(0, 1)
             # A micro-batch with no samples has given NaN.
-            sizes, means, variances = np.where(found[0], found, 0)
+            sizes, means, variances = np.where(by_worker[0], by_worker, 0)
             # An overflow is for the loss scaler or `skip_nonfinite` to see to.
             with np.errstate(all="ignore"):
                 shares = sizes / np.maximum(sizes.sum(0), 1)
@@ -41,12 +41,12 @@ class WindowMoments:
 
     def tensors(self, calls: Iterable[int]) -> dict[int, Tensor]:
         """Each call's mean stacked on its variance, or 0 and 1 until it is known."""
-        found = {}
+        by_call = {}
         for call in calls:
             ones = np.ones(self._layers[call].moving_mean.shape)
             _, *rows = self._known.get(call, (ones, 0 * ones, ones))
-            found[call] = self._tensor(call, rows)
-        return found
+            by_call[call] = self._tensor(call, rows)
+        return by_call
 
     def all(self) -> list[Tensor]:
         """Every call's stacked size, mean and variance, in order."""
@@ -72,12 +72,12 @@ class WindowMoments:
 
     def corrections(self, calls: Iterable[int]) -> dict[int, Tensor]:
         """As in `Shared`, for those of the calls that the loss depends on."""
-        found = {}
+        by_call = {}
         for call in filter(self._gradients.__contains__, calls):
             size, mean, _ = self._known[call]
             by_mean, by_variance = self._gradients[call] / np.maximum(size, 1)
-            found[call] = self._tensor(call, [by_mean, 2 * by_variance, mean])
-        return found
+            by_call[call] = self._tensor(call, [by_mean, 2 * by_variance, mean])
+        return by_call
 
     def _gathered(self, rows: list[Any]) -> Any:
         return np.asarray(self._replicas.gather(np.stack(rows)))

@@ -182,20 +182,20 @@ class LeveledCall(SlicedCall):
         piece, known = self._piece._replace(tensors=[]), self._shared.known
         constants = [*piece.arguments.leaves, *piece.surroundings.settings.values()]
         constants = [x for x in constants if isinstance(x, float | np.floating)]
-        found = known.get(self._key)
-        if found is None or (
-            isinstance(found, _Known) and found.constants != constants
+        entry = known.get(self._key)
+        if entry is None or (
+            isinstance(entry, _Known) and entry.constants != constants
         ):
             try:
                 with Sandbox((v, values[id(v)]) for v in self._traits.variables):
-                    found = _read(piece, inputs, rows, constants, self._shared)
+                    entry = _read(piece, inputs, rows, constants, self._shared)
             except Unreadable as reason:
-                found = str(reason)
-            known[self._key] = found
+                entry = str(reason)
+            known[self._key] = entry
             self._counters.reset()
-        if isinstance(found, str):
-            raise Unreadable(found)
-        return found
+        if isinstance(entry, str):
+            raise Unreadable(entry)
+        return entry
 
     def _seeds(self, segment: Segment, values: dict[int, Tensor]) -> list[list[Tensor]]:
         """The same seeds for each slice as `SlicedCall` gives it."""
@@ -219,9 +219,9 @@ class LeveledCall(SlicedCall):
         inputs: Tensors,
     ) -> Tensors:
         wanted = list(map(all, zip(wanted, recorded, strict=True)))
-        given = (x for _, x in present([*gradients, *inputs]))
+        tensors = (x for _, x in present([*gradients, *inputs]))
         run = functools.partial(self._pull_back, network, like, gradients, wanted)
-        if any(map(backend.slices.is_recorded, given)):
+        if any(map(backend.slices.is_recorded, tensors)):
             function = functools.partial(self._by_sweeps, network, like, ranks)
             run = functools.partial(
                 backend.slices.vjp, function, inputs, wanted, gradients
@@ -245,12 +245,14 @@ class LeveledCall(SlicedCall):
             traversal.give(None, index, part)
         keys = [key for key in range(len(piece.tensors)) if wanted[key]]
         by_variable, by_slice = traversal.backward(network.segments, keys)
-        found: Tensors = []
+        input_gradients: Tensors = []
         for key, is_row in enumerate(piece.is_row):
             parts = [x[key]["value"] if key in x else None for x in by_slice]
-            found.append(joined_rows(parts, self._sizes) if is_row else _total(parts))
-        found += [by_variable.get(id(v)) for v in self._trained]
-        return each(lambda g, x: ops.cast(g, x.dtype), found, self._inputs)
+            input_gradients.append(
+                joined_rows(parts, self._sizes) if is_row else _total(parts)
+            )
+        input_gradients += [by_variable.get(id(v)) for v in self._trained]
+        return each(lambda g, x: ops.cast(g, x.dtype), input_gradients, self._inputs)
 
     def _by_sweeps(
         self, network: Network, like: Boundary, ranks: list[int], inputs: Tensors
@@ -319,5 +321,5 @@ def _read(
 
 
 def _total(parts: Tensors) -> Tensor | None:
-    given = [widened(part) for _, part in present(parts)]
-    return sum(given[1:], given[0]) if given else None
+    terms = [widened(part) for _, part in present(parts)]
+    return sum(terms[1:], terms[0]) if terms else None

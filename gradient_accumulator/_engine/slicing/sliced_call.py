@@ -101,13 +101,13 @@ class SlicedCall:
         assert self._first is not None
         template, dtypes, surroundings = self._first
         count = sum(self._traits.is_row)
-        found = _pooled(unknown, rows[count:])
+        latest = _pooled(unknown, rows[count:])
         # The loop has summed these in a wider dtype.
         once = list(map(ops.cast, once, dtypes))
         writes = once[len(self._traits.is_row) - count :]
         assign(self._traits.written, map(ops.stop_gradient, writes))
         for index, layer in enumerate(self._norms):
-            _, *moments = (known | found)[index]
+            _, *moments = (known | latest)[index]
             batch_norm.advance(layer, *map(ops.stop_gradient, moments))
         surroundings.pass_on()
         return template.filled(interleave(rows, once, self._traits.is_row))
@@ -136,8 +136,8 @@ class SlicedCall:
         rows.append(ops.arange(count_of(rows), dtype="int32"))
         body = functools.partial(self._slice, list(known), wanted, is_last)
 
-        def as_at_first(*given: Tensors) -> tuple[Tensors, Tensors]:
-            run = functools.partial(self._context.copy().run, body, *given)
+        def as_at_first(part: Tensors, others: Tensors) -> tuple[Tensors, Tensors]:
+            run = functools.partial(self._context.copy().run, body, part, others)
             if not self._is_forward:
                 return self._replay(run)
             self._counters.reset()
@@ -156,11 +156,11 @@ class SlicedCall:
         others = iter(shared)
         inputs = interleave(rows, others, self._piece.is_row)
         values = self._values | {id(v): next(others) for v in self._trained}
-        given = {index: (next(others), next(others)) for index in known}
+        window_moments = {index: (next(others), next(others)) for index in known}
         start = ops.min(rows[-1]) if self._traits.seeds else None
         for seed in self._traits.seeds:
             values[id(seed)] = shifted(values[id(seed)], start)
-        norms = _Norms(self._mode, given, None if is_last else wanted[-1])
+        norms = _Norms(self._mode, window_moments, None if is_last else wanted[-1])
         added: list[Tensor] = []
         hooks = [
             *calls.on_no_call(),
@@ -179,7 +179,7 @@ class SlicedCall:
             writes = [current(v) for v in self._traits.written]
         if self._is_forward and (added or self._is_unforeseen(sandbox, norms, is_last)):
             raise Outdated
-        moments = [_by_row(norms.found[index], rows[-1]) for index in wanted]
+        moments = [_by_row(norms.moments[index], rows[-1]) for index in wanted]
         if outputs is None:
             return moments, []
         joined, once = self._results(*outputs, writes, rows[-1])
@@ -220,25 +220,27 @@ class _Norms:
     def __init__(
         self,
         mode: str | None,
-        given: dict[int, tuple[Tensor, Tensor]],
+        window_moments: dict[int, tuple[Tensor, Tensor]],
         stop_at: Any,
     ) -> None:
-        self._mode, self._given, self._stop_at = mode, given, stop_at
+        self._mode, self._window_moments, self._stop_at = mode, window_moments, stop_at
         self.layers: list[keras.Layer] = []
-        self.found: dict[int, Moments] = {}
+        self.moments: dict[int, Moments] = {}
 
     def __call__(self, layer: keras.Layer, inputs: Tensor, mask: Any) -> Tensor:
         if self._mode == "frozen":
             return batch_norm.stock_call(layer, inputs, mask, training=False)
         index = len(self.layers)
         self.layers.append(layer)
-        if index in self._given:
-            return batch_norm.normalize(layer, inputs, mask, *self._given[index])
+        if index in self._window_moments:
+            return batch_norm.normalize(
+                layer, inputs, mask, *self._window_moments[index]
+            )
         own = _kernel.moments(inputs, layer.axis, mask)
         # That took the mean for a constant. This term is zero, and so is its gradient,
         # but it puts right the second derivative, which a gradient penalty sees.
         drift = ops.square(own.mean - ops.stop_gradient(own.mean))
-        own = self.found[index] = own._replace(variance=own.variance - drift)
+        own = self.moments[index] = own._replace(variance=own.variance - drift)
         if index == self._stop_at:
             raise StopPass
         return batch_norm.normalize(layer, inputs, mask, own.mean, own.variance)

@@ -107,16 +107,16 @@ class Slicer:
     def call(self, layer: keras.Layer, call: Callable[..., Any], arguments: Any) -> Any:
         """Returns `call(*args, **kwargs)`, for the layer's `(args, kwargs)`."""
 
-        def function(given: Any) -> Any:
-            return call(*given[0], **given[1])
+        def function(call_arguments: Any) -> Any:
+            return call(*call_arguments[0], **call_arguments[1])
 
         piece = self._piece(id(layer), layer, [layer], function, arguments)
         if piece is None or _gains_nothing(layer):
             return function(arguments)
         if graph.has_inner_output(layer):
             return call_with(graph.on_graph(layer, self._graph), function, arguments)
-        found, outputs = self._sliced(piece)
-        if isinstance(found, Traits):
+        verdict, outputs = self._sliced(piece)
+        if isinstance(verdict, Traits):
             return outputs
         before, kept = len(self.whole), self.kept
         # A recurrent layer calls its cell at each time step, from inside a loop.
@@ -126,7 +126,7 @@ class Slicer:
         )
         outputs = call_with(hooks, function, arguments)
         if len(self.whole) == before:
-            self.whole[layer.name] = found
+            self.whole[layer.name] = verdict
         if self.kept == kept:
             self._keep(sum(map(bytes_of, Template.of(outputs)[1])))
         return outputs
@@ -152,16 +152,16 @@ class Slicer:
     def _sliced(self, piece: Piece) -> tuple[Traits | Obstacle, Any]:
         """The piece's traits and its outputs, or the obstacle and None."""
         for _ in range(2):
-            if isinstance(found := self._judged(piece), Obstacle):
-                return found, None
-            if self._opens_backbones and holds_backbone(piece.network, found):
+            if isinstance(verdict := self._judged(piece), Obstacle):
+                return verdict, None
+            if self._opens_backbones and holds_backbone(piece.network, verdict):
                 return Obstacle("holds a graph with batch norm"), None
-            if found.norms and self._mode in (None, "batch"):
-                self._warn(messages.batch_norm(found.norms))
-            elif found.norms and backend.replicas.is_one_of_several():
-                self._warn(messages.batch_norm_of_share(found.norms))
+            if verdict.norms and self._mode in (None, "batch"):
+                self._warn(messages.batch_norm(verdict.norms))
+            elif verdict.norms and backend.replicas.is_one_of_several():
+                self._warn(messages.batch_norm_of_share(verdict.norms))
             try:
-                return found, self._call_of(piece, found).run()
+                return verdict, self._call_of(piece, verdict).run()
             except Outdated:
                 self._probes.forget(piece)
         return Obstacle("does other things for other samples"), None
@@ -204,8 +204,8 @@ class Slicer:
             length = bisect.bisect(lengths, False, key=is_too_long)
             # A single node asks for itself, when its layer is called.
             piece, keys = stretch(length) if length > 1 else (None, [])
-            found, outputs = self._sliced(piece) if piece else (None, [])
-            if isinstance(found, Traits):
+            verdict, outputs = self._sliced(piece) if piece else (None, [])
+            if isinstance(verdict, Traits):
                 values.update(zip(keys, outputs, strict=True))
             else:
                 length = 1

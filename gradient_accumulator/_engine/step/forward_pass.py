@@ -121,7 +121,7 @@ class ForwardPass:
     ) -> Callable[..., Any]:
         """Has a rematerialized layer compute in the backward pass what it does now."""
         # The recorded graph holds `run`, which so must hold none of its tensors.
-        given, has_run = (self.samples, self._mode, self._totals), False
+        samples, mode, totals, has_run = self.samples, self._mode, self._totals, False
         carried = self._position(), self.repeats, self._moves
 
         def run(*args: Any, **kwargs: Any) -> Any:
@@ -129,7 +129,7 @@ class ForwardPass:
             if not has_run:
                 has_run = True
                 return call(*args, **kwargs)
-            again = ForwardPass(*given)
+            again = ForwardPass(samples, mode, totals)
             again._start, again.repeats, again._moves = carried
             hooks = again.hooks(add_loss, norms)
             return call_with(hooks, lambda: call(*args, **kwargs))

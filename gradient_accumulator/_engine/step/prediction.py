@@ -23,6 +23,8 @@ class Prediction(NamedTuple):
 
     def with_floats(self, floats: list[Tensor]) -> "Prediction":
         """The prediction with these tensors, if any, in place of its `floats()`."""
-        given = iter(floats or self.floats())
-        found: Any = optree.tree_map(lambda x: next(given) if is_float(x) else x, self)
-        return Prediction(*found)
+        remaining = iter(floats or self.floats())
+        replaced: Any = optree.tree_map(
+            lambda x: next(remaining) if is_float(x) else x, self
+        )
+        return Prediction(*replaced)

@@ -66,8 +66,10 @@ class WindowLoss:
 
         def run() -> Any:
             inputs = whole.floats() if for_outputs else []
-            found = backend.gradients.compute(scalar, objective.variables, inputs)
-            return *found, step.update_metrics(data, whole.y_pred())
+            differentiated = backend.gradients.compute(
+                scalar, objective.variables, inputs
+            )
+            return *differentiated, step.update_metrics(data, whole.y_pred())
 
         loss, gradients, by_output, logs = objective.as_part(None, totals, run)
         # These are the gradients of weights that the loss itself reads. They count
@@ -75,8 +77,8 @@ class WindowLoss:
         counts, share = not step.needs_gradients, weight / step.replicas.total
         if not objective.is_cached:
             sums.spread_shared(gradients, share)
-        given = sums.add(enumerate([*gradients, loss]), share, False, counts)
-        return list(by_output), Contribution.of(logs, given, len(gradients))
+        added = sums.add(enumerate([*gradients, loss]), share, False, counts)
+        return list(by_output), Contribution.of(logs, added, len(gradients))
 
 
 class OutputGradients:
@@ -89,18 +91,19 @@ class OutputGradients:
     def __call__(self, sweeper: Sweeper, window: Window, plan: Plan) -> Plan:
         parts, plan = sweeper.replay(self._predict, plan)
         shapes = [[tuple(x.shape) for x in part.floats()] for part in parts]
-        *whole, is_padded = self._loss.join(window, parts)
+        data, whole, is_padded = self._loss.join(window, parts)
         for_outputs = bool(self._objective.variables) or is_padded
         gradients, contribution = sweeper.after_replay(
             plan,
             self._loss.add,
-            *whole,
+            data,
+            whole,
             plan.totals,
             plan.totals.samples,
             fixed=(sweeper.sums, for_outputs),
             writes=sweeper.sums.variables,
         )
-        del whole
+        del data, whole
         by_output = zip(gradients, zip(*shapes, strict=True), strict=for_outputs)
         slices = [self._slices(*pair, window, is_padded) for pair in by_output]
         by_batch = [[parts[i] for parts in slices] for i in range(len(window.sizes))]

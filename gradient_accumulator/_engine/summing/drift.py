@@ -19,10 +19,12 @@ from gradient_accumulator._kernel import Variable, is_float
 
 
 class Drift:
-    def __init__(self, step: Step, found: DryRun, trained: Sequence[Variable]) -> None:
+    def __init__(
+        self, step: Step, dry_run: DryRun, trained: Sequence[Variable]
+    ) -> None:
         self._replicas = replicas = step.replicas
         metrics = step.model.metrics_variables
-        moved = [*found.written, *found.written_by_loss, *metrics]
+        moved = [*dry_run.written, *dry_run.written_by_loss, *metrics]
         moved += filter(is_overwritten, trained)
         summed = set(map(id, metrics if replicas.sums_metrics else ()))
         drifts = replicas.total > 1 and not replicas.in_lockstep

@@ -82,19 +82,19 @@ class LossCheck:
         self, parts: Sequence[Any], goal: Goal | None, shares: list[Any], window: Window
     ) -> Gap:
         """Compares one output's sketches, each weighted as its gradients were."""
-        given = [x for x in (*parts, goal and goal.sketch) if x is not None]
+        present = [x for x in (*parts, goal and goal.sketch) if x is not None]
         wanted = goal.sketch if goal else 0.0
-        if given and not len(given[0].shape):
+        if present and not len(present[0].shape):
             # The loss got a scalar's mean, so each sample has an equal part in it.
             wanted = np.full(window.samples, wanted / window.samples)
             pairs = zip(shares, window.sizes, strict=True)
             shares = [share / max(size, 1) for share, size in pairs]
-        found = [
+        by_sample = [
             np.full(size, 0.0 if part is None else part * share)
             for part, share, size in zip(parts, shares, window.sizes, strict=True)
             if size
         ]
-        local = np.concatenate([[], *found])
+        local = np.concatenate([[], *by_sample])
         local = local if window.order is None else local[np.argsort(window.order)]
         joined = self._objective.step.replicas.gather(local)
         norm = goal.norm if goal and len(goal.sketch.shape) else 0.0

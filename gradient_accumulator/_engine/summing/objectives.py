@@ -205,8 +205,8 @@ class Objective(ABC):
             return value if factor == 1 else value * factor, self._weight(seen)
 
         with Sandbox():
-            found = backend.gradients.compute(scalar, [], prediction.floats())
-        return found[2], found[0]
+            differentiated = backend.gradients.compute(scalar, [], prediction.floats())
+        return differentiated[2], differentiated[0]
 
     def _weighted_value(self, loss: Tensor, seen: ForwardPass) -> Tensor:
         """The scalar whose gradient is to be added with the micro-batch's weight."""
@@ -263,8 +263,8 @@ class CheckedObjective(Objective):
         y_pred, seen = self.watch(self.predict, batch.data, totals)
         prediction, detached = self.prediction(y_pred, seen), backend.gradients.detached
         cut = prediction.with_floats(list(map(detached, prediction.floats())))
-        found, weight = self.output_gradients(batch.data, cut, totals)
-        gradients = [g if g is None else detached(g) for g in found]
+        own_gradients, weight = self.output_gradients(batch.data, cut, totals)
+        gradients = [g if g is None else detached(g) for g in own_gradients]
         value = backend.gradients.push_back(gradients, prediction.floats(), self.dtype)
         kept = cut, sketches(gradients), weight
         return seen.through_moments(value), Outcome(weight, seen.moments, kept=kept)

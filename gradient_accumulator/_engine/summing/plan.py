@@ -30,8 +30,8 @@ class Contribution(NamedTuple):
     pulled: Any = None
 
     @classmethod
-    def of(cls, logs: Logs, given: set[int], count: int) -> "Contribution":
-        return cls(logs, dict.fromkeys(i for i in range(count) if i not in given))
+    def of(cls, logs: Logs, added: set[int], count: int) -> "Contribution":
+        return cls(logs, dict.fromkeys(i for i in range(count) if i not in added))
 
 
 class EarlierLevels(Protocol):
@@ -61,8 +61,8 @@ class Plan(NamedTuple):
     # Takes a micro-batch's index and what it kept, and returns what to hold on to.
     keep: Callable[[int, Any], Any] = lambda index, kept: kept
 
-    def with_totals(self, **found: Any) -> "Plan":
-        return self._replace(totals=self.totals._replace(**found))
+    def with_totals(self, **fields: Any) -> "Plan":
+        return self._replace(totals=self.totals._replace(**fields))
 
     def with_each(self, field: str, values: list[Any]) -> "Plan":
         """The plan, with one of `values` in that field of each micro-batch."""

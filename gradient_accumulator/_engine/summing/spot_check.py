@@ -61,10 +61,10 @@ class SpotCheck:
         self._objective, self._step = objective, objective.step
         self._cause, self._warn = cause, warn
         self._windows = 0
-        found, terms = objective.dry_run, objective.calls.terms
-        is_told = found.is_told or any(term.is_known_to_couple for term in terms)
+        dry_run, terms = objective.dry_run, objective.calls.terms
+        is_told = dry_run.is_told or any(term.is_known_to_couple for term in terms)
         # Each of these is checked until it has been told.
-        self._checks_loss = found.has_opaque_loss and not is_told
+        self._checks_loss = dry_run.has_opaque_loss and not is_told
         self._checks_metrics = bool(self._step.metric_functions()) and not is_told
 
     def choose_rows(
@@ -158,8 +158,8 @@ class SpotCheck:
         small = [run(self._means, part[:2]) for part in parts]
         for name, pair in run(self._means, whole).items():
             means, counts = np.transpose([on_host(x[name]) for x in small])
-            goal, found = on_host(pair)[0], np.average(means, weights=counts)
-            if np.isfinite(goal) and not np.isclose(found, goal, tolerance, 1e-6):
+            goal, mean = on_host(pair)[0], np.average(means, weights=counts)
+            if np.isfinite(goal) and not np.isclose(mean, goal, tolerance, 1e-6):
                 self._checks_metrics = False
                 self._warn(messages.batch_metric(name))
 
@@ -167,15 +167,15 @@ class SpotCheck:
         outputs, goals, gaps = whole[1].floats(), run(self._goals, whole), []
         positions = [i for i, output in enumerate(outputs) if len(output.shape)]
         for i in positions:
-            found = [x.sketches.get(i, np.zeros(size_of(x[:2]))) for x in parts]
+            sketches = [x.sketches.get(i, np.zeros(size_of(x[:2]))) for x in parts]
             goal = map(on_host, goals.get(i, Goal(0.0, 0.0)))
-            gaps.append(Gap.of(np.concatenate(found), *goal))
+            gaps.append(Gap.of(np.concatenate(sketches), *goal))
         if any(gap.shows_nothing(self._objective.has_half_precision) for gap in gaps):
             return True
 
         def measure() -> Grads:
-            found = run(self._rounding, whole)
-            by_output = placed(list(found.values()), list(found), len(outputs))
+            roundings = run(self._rounding, whole)
+            by_output = placed(list(roundings.values()), list(roundings), len(outputs))
             return [by_output[i] for i in positions]
 
         least = max(_LEAST_ROUNDING, sketch.least_rounding([x.dtype for x in outputs]))
@@ -197,15 +197,15 @@ class SpotCheck:
     def _means(self, pair: Any, totals: Totals) -> dict[str, Tensor]:
         """For each metric that is a function of the user's, its mean and its count."""
         (data, prediction), functions = pair, self._step.metric_functions()
-        found = {}
+        by_metric = {}
 
         def note(metric: Any, values: Tensor, _: Any) -> None:
             if any(metric is function for function in functions):
                 count = ops.size(values) if len(values.shape) else size_of(pair)
                 both = ops.mean(ops.cast(values, "float32")), ops.cast(count, "float32")
-                found[metric.name] = ops.stack(both)
+                by_metric[metric.name] = ops.stack(both)
 
         with Sandbox():
             hooks = [losses.instead_of_mean(note)]
             call_with(hooks, self._step.update_metrics, data, prediction.y_pred())
-        return found
+        return by_metric

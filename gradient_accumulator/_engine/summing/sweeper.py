@@ -151,11 +151,13 @@ class Sweeper:
         totals = backend.buffers.to_tensors(plan.totals)
         boundaries = plan.earlier.boundaries() if plan.earlier else None
         for start in range(0, len(batches), local):
-            given = batches[start : start + local]
+            this_round = batches[start : start + local]
             if boundaries:
-                given = [batch._replace(boundary=next(boundaries)) for batch in given]
+                this_round = [
+                    batch._replace(boundary=next(boundaries)) for batch in this_round
+                ]
             with self._draws([start]) if self._draws else contextlib.nullcontext():
-                results = function(given, totals)
+                results = function(this_round, totals)
             while results:
                 yield results.pop(0)
 
@@ -171,30 +173,32 @@ class Sweeper:
         self, objective: Objective, window: Window, plan: Plan
     ) -> WindowResult:
         """Adds each micro-batch's weighted gradients, loss and moments to the sums."""
-        found: list[Contribution] = []
+        contributions: list[Contribution] = []
         # Without gradients, a loss on the whole window has left nothing to do.
         if plan.contribution is None or self._step.needs_gradients:
             sweep = self.compiled(self._accumulate, objective, writes=self._own)
             for part in self._sweep(sweep, plan):
                 if plan.earlier:
-                    plan.earlier.take(len(found), part.pulled)
-                kept = plan.keep(len(found), part.kept)
-                found.append(part._replace(kept=kept, pulled=None))
+                    plan.earlier.take(len(contributions), part.pulled)
+                kept = plan.keep(len(contributions), part.kept)
+                contributions.append(part._replace(kept=kept, pulled=None))
                 del part
         self._loss_state.write(self._after_loss)
-        missing = set(range(self._count)).intersection(*(x.missing for x in found))
+        missing = set(range(self._count)).intersection(
+            *(x.missing for x in contributions)
+        )
         waited, moments = self.sums.variables[-1:], None
         if plan.earlier:
             missing -= plan.earlier.backward()
             waited, moments = self.sums.variables, plan.earlier.moments()
-        elif plan.totals.moments and not found:
+        elif plan.totals.moments and not contributions:
             moments = list(map(ops.stack, plan.totals.moments))
         for variable in waited:
             backend.buffers.wait(variable)
-        parts = zip(found, window.sizes, strict=False)
+        parts = zip(contributions, window.sizes, strict=False)
         own_logs = [(part.logs, n) for part, n in parts if part.logs and n]
         missing, logs = self._over_workers(missing, own_logs)
-        kept = [part.kept for part in found]
+        kept = [part.kept for part in contributions]
         result = WindowResult(self.sums, plan.totals, missing, logs, kept, moments)
         return result.with_whole(plan.contribution) if plan.contribution else result
 
@@ -203,14 +207,14 @@ class Sweeper:
     ) -> tuple[set[int], Logs]:
         """A variable may get a gradient on one worker only, and must move on all."""
         own = missing, _mean_logs(parts), sum(size for _, size in parts)
-        found = self._step.replicas.exchange("a sweep's end", own)
-        logs = _mean_logs([(logs, size) for _, logs, size in found if size])
-        return missing.intersection(*(x for x, _, _ in found)), logs
+        by_worker = self._step.replicas.exchange("a sweep's end", own)
+        logs = _mean_logs([(logs, size) for _, logs, size in by_worker if size])
+        return missing.intersection(*(x for x, _, _ in by_worker)), logs
 
     def _accumulate(
         self, objective: Objective, batch: MicroBatch, totals: Totals
     ) -> Contribution:
-        given: set[int] = set()
+        added: set[int] = set()
         # Only with several replicas can a micro-batch have no samples, and weight zero.
         # Those in lockstep share one trace, and any other knows its batch's size.
         replicas = self._step.replicas
@@ -224,7 +228,7 @@ class Sweeper:
             if spread:
                 gradients = list(gradients)
                 squares.append(self.sums.square(gradients, weight))
-            given.update(self.sums.add(gradients, weight, may_be_zero, counts=0))
+            added.update(self.sums.add(gradients, weight, may_be_zero, counts=0))
 
         outcome, logs = objective.as_part(
             batch.data, totals, lambda: objective.add_gradients(batch, totals, add)
@@ -239,7 +243,7 @@ class Sweeper:
         self._repeats = objective.repeats
         # A metric's result is read once, when the window ends.
         own = {k: x for k, x in logs.items() if k not in objective.dry_run.metric_logs}
-        part = Contribution.of(own, given, self._count)
+        part = Contribution.of(own, added, self._count)
         return part._replace(kept=outcome.kept, pulled=outcome.pulled)
 
     def finish(

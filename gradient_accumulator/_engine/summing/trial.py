@@ -40,13 +40,13 @@ class Trial:
 
     def __init__(self, objective: Objective, warn: Callable[[str], None]) -> None:
         self._objective, self._warn = objective, warn
-        step, found = objective.step, objective.dry_run
+        step, dry_run = objective.step, objective.dry_run
         has_claim = bool(windowed.declared(step.model, as_exact=True))
         has_own_code = (
             step.has_own_step
-            or (found.has_opaque_loss and not objective.is_cached)
+            or (dry_run.has_opaque_loss and not objective.is_cached)
             or any(term.is_opaque for term in objective.calls.terms)
-            or found.layer_state
+            or dry_run.layer_state
             or has_claim
         )
         self._adds_losses = bool(objective.calls.add_loss_layers)
@@ -67,8 +67,8 @@ class Trial:
         is_summed, replicas = self._is_summed, self._objective.step.replicas
         if self._adds_losses:
             # A worker with few samples may not have found out.
-            found = replicas.exchange("kinds of `add_loss`", is_summed)
-            is_summed = list(map(any, itertools.zip_longest(*found)))
+            by_worker = replicas.exchange("kinds of `add_loss`", is_summed)
+            is_summed = list(map(any, itertools.zip_longest(*by_worker)))
         if not any(is_summed):
             return plan
         return plan.with_totals(is_summed=np.array(is_summed, self._objective.dtype))
@@ -85,21 +85,21 @@ class Trial:
         try:
             if not is_due and self._comparison.is_blank(parts):
                 return
-            found = self._comparison.run(parts, self._tolerance, self._is_summed)
+            findings = self._comparison.run(parts, self._tolerance, self._is_summed)
         except Exception as error:
             if not is_about_shapes(error):
                 raise
             self._end([messages.fixed_batch_size(step.model, str(error))])
             return
-        self._is_summed = found.is_summed
-        self._is_blank &= found.is_blank
-        if found.causes:
+        self._is_summed = findings.is_summed
+        self._is_blank &= findings.is_blank
+        if findings.causes:
             is_told = self._objective.dry_run.is_told
             is_told |= bool(windowed.declared(step.model, as_exact=False))
-            self._end([] if is_told else found.causes)
+            self._end([] if is_told else findings.causes)
 
-    def _end(self, found: list[str]) -> None:
-        for cause in found:
+    def _end(self, causes: list[str]) -> None:
+        for cause in causes:
             self._warn(cause)
         self._warns = self._is_blank = False
 
@@ -141,8 +141,8 @@ class Comparison:
         self._compiled = harness.compiled(objective.step, call, is_compared=True)
 
     def _measure(self, batch: Any, totals: Totals) -> _Measures:
-        found = self._compiled(batch, totals)
-        return _Measures(*optree.tree_map(on_host, found))
+        measures = self._compiled(batch, totals)
+        return _Measures(*optree.tree_map(on_host, measures))
 
     def _first_totals(self, parts: Sequence[Any]) -> Totals:
         """The ones and zeros stand in for the unknown, so that one trace serves all."""
@@ -198,23 +198,23 @@ class Comparison:
 
         # A fault also shows in all that comes after it, so only the earliest is named.
         mixing = faulty("layer_outputs", self._layers, np.concatenate)
-        found = [messages.mixing_layer(layer) for layer in mixing[:1]]
-        if not found:
+        causes = [messages.mixing_layer(layer) for layer in mixing[:1]]
+        if not causes:
             terms = faulty("terms", calls.terms, mean)
-            found += [messages.coupled_loss(term.loss) for term in terms]
+            causes += [messages.coupled_loss(term.loss) for term in terms]
             adding = faulty("added_losses", calls.add_loss_layers, mean)
-            found += map(messages.coupled_add_loss, adding)
-        if not found and differs(lambda x: x.gradients, mean):
-            found.append(_unplaced(objective))
-        if found and objective.dry_run.has_hidden_output:
-            found = [messages.hidden_output(step.model)]
+            causes += map(messages.coupled_add_loss, adding)
+        if not causes and differs(lambda x: x.gradients, mean):
+            causes.append(_unplaced(objective))
+        if causes and objective.dry_run.has_hidden_output:
+            causes = [messages.hidden_output(step.model)]
         changing = faulty("state_changes", objective.dry_run.layer_state, sum)
         # What such a layer gathers counts only once it has ended the window.
         gathered = {id(v) for x in windowed.listeners(step.model) for v in x.variables}
         changing = [variable for variable in changing if id(variable) not in gathered]
         if changing and not step.has_own_step:
-            found.append(messages.changing_state(changing))
-        return Findings(is_summed, found, large.is_blank())
+            causes.append(messages.changing_state(changing))
+        return Findings(is_summed, causes, large.is_blank())
 
 
 def _unplaced(objective: Objective) -> str:

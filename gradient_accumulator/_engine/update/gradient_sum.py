@@ -48,15 +48,17 @@ class GradientSum(backend.trainer.holder):  # type: ignore[name-defined]
     """
 
     def __init__(self, variables: Iterable[Variable]) -> None:
-        given = list(variables) if isinstance(variables, Iterable) else []
-        if not given or not all(hasattr(variable, "assign") for variable in given):
+        templates = list(variables) if isinstance(variables, Iterable) else []
+        if not templates or not all(
+            hasattr(variable, "assign") for variable in templates
+        ):
             raise ValueError(
                 "`variables` must be a list of one or more variables. "
                 f"Received: variables={variables!r}."
             )
-        self._templates, self._given = given, set[int]()
+        self._templates, self._present = templates, set[int]()
         with backend.compiling.outside_trace():
-            self._sums = Sums(given)
+            self._sums = Sums(templates)
             self.count = backend.buffers.control_variable((), "int", "count")
         self.variables = [self.count, *self._sums.variables]
 
@@ -76,7 +78,9 @@ class GradientSum(backend.trainer.holder):  # type: ignore[name-defined]
                 f"{len(gradients)} gradients for {len(self._templates)} variables."
             )
         check_shapes("gradients", gradients, self._templates)
-        self._given |= self._sums.add(enumerate(gradients), weight, may_be_zero(weight))
+        self._present |= self._sums.add(
+            enumerate(gradients), weight, may_be_zero(weight)
+        )
         backend.buffers.count_up(self.count)
 
     @backend.compiling.verbatim
@@ -86,7 +90,7 @@ class GradientSum(backend.trainer.holder):  # type: ignore[name-defined]
         A variable that was never given a gradient gets ``None``.
         """
         positions = range(len(self._templates))
-        means = self._sums.read(sorted(self._given or positions))
+        means = self._sums.read(sorted(self._present or positions))
         return list(map(means.get, positions))
 
     @backend.compiling.verbatim

@@ -28,10 +28,10 @@ class Monitor:
     """The ``monitor`` attribute of an accumulating model or optimizer."""
 
     def __init__(self, names: MonitorLike) -> None:
-        given: Any = () if names is None else names
-        is_many = isinstance(given, list | tuple | set | frozenset)
-        given = given if is_many else [given]
-        chosen = {check_choice("monitor", name, MONITORED) for name in given}
+        requested: Any = () if names is None else names
+        is_many = isinstance(requested, list | tuple | set | frozenset)
+        requested = requested if is_many else [requested]
+        chosen = {check_choice("monitor", name, MONITORED) for name in requested}
         self.names = [name for name in MONITORED if name in chosen]
         self.clipper: Clipper | None = None
         # On jax, `fit` takes an optimizer's values out of their variables.
@@ -105,8 +105,8 @@ class Monitor:
     def _see_noise(self, noise: Tensor, signal: Tensor, is_valid: Tensor) -> None:
         before, shown = self._means.value, self._values["noise_scale"]
         count = ops.minimum(before[:1] + 1, _MEMORY)
-        found = ops.cast(ops.stack([noise, signal]), "float32")
-        means = before[1:] + (found - before[1:]) / count
+        estimates = ops.cast(ops.stack([noise, signal]), "float32")
+        means = before[1:] + (estimates - before[1:]) / count
         # Where noise hides the true gradient, its estimate may be zero or less.
         ratio = means[0] / ops.maximum(means[1], 0)
         self._means.assign(ops.where(is_valid, ops.concatenate([count, means]), before))
@@ -119,16 +119,16 @@ class Monitor:
         if self._counts is None:
             return clipper(gradients, variables)
         # On torch, a clipper may write into the tensors that it is given.
-        given = [ops.copy(x) for x in gradients if x is not None]
+        originals = [ops.copy(x) for x in gradients if x is not None]
         clipped = clipper(gradients, variables)
-        pairs = zip(given, (x for x in clipped if x is not None), strict=True)
-        self._count(given, [old - ops.cast(new, old.dtype) for old, new in pairs])
+        pairs = zip(originals, (x for x in clipped if x is not None), strict=True)
+        self._count(originals, [old - ops.cast(new, old.dtype) for old, new in pairs])
         return clipped
 
-    def _count(self, given: list[Tensor], moves: list[Tensor]) -> None:
-        square, moved = map(backend.gradients.squared_norm, (given, moves))
-        found = ops.stack([ops.isfinite(square), moved > _ROUNDING**2 * square])
-        counts = self._counts.value + ops.cast(found, "float32")
+    def _count(self, gradients: list[Tensor], moves: list[Tensor]) -> None:
+        square, moved = map(backend.gradients.squared_norm, (gradients, moves))
+        flags = ops.stack([ops.isfinite(square), moved > _ROUNDING**2 * square])
+        counts = self._counts.value + ops.cast(flags, "float32")
         self._counts.assign(counts)
         self._values["clipped"].assign(ops.divide_no_nan(counts[1], counts[0]))
 

@@ -60,8 +60,8 @@ class Spread:
 
     def add(self, square: Tensor, weight: Tensor, samples: Tensor) -> None:
         """`square` is the squared norm of `weight` times a micro-batch's gradient."""
-        given = [ops.convert_to_tensor(x) for x in (square, weight, samples)]
-        square, weight, samples = (ops.cast(x, self._dtype) for x in given)
+        tensors = [ops.convert_to_tensor(x) for x in (square, weight, samples)]
+        square, weight, samples = (ops.cast(x, self._dtype) for x in tensors)
         # At weight zero, the gradient may be NaN.
         counted = ops.stack([square / weight, ops.ones_like(weight), weight])
         counted = ops.where(weight > _NO_WEIGHT, counted, ops.zeros_like(counted))
@@ -87,6 +87,6 @@ class Spread:
         noise = ops.maximum(squares - weight * square, 0) / (count - 1)
         signal = square - noise / weight
         # The weights may count tokens or pixels, but a batch size counts samples.
-        found = [noise * (samples / weight) / scale**2, signal / scale**2]
-        is_valid = ops.logical_and(count > 1, _kernel.all_finite([squares, *found]))
-        return Estimate(found[0], found[1], is_valid)
+        estimates = [noise * (samples / weight) / scale**2, signal / scale**2]
+        is_valid = ops.logical_and(count > 1, _kernel.all_finite([squares, *estimates]))
+        return Estimate(estimates[0], estimates[1], is_valid)

@@ -61,9 +61,9 @@ class Sums:
         caller says whether the weight `may_be_zero`. Returns the positions of the
         values that weren't None.
         """
-        given = [(position, value) for position, value in values if value is not None]
+        present = [(position, value) for position, value in values if value is not None]
         addends = []
-        for position, value in given:
+        for position, value in present:
             total = self._totals[position]
             if position in self._peaks:
                 total.assign(ops.maximum(total, ops.cast(value, total.dtype)))
@@ -72,12 +72,12 @@ class Sums:
         if counts:
             addends.append((self._weight, np.array(counts, self.dtype)))
         backend.buffers.add_weighted(addends, weight, may_be_zero)
-        return {position for position, _ in given}
+        return {position for position, _ in present}
 
     def square(self, values: Pairs, weight: Tensor) -> Tensor:
         """The squared norm of what `add` would add to the sums."""
-        given = [x for i, x in values if x is not None and i not in self._peaks]
-        square = ops.cast(backend.gradients.squared_norm(given), self.dtype)
+        present = [x for i, x in values if x is not None and i not in self._peaks]
+        square = ops.cast(backend.gradients.squared_norm(present), self.dtype)
         factor = weight if isinstance(weight, float) else ops.cast(weight, self.dtype)
         return square * factor**2
 
@@ -97,13 +97,13 @@ class Sums:
         self, positions: Sequence[int], as_mean: bool = True, is_local: bool = False
     ) -> dict[int, Tensor]:
         """These sums over all replicas, by default divided by the total weight."""
-        found = {i: read(self._totals[i]) for i in positions if i in self._peaks}
+        peaks = {i: read(self._totals[i]) for i in positions if i in self._peaks}
         summed = [i for i in positions if i not in self._peaks]
         variables = [self._totals[i] for i in summed] + [self._weight]
         values = list(map(backend.buffers.total, variables))
         *totals, weight = values if is_local else backend.replicas.all_sum(values)
         totals = _kernel.means(totals, weight) if as_mean else totals
-        return found | dict(zip(summed, totals, strict=True))
+        return peaks | dict(zip(summed, totals, strict=True))
 
     def clear(self) -> None:
         summed = [v for i, v in enumerate(self._totals) if i not in self._peaks]

@@ -147,10 +147,10 @@ class Updater:
         if "clipped" in self.monitor.names and not self.clipper:
             _warn_of_own_clipping(optimizer)
         pairs = zip(gradients, variables, strict=True)
-        given = [g for g, v in pairs if g is not None and not is_overwritten(v)]
+        present = [g for g, v in pairs if g is not None and not is_overwritten(v)]
         scale = _loss_scale(optimizer)
         self.monitor.see_gradients(
-            given, ops.ones(()) if scale is None else scale, spread
+            present, ops.ones(()) if scale is None else scale, spread
         )
 
     def _clip(
@@ -165,10 +165,12 @@ class Updater:
 
         if self.clipper is not None:
             chosen = [i for i, v in enumerate(variables) if not is_overwritten(v)]
-            given = [scaled(gradients[i], ops.divide) for i in chosen]
+            unscaled = [scaled(gradients[i], ops.divide) for i in chosen]
             hooks = [on_assign(self._check_is_listed)] * backend.trainer.is_stateless
-            pair = given, [variables[i] for i in chosen]
-            clipped = call_with(hooks, self.monitor.watch, self.clipper, *pair)
+            owners = [variables[i] for i in chosen]
+            clipped = call_with(
+                hooks, self.monitor.watch, self.clipper, unscaled, owners
+            )
             # The user's optimizer will unscale the gradients, so scale them again.
             gradients = list(gradients)
             for position, gradient in zip(chosen, clipped, strict=True):

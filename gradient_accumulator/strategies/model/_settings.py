@@ -67,12 +67,12 @@ class Settings:
 
     def training_options(self) -> list[str]:
         """The options given that change what the large batch would do."""
-        given = {
+        options = {
             "clipper": self.updater.clipper,
             "normalization": self.batch_norm_mode,
             "skip_nonfinite": self.updater.skip_nonfinite,
         }
-        return [name for name, value in given.items() if value]
+        return [name for name, value in options.items() if value]
 
     def assignable(self) -> dict[str, Any]:
         return {
@@ -94,11 +94,11 @@ class Settings:
 
     def _trimming_config(self) -> dict[str, Any]:
         """A function is saved as its name, and never as code."""
-        given = self.trim_padding
-        if isinstance(given, bool):
-            return {"trim_padding": True} if given else {}
+        option = self.trim_padding
+        if isinstance(option, bool):
+            return {"trim_padding": True} if option else {}
         for name, registered in keras.saving.get_custom_objects().items():
-            if registered is given:
+            if registered is option:
                 return {"trim_padding": name}
         warnings.warn(
             "The function given as `trim_padding` isn't saved, so the loaded model "
@@ -121,9 +121,9 @@ class Settings:
         return cls(**{**config, "trim_padding": function or False})
 
 
-def checked_size(given: Any) -> tuple[int | None, bool]:
+def checked_size(size: Any) -> tuple[int | None, bool]:
     """`micro_batch_size` as a number, and whether it is "auto"."""
-    if given is None or (isinstance(given, str) and given == "auto"):
-        return None, given is not None
+    if size is None or (isinstance(size, str) and size == "auto"):
+        return None, size is not None
     hint = 'To have it found for you, pass "auto".'
-    return check_integer("micro_batch_size", given, hint=hint), False
+    return check_integer("micro_batch_size", size, hint=hint), False

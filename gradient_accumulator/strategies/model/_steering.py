@@ -66,8 +66,8 @@ class Steering:
         return self._settings.size
 
     @micro_batch_size.setter
-    def micro_batch_size(self, given: Any) -> None:
-        size, finds_size = checked_size(given)
+    def micro_batch_size(self, value: Any) -> None:
+        size, finds_size = checked_size(value)
         self._check_may_find(finds_size)
         self._assignments.note("micro_batch_size")
         self._settings.size, self._settings.finds_size = size, finds_size
@@ -84,8 +84,8 @@ class Steering:
         return self._settings.updater.clipper
 
     @clipper.setter
-    def clipper(self, given: Any) -> None:
-        clipper = None if given is None else get_clipper(given)
+    def clipper(self, value: Any) -> None:
+        clipper = None if value is None else get_clipper(value)
         if clipper is not None:
             clipper.set_model(self._model)
         self._assignments.note("clipper")

@@ -37,7 +37,8 @@ from gradient_accumulator.strategies.model._settings import Settings
 def replicas_of(model: keras.Model) -> Replicas:
     """In one process, jax's devices are one replica until a step is to be summed."""
     together = backend.replicas(model)
-    return apart if (apart := together.apart()).workers > 1 else together
+    per_device = together.per_device()
+    return per_device if per_device.workers > 1 else together
 
 
 class ModelStep(Step):
@@ -139,8 +140,8 @@ class ModelStep(Step):
     def opaque_loss_name(self) -> str:
         if self.has_own_loss:
             return f"the loss in `{type(self.model).__name__}.compute_loss`"
-        given = self._opaque_losses() or compiled.losses(self.model)
-        return f"the loss {messages.names(given)}"
+        named = self._opaque_losses() or compiled.losses(self.model)
+        return f"the loss {messages.names(named)}"
 
     def has_opaque_metrics(self) -> bool:
         is_stock = all(map(stock.is_from_keras, compiled.flat_metrics(self.model)))
@@ -184,8 +185,8 @@ class ModelStep(Step):
         if self.has_own_metrics:
             return dict(self.model.compute_metrics(x, y, y_pred, sample_weight=weight))
         # Keras's `compute_metrics` would also read every result, on each micro-batch.
-        if (given := compiled.metrics(self.model)) is not None:
-            given.update_state(y, y_pred, weight)
+        if (metrics := compiled.metrics(self.model)) is not None:
+            metrics.update_state(y, y_pred, weight)
         return {}
 
     def output_loss_trackers(self) -> list[keras.Metric]:

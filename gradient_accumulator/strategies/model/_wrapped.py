@@ -39,8 +39,8 @@ REPORTED = (*ASSIGNABLE, "skipped_windows", "monitor")
 
 
 def accumulation_of(wrapped: Any) -> Accumulation:
-    found: Accumulation = _views.own(wrapped).state
-    return found
+    accumulation: Accumulation = _views.own(wrapped).state
+    return accumulation
 
 
 class Reported:
@@ -259,7 +259,7 @@ def accumulate(model: keras.Model, settings: Settings) -> keras.Model:
     if model.compiled and model.optimizer is not None:
         refuse_accumulating("target", model.optimizer)
     if settings.normalization:
-        given = model, settings.normalization, settings.schedule.at(0)
-        model, settings.normalization = install(*given)
+        steps = settings.schedule.at(0)
+        model, settings.normalization = install(model, settings.normalization, steps)
     warn_of_stored_methods(model)
     return wrap(model, settings)

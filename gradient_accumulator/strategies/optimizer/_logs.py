@@ -30,8 +30,10 @@ class FitLogs:
         monitors = _monitors(model)
 
         def logs(own: Logs) -> Logs:
-            found = ((prefix, x.logs()) for prefix, x in monitors.items())
-            named = {prefix + name: v for prefix, x in found for name, v in x.items()}
+            by_monitor = ((prefix, x.logs()) for prefix, x in monitors.items())
+            named = {
+                prefix + name: v for prefix, x in by_monitor for name, v in x.items()
+            }
             values = fit_logs.optimizer_values(model, named.values())
             copies = backend.buffers.snapshot(values)
             return joined(own, dict(zip(named, copies, strict=True)))
@@ -54,13 +56,13 @@ def check_has_noise_scale(model: keras.Model | None) -> None:
 def _monitors(model: keras.Model) -> dict[str, Monitor]:
     """Each by the prefix of its logs, which is empty unless there are several."""
     held = (x for x in optimizers.held_by(model) if getattr(x, "accumulates", False))
-    found = list({id(x): x for x in held}.values())
-    if len(found) == 1:
-        return {"": found[0].monitor}
+    distinct = list({id(x): x for x in held}.values())
+    if len(distinct) == 1:
+        return {"": distinct[0].monitor}
     # The `name` of each is the same, unless the user has given one.
     keys = {id(x): key for key, x in _named_parts(model)}
-    names = [keys.get(id(x), f"optimizer_{i}") for i, x in enumerate(found)]
-    return {f"{name}_": x.monitor for name, x in zip(names, found, strict=True)}
+    names = [keys.get(id(x), f"optimizer_{i}") for i, x in enumerate(distinct)]
+    return {f"{name}_": x.monitor for name, x in zip(names, distinct, strict=True)}
 
 
 def _named_parts(model: keras.Model) -> Iterator[tuple[str, Any]]:

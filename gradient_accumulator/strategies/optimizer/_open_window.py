@@ -30,10 +30,10 @@ class OpenWindow:
         self.sums = Sums(variables, spread)
         self.positions = range(len(variables))
         shape = [len(variables)]
-        self.given = backend.buffers.control_variable(shape, "float32", "given")
+        self.has_gradient = backend.buffers.control_variable(shape, "float32", "given")
         self._trained, self._pending = variables, pending
-        self.saved = [pending, self.given, *self.sums.saved]
-        self.variables = [pending, self.given, *self.sums.variables]
+        self.saved = [pending, self.has_gradient, *self.sums.saved]
+        self.variables = [pending, self.has_gradient, *self.sums.variables]
         # Whether the latest `add` ran in a trace.
         self.is_traced = False
 
@@ -43,10 +43,12 @@ class OpenWindow:
         known = self._known()
         self.is_traced = known is None
         if known is None:
-            self.given.assign(ops.maximum(self.given, self._flags(present)))
+            self.has_gradient.assign(
+                ops.maximum(self.has_gradient, self._flags(present))
+            )
         elif not known[present].all():
             flags = np.maximum(known, self._flags(present))
-            backend.buffers.assign_control(self.given, flags)
+            backend.buffers.assign_control(self.has_gradient, flags)
         return present
 
     def hand_over(
@@ -68,8 +70,8 @@ class OpenWindow:
 
         def update_flagged() -> None:
             # Each absent variable gets a flag for whether it had a gradient earlier.
-            given = ops.unstack(read(self.given) > 0)
-            flags = {i: given[i] for i in set(self.positions) - set(present)}
+            has_gradient = ops.unstack(read(self.has_gradient) > 0)
+            flags = {i: has_gradient[i] for i in set(self.positions) - set(present)}
             gradients = self._read_all(flags, as_mean)
             call_with(self._guards(flags, optimizer), update, gradients)
 
@@ -80,7 +82,7 @@ class OpenWindow:
         elif not present:
             update_flagged()
         else:
-            has_no_others = ops.all(self.given <= self._flags(present))
+            has_no_others = ops.all(self.has_gradient <= self._flags(present))
             backend.compiling.cond(
                 has_no_others, lambda: update_only(present), update_flagged
             )
@@ -110,11 +112,13 @@ class OpenWindow:
 
     def clear(self) -> None:
         self.sums.clear()
-        backend.buffers.clear([self.given, self._pending])
+        backend.buffers.clear([self.has_gradient, self._pending])
 
     def _known(self) -> Any:
         """The flags of the variables that have had a gradient, or None in a trace."""
-        return backend.compiling.concrete(backend.buffers.control_value(self.given))
+        return backend.compiling.concrete(
+            backend.buffers.control_value(self.has_gradient)
+        )
 
     def _flags(self, positions: Iterable[int]) -> Any:
         flags = np.zeros(len(self.positions), "float32")

@@ -145,10 +145,10 @@ class AccumulatingOptimizer(OptimizerWrapper):
         return self._updater.clipper
 
     @clipper.setter
-    def clipper(self, given: ClipperLike | None) -> None:
-        clipper = None if given is None else get_clipper(given)
+    def clipper(self, value: ClipperLike | None) -> None:
+        clipper = None if value is None else get_clipper(value)
         variables = optimizers.built_variables(self) if self.built else None
-        with self._traces.changing("clipper", given, needs_trace=True):
+        with self._traces.changing("clipper", value, needs_trace=True):
             if clipper and variables:
                 _check_is_free(clipper, variables)
             self._assignments.note("clipper")
@@ -236,9 +236,11 @@ class AccumulatingOptimizer(OptimizerWrapper):
 
     def _close_with_peers(self, passed: Iterable[int], is_flushing: bool) -> bool:
         """Returns whether all of the processes are flushing."""
-        given, are_done = self._peers.meet(self, self._window.given, is_flushing)
-        if given.any():
-            backend.buffers.assign_control(self._window.given, given)
+        has_gradient, are_done = self._peers.meet(
+            self, self._window.has_gradient, is_flushing
+        )
+        if has_gradient.any():
+            backend.buffers.assign_control(self._window.has_gradient, has_gradient)
             self._close([], passed)
         return are_done
 
@@ -268,8 +270,8 @@ class AccumulatingOptimizer(OptimizerWrapper):
 
     def _pending_gradients(self) -> list[Tensor]:
         positions = self._window.positions
-        found = self._window.sums.read(positions, as_mean=False, is_local=True)
-        return [found[position] for position in positions]
+        by_position = self._window.sums.read(positions, as_mean=False, is_local=True)
+        return [by_position[position] for position in positions]
 
     def _undo_layers(self) -> None:
         for layer in self._watch.layers():

@@ -24,11 +24,11 @@ from gradient_accumulator.strategies.model._settings import Settings
 from gradient_accumulator.strategies.model._step import ModelStep
 
 
-def doubt(model: keras.Model, running: frames.Call) -> str | None:
+def cause_in_own_code(model: keras.Model, running: frames.Caller) -> str | None:
     """The cause to warn of, if any. `running` is the model's `train_step`."""
     name = type(model).__name__
     if compiled.overrides(model, "train_step"):
-        return _doubt_about_step(model, running.last_argument())
+        return _cause_in_step(model, running.last_argument())
     if compiled.overrides(model, "compute_loss"):
         return messages.unchecked_by_optimizer(f"the loss in `{name}.compute_loss`")
     own = [x for x in compiled.losses(model) if not stock.is_stock(x)]
@@ -44,33 +44,33 @@ def _mixes(model: keras.Model, y: Any, y_pred: Any) -> bool:
     """Whether the losses give anything but a value for each sample, from that alone."""
 
     def values(pair: Any) -> list[Tensor]:
-        found: list[Tensor] = []
+        term_values: list[Tensor] = []
 
         def note(term: losses.Term, value: Tensor) -> Tensor:
-            found.append(term.values)
+            term_values.append(term.values)
             return value
 
         hooks = [losses.on_term(note), losses.instead_of_mean(lambda *_: None)]
         call_with(hooks + backend.slices.no_draws(), compiled.loss(model), *pair)
-        return found
+        return term_values
 
     nothing = keras.layers.Identity(name="losses")
-    found = Probes().of_function(nothing, values, (y, y_pred), 4)
-    return isinstance(found, Obstacle) or not (found and all(found.is_row))
+    verdict = Probes().of_function(nothing, values, (y, y_pred), 4)
+    return isinstance(verdict, Obstacle) or not (verdict and all(verdict.is_row))
 
 
-def _doubt_about_step(model: keras.Model, batch: Any) -> str | None:
+def _cause_in_step(model: keras.Model, batch: Any) -> str | None:
     try:
-        found = _dry_run(model, batch)
+        dry_run = _dry_run(model, batch)
     except KerasChanged:
         raise
     except NotSummable:
         return messages.own_step_on_batches(model)
     except Exception:
-        found = None
-    if found and found.layer_state:
+        dry_run = None
+    if dry_run and dry_run.layer_state:
         return messages.own_step_on_batches(model)
-    terms = found.calls.terms if found else []
+    terms = dry_run.calls.terms if dry_run else []
     if terms and not any(term.is_reduced for term in terms):
         return None
     what = f"the loss in `{type(model).__name__}.train_step`"

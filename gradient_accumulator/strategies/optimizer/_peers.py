@@ -59,17 +59,19 @@ class Peers:
         self._last = weight, backend.gradients.squared_norm([last])
 
     def meet(
-        self, optimizer: keras.Optimizer, given: Variable, is_flushing: bool
+        self, optimizer: keras.Optimizer, has_gradient: Variable, is_flushing: bool
     ) -> tuple[Any, bool]:
         """Which variables have had a gradient anywhere, and whether all flush."""
         variables = [] if self._has_met else optimizers.built_variables(optimizer)
         square = float(backend.gradients.squared_norm([v.value for v in variables]))
         settings = {"learning_rate": optimizers.learning_rates(optimizer)}
         last = self._last and (self._last[0], float(self._last[1]))
-        flags = np.packbits(ops.convert_to_numpy(given) > 0).tobytes()
+        flags = np.packbits(ops.convert_to_numpy(has_gradient) > 0).tobytes()
         own = flags, is_flushing, square, last, settings
-        found = self._replicas.exchange("an update", own)
-        all_flags, are_flushing, squares, lasts, everyones = zip(*found, strict=True)
+        by_worker = self._replicas.exchange("an update", own)
+        all_flags, are_flushing, squares, lasts, everyones = zip(
+            *by_worker, strict=True
+        )
         check_alike(everyones)
         if not np.allclose(squares, square, 1e-6, 0, equal_nan=True):
             raise ValueError(
@@ -81,7 +83,9 @@ class Peers:
         if all(lasts) and _seem_averaged(*zip(*lasts, strict=True)):
             self._warn(_AVERAGED)
         rows = [np.unpackbits(np.frombuffer(x, "uint8")) for x in all_flags]
-        return np.max(rows, 0)[: given.shape[0]].astype(given.dtype), all(are_flushing)
+        return np.max(rows, 0)[: has_gradient.shape[0]].astype(has_gradient.dtype), all(
+            are_flushing
+        )
 
 
 def _seem_averaged(weights: Sequence[float], marks: Sequence[float]) -> bool:

@@ -14,7 +14,7 @@ from gradient_accumulator._keras.variables import local_variable
 from gradient_accumulator.normalization import AccumulatingBatchNormalization, _layers
 from gradient_accumulator.normalization import _windowed as windowed
 from gradient_accumulator.strategies.optimizer._length import WindowLength
-from gradient_accumulator.strategies.optimizer._own_code import doubt
+from gradient_accumulator.strategies.optimizer._own_code import cause_in_own_code
 
 
 class Warnings:
@@ -87,7 +87,9 @@ class Warnings:
             if sizes is not None and sizes[1]:
                 self._warn(messages.unequal_sizes())
 
-    def check_model(self, model: keras.Model, step: frames.Call, is_own: bool) -> None:
+    def check_model(
+        self, model: keras.Model, step: frames.Caller, is_own: bool
+    ) -> None:
         """`is_own` says that the model was compiled with this optimizer."""
         trained = _layers.trained_norms(model)
         self._check_batch_norm(trained, windowed.listeners(model) if is_own else [])
@@ -96,7 +98,7 @@ class Warnings:
             self._warn(messages.batch_norm(trained))
         if id(model) not in self._checked:
             self._checked.add(id(model))
-            if cause := doubt(model, step):
+            if cause := cause_in_own_code(model, step):
                 self._warn(cause)
         is_masked = backend.trainer.is_masked(step)
         for loss in compiled.losses(model):
