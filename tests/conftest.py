@@ -142,7 +142,8 @@ def launch():
     from benchmarks import launch
 
     if not launch.can_isolate():
-        pytest.skip("processes listen on every interface, and can't be isolated here")
+        end = pytest.fail if os.environ.get("MUST_RUN_PROCESSES") else pytest.skip
+        end("processes listen on every interface, and can't be isolated here")
     return launch.launch
 
 

@@ -14,18 +14,21 @@ permissions:
 jobs:
   check:
     runs-on: ubuntu-latest
-    timeout-minutes: 30
+    timeout-minutes: 45
+    env:
+      # Where the namespace can't be made, those tests then fail, and aren't skipped.
+      MUST_RUN_PROCESSES: "1"
     strategy:
       fail-fast: false
       matrix:
-        check: [tests, thorough, lint, examples, manual, backends, compiled, benchmarks, release]
+        # The checks of `.ci/run all`, each on a machine of its own.
+        check: [tests, thorough, backends, benchmarks, compiled, manual, examples, unshortened, release, lint]
     steps:
       - uses: actions/checkout@v4
       - uses: actions/setup-python@v5
         with:
           python-version: "3.11"
-      - name: Allow the network namespace that the two-worker test runs in
-        if: matrix.check == 'thorough'
+      - name: Allow the network namespace that tests with two processes run in
         run: sudo sysctl -w kernel.apparmor_restrict_unprivileged_userns=0
       - name: Install actionlint
         if: matrix.check == 'lint'

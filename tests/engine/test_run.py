@@ -10,6 +10,7 @@ from gradient_accumulator.strategies.model._wrapped import accumulation_of
 from tests.shared.models import OwnStep, labelled, segmenter
 from tests.shared.oracle import (
     accumulating,
+    adam,
     compare,
     fit,
     flat,
@@ -19,6 +20,7 @@ from tests.shared.oracle import (
     regression,
 )
 from tests.shared.own_losses import mean_square, rmse
+from tests.shared.padded import trimmed
 from tests.shared.trainers import DATA, Trainer, contrast, net, wrapped
 
 EAGER = {"run_eagerly": True}
@@ -53,6 +55,12 @@ def test_each_route_is_exact_in_the_memory_of_a_micro_batch(name):
         **{"data": regression(24), **ROUTES[name]}, route=name.split(",")[0]
     )
     assert str(accumulation_of(model).route()).startswith(name)
+
+
+@pytest.mark.as_users_do
+def test_the_optimizer_strategy_and_a_trimmed_sum():
+    compare("optimizer", optimizer=adam)
+    trimmed()
 
 
 def test_the_oracle_fails_if_the_whole_window_runs_at_once(monkeypatch):

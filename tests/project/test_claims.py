@@ -90,3 +90,18 @@ def test_the_paper_has_the_journals_form():
     ]
     entries = re.findall(r"@\w+\{(\w+),", (ROOT / "paper" / "paper.bib").read_text())
     assert set(re.findall(r"@(\w+)", BODY)) == set(entries)
+
+
+def test_the_workflow_runs_every_check_of_the_full_matrix():
+    workflow = yaml.safe_load((ROOT / ".github/workflows/tests.yml").read_text())
+    job, script = workflow["jobs"]["check"], (ROOT / ".ci" / "run").read_text()
+    _, full = re.findall(r"^    in_two_lanes (.*)", script, re.M)
+    assert job["strategy"]["matrix"]["check"] == ["tests", *full.split()]
+    assert job["env"]["MUST_RUN_PROCESSES"]
+
+
+def test_no_file_of_tests_imports_another():
+    for path in (ROOT / "tests").rglob("*.py"):
+        imports = re.findall(r"^ *from tests\S* import .*", path.read_text(), re.M)
+        others = [line for line in imports if re.search(r"\btest_\w+", line)]
+        assert not [line for line in others if path.stem not in line], path
