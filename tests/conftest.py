@@ -118,12 +118,22 @@ def mirrored():
 
 
 @pytest.fixture
+def on_cpu():
+    """For a test in which CPUs stand in for other devices, or for several."""
+    from gradient_accumulator._backends import backend
+
+    if not backend.buffers.is_on_host(keras.ops.zeros(())):
+        pytest.skip("it needs the CPU as Keras's device")
+
+
+@pytest.fixture
 def two_devices(request):
     if BACKEND == "torch":
         pytest.skip("torch has one device for each process: see `test_processes.py`")
     if BACKEND == "tensorflow":
         yield request.getfixturevalue("mirrored").scope
         return
+    request.getfixturevalue("on_cpu")
     distribution = keras.distribution.DataParallel(
         devices=keras.distribution.list_devices()
     )

@@ -51,6 +51,10 @@ class Devices(ABC):
         bfloat16. Either can round one row differently from several.
         """
 
+    def raising_on_host(self) -> Context:
+        """A context in which a bad index or value raises, and spares the device."""
+        return contextlib.nullcontext()
+
     def is_autocasting(self) -> bool:
         """Whether the framework computes in half precision, unknown to Keras."""
         return False

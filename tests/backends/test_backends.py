@@ -132,7 +132,7 @@ def test_a_write_to_a_variable_outside_the_model_is_dropped_as_in_keras():
         return mlp(keras.layers.Lambda(count, (4,)))
 
     compare(build=build, steps=1, coupled_loss=False)
-    compare(build=build)
+    compare(build=build, route="slice")
     assert outside.numpy() == 0
     unlisted = Function(count, "XLA", Replicas(), state=[])
     with pytest.raises(ValueError, match="'outside', which is no part of the model"):

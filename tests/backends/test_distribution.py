@@ -50,7 +50,10 @@ TF_DISTRIBUTE = only_on("tensorflow", because="tf.distribute is TensorFlow's")
 @pytest.mark.slow
 def test_a_loss_of_the_users(loss, two_devices):
     data = own_losses.text(22)
-    compare(build=own_losses.unmasked, data=data, loss=loss, scope=two_devices)
+    route = "sum" if loss is own_losses.per_token else "cache"
+    compare(
+        build=own_losses.unmasked, data=data, loss=loss, scope=two_devices, route=route
+    )
 
 
 def thorough():
@@ -89,6 +92,7 @@ def test_coupled_loss_exact_batch_and_slices_together(two_devices, tmp_path):
         fitting=lambda: {"validation_data": data},
         scope=two_devices,
         reference=build,
+        route="cache",
         micro_batch_size=2,
         normalization=ga.get_normalization("exact_batch", store=tmp_path),
     )

@@ -34,7 +34,7 @@ pytestmark = [only_on("jax", because="only jax shards in one process"), pytest.m
 
 
 @pytest.fixture(autouse=True)
-def _no_distribution_afterwards():
+def _no_distribution_afterwards(on_cpu):
     yield
     keras.distribution.set_distribution(None)
 
@@ -137,8 +137,8 @@ def test_each_sum_is_cut_as_its_variable(strategy):
     "case",
     [
         {"build": normed, "normalization": "exact_batch"},
-        {"build": OwnStep, "loss": None},
-        {"loss": lambda y, y_pred: ops.std(y - y_pred)},
+        {"build": OwnStep, "loss": None, "route": "slice"},
+        {"loss": lambda y, y_pred: ops.std(y - y_pred), "route": "cache"},
     ],
     ids=["exact_batch", "own step", "coupled loss"],
 )

@@ -65,7 +65,7 @@ class Accelerator:
 
 
 @pytest.fixture(params=["mps", "xpu"])
-def accelerator(request, monkeypatch):
+def accelerator(request, monkeypatch, on_cpu):
     return Accelerator(request.param, monkeypatch)
 
 
@@ -128,7 +128,7 @@ def test_a_backward_pass_in_autograds_own_thread_draws_the_same():
         def call(self, x):
             return x * keras.random.normal(x.shape)
 
-    x = torch.ones(11, 5, requires_grad=True)
+    x = ops.ones((11, 5)).requires_grad_()
     outputs = ga.get_accumulator("layer", Noise(), micro_batch_size=4)(x)
     # For a tensor on an accelerator, autograd goes to another thread by itself.
     with ThreadPoolExecutor(1) as pool:
@@ -137,7 +137,7 @@ def test_a_backward_pass_in_autograds_own_thread_draws_the_same():
 
 
 @pytest.mark.parametrize("store", ["memory", "file"])
-def test_only_the_callers_thread_moves_a_tensor(store, tmp_path, monkeypatch):
+def test_only_the_callers_thread_moves_a_tensor(store, tmp_path, monkeypatch, on_cpu):
     threads, to_bytes = {"out": set(), "back": set()}, backend.buffers.to_bytes
 
     def noting(way, function, argument):
@@ -157,7 +157,7 @@ def test_only_the_callers_thread_moves_a_tensor(store, tmp_path, monkeypatch):
     assert threads["out"] == threads["back"] == {threading.current_thread()}
 
 
-def test_the_probe_has_the_callers_device_and_stream(monkeypatch):
+def test_the_probe_has_the_callers_device_and_stream(monkeypatch, on_cpu):
     class Watching(keras.Layer):
         def call(self, x):
             seen.add((own.device, own.stream, torch.get_default_device().type))
@@ -329,7 +329,7 @@ def test_the_host_sees_every_write_to_a_count(writes):
         elif write == "through data":
             sums.count.value.data.fill_(7)
         elif write == "new data":
-            sums.count.value.data = ops.array(7)
+            sums.count.value.data = torch.tensor(7, dtype=torch.int32)
         else:
             with keras.StatelessScope():
                 sums.add([ops.ones(())])
@@ -366,3 +366,37 @@ def test_a_failed_attempt_is_freed_before_the_next():
         gc.enable()
     assert model.micro_batch_size == 4
     assert held[-4:] == [0] * 4
+
+
+def bad_calls(index, chance):
+    """Calls that a GPU asserts against, if `index` is 3 or `chance` is NaN."""
+    x, ids, p = ops.ones((3, 3)), ops.array([0, index], "int64"), ops.full((3,), chance)
+    functional = torch.nn.functional
+    return {
+        "embedding": lambda: functional.embedding(ids, x),
+        "gather": lambda: x.gather(1, ids[None]),
+        "index_add": lambda: x.index_add(0, ids, x[:2]),
+        "scatter": lambda: x.clone().scatter_(1, ids[None], 2.0),
+        "index": lambda: x[:, ids],
+        "index_put": lambda: x.index_put((ids,), x[:2]),
+        "multinomial": lambda: torch.multinomial(p, 1),
+        "bernoulli": lambda: torch.bernoulli(p),
+        "cross_entropy": lambda: functional.cross_entropy(x[:2], ids),
+        "binary_cross_entropy": lambda: functional.binary_cross_entropy(p, x[0]),
+    }
+
+
+def test_a_run_that_only_tries_keeps_bad_values_from_the_kernels():
+    """On a GPU, a kernel's assertion would fail every later call in the process."""
+    from gradient_accumulator._backends.torch.assertions import RaisingOnHost
+
+    for name, call in bad_calls(3, float("nan")).items():
+        with pytest.raises((IndexError, RuntimeError)) as caught, RaisingOnHost():
+            call()
+        assert any(entry.name == "_check" for entry in caught.traceback), name
+    for name, call in bad_calls(2, 0.5).items():
+        torch.manual_seed(0)
+        expected = call()
+        torch.manual_seed(0)
+        with RaisingOnHost():
+            assert torch.equal(call(), expected), name

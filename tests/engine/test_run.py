@@ -113,7 +113,8 @@ def test_a_fixed_size_is_found_whatever_its_error_says():
 
 def test_a_window_that_fails_on_every_route_teaches_nothing():
     def loss(y, y_pred):
-        if ops.max(y) > 100:
+        # Keras builds the loss on jax by tracing it.
+        if "Tracer" not in type(y).__name__ and ops.max(y) > 100:
             raise KeyError("An odd label.")
         return mean_square(y, y_pred)
 

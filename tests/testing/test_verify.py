@@ -252,7 +252,7 @@ def test_a_layer_that_mixes_is_exact_within_the_budget():
 def test_noise_from_the_framework_in_a_step():
     def step(self, data):
         draw = framework.random.normal if BACKEND == "tensorflow" else framework.randn
-        return contrast(self, [[data[0][0] + draw(ops.shape(data[0][0]))]])
+        return contrast(self, [[data[0][0] + ops.array(draw(ops.shape(data[0][0])))]])
 
     assert ga.verify(wrapped(lambda: Trainer(step, net=net(5, 2))), *DATA).exact
 

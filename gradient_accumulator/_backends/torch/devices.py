@@ -9,6 +9,7 @@ import torch
 from keras import ops
 
 from gradient_accumulator._backends.devices import Context, Devices
+from gradient_accumulator._backends.torch.assertions import RaisingOnHost
 from gradient_accumulator._kernel import Tensor
 
 
@@ -37,6 +38,10 @@ class TorchDevices(Devices):
                     cudnn.allow_tf32 = False
             _set(switches, ["ieee"] * len(switches))
             yield
+
+    def raising_on_host(self) -> Any:
+        asserts = _accelerator() in ("cuda", "xpu")
+        return RaisingOnHost() if asserts else contextlib.nullcontext()
 
     def is_autocasting(self) -> bool:
         return bool(autocasts())

@@ -3,6 +3,7 @@
 Three kinds of state are at stake. A `Sandbox` holds back the writes to Keras's
 variables. The framework's RNG state is set aside. What a layer keeps in its attributes,
 or in variables that Keras doesn't know, can only be put back afterwards.
+A GPU is at stake too, as a kernel's failed assertion would leave it unusable.
 """
 
 import contextlib
@@ -28,7 +29,7 @@ def sandboxed(
 ) -> Iterator[WatchedSandbox]:
     """A block in which these variables have these values, and no write lasts."""
     aside = backend.slices.aside() if keeps_rng_state else contextlib.nullcontext()
-    with WatchedSandbox(values) as sandbox, aside:
+    with WatchedSandbox(values) as sandbox, aside, backend.devices.raising_on_host():
         yield sandbox
 
 

@@ -98,6 +98,7 @@ def test_a_keras_loss_in_a_compiled_function(run_eagerly, coupled_loss):
             loss=compiled(loss),
             compiling={"run_eagerly": run_eagerly},
             coupled_loss=coupled_loss,
+            route="cache" if BACKEND == "jax" and coupled_loss else "sum",
         )
 
 
@@ -121,7 +122,7 @@ def test_a_keras_loss_in_a_compiled_part_of_compute_loss():
         def compute_loss(self, x=None, y=None, y_pred=None, sample_weight=None):
             return part(y, y_pred)
 
-    compare(build=Summing, loss=None)
+    compare(build=Summing, loss=None, route="cache" if BACKEND == "jax" else "sum")
 
 
 @TENSORFLOW
@@ -138,9 +139,7 @@ class Counts(layers.Layer):
 
     def build(self, shape):
         if BACKEND == "torch":
-            import torch
-
-            self.register_buffer("seen", torch.zeros(()))
+            self.register_buffer("seen", ops.zeros(()))
         else:
             import tensorflow as tf
 

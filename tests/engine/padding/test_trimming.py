@@ -496,7 +496,7 @@ def test_two_replicas_share_a_length_in_each_round(loss, mirrored, cuts):
 
 
 @only_on("jax", because="`DataParallel` has a replica on each of its two devices")
-def test_data_parallel(cuts):
+def test_data_parallel(cuts, on_cpu):
     def scope():
         keras.distribution.set_distribution(keras.distribution.DataParallel())
         return warnings.catch_warnings()

@@ -173,7 +173,8 @@ def test_randomness_from_the_framework_runs_once_on_the_window():
     draw = framework.random.uniform if BACKEND == "tensorflow" else framework.rand
     # The two draws cancel only if the gradient is taken with the same noise.
     check(
-        applying(lambda x: (lambda r: x * r / r)(1 + draw(ops.shape(x)))), loss="dice"
+        applying(lambda x: (lambda r: x * r / r)(1 + ops.array(draw(ops.shape(x))))),
+        loss="dice",
     )
 
 
@@ -186,7 +187,7 @@ def test_a_wrapped_torch_batch_norm():
         return layers.TorchModuleWrapper(norms[-1], output_shape=(None, 4))
 
     check(around(make))
-    np.testing.assert_allclose(*(norm.running_var for norm in norms), 1e-5)
+    np.testing.assert_allclose(*(norm.running_var.cpu() for norm in norms), 1e-5)
 
 
 @only_on("tensorflow", "torch", because="Keras doesn't train these on jax")

@@ -164,7 +164,7 @@ def test_the_steps_own_noise_is_the_large_batchs_draw_for_draw():
     def step(self, data):
         x = data[0][0]
         own = framework.random.normal if BACKEND == "tensorflow" else framework.randn
-        noise = keras.random.normal(ops.shape(x)) + own(ops.shape(x))
+        noise = keras.random.normal(ops.shape(x)) + ops.array(own(ops.shape(x)))
         return contrast(self, [[x + noise]])
 
     found = []
