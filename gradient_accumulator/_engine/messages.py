@@ -164,16 +164,17 @@ def batch_metric(name: str) -> str:
 
 def other_log(name: str, value: Any, wanted: Any) -> str:
     return (
-        f"The log {name!r} is {value}, where the large batch's is {wanted}. That "
-        "changes no weight. Have a metric return a value for each sample, or pass "
-        "`coupled_loss=True`, which keeps the window's outputs."
+        f"The log {name!r} is {value}, where the large batch's is {wanted}, as it "
+        "depends on how the samples are cut into batches. That changes no weight. Pass "
+        "`coupled_loss=True`, which takes it on all of a window's outputs."
     )
 
 
 def overflow(loss_scale: float) -> str:
     return (
         f"At a loss scale of {loss_scale:g}, a micro-batch's gradient overflows and "
-        "the large batch's doesn't, so an update is dropped. Use larger micro-batches, "
+        "the large batch's doesn't, so an update is dropped. A dynamic scaler then "
+        "lowers its scale, and goes on. To drop none, use larger micro-batches, "
         "bfloat16, or a `LossScaleOptimizer` with a lower `initial_scale`."
     )
 

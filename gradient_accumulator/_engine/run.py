@@ -64,7 +64,8 @@ class Planner:
                 finish = self._attempt(route, facts, window)
                 break
             except Replan as finding:
-                # Each finding rules out the route that it came from, so this ends.
+                # Each finding rules out the route that it came from, so this ends. One
+                # with no facts comes from a store that has less room each time.
                 assert facts is not None
                 facts = facts.with_(finding)
             except Exception as error:
@@ -148,16 +149,31 @@ class Planner:
             is_final = is_fatal(error) or isinstance(error, Warning)
             if is_final or not size or facts.has_sliced or executor.has_changed:
                 raise
-            # The code may have been written for the size of the user's own batches.
-            if self._analyzer.takes_one_size(window):
-                raise Replan(size_error=str(error), refused_samples=samples) from error
-            error.add_note(messages.one_batch(facts.model, samples))
+            self._check_size(route, window, size, error)
             raise
         if size and not self._has_described:
             self._has_described = True
             is_for_layers = facts.obstacle is not None
             self._tell(executor.describe(route, is_for_layers, samples, size))
         return logs
+
+    def _check_size(
+        self, route: Route, window: UncutWindow, size: int, error: Exception
+    ) -> None:
+        """Replans if the code that has failed on a window takes only a micro-batch.
+
+        It is tried on one, and on a window of copies of that, so only the size differs.
+        """
+        step, samples = self._step, sum(map(size_of, window.batches))
+        (batch,) = window.first_round(step.micro_batch_size, step.replicas)
+        on_one = self._sliced.error_for(route, batch, None)
+        copies = join([batch] * math.ceil(samples / size_of(batch)))
+        on_copies = self._sliced.error_for(route, copies, size)
+        if on_copies and not on_one:
+            raise Replan(size_error=on_copies, refused_samples=samples) from error
+        # An error that changes with the size may come from code for yet another size.
+        if on_copies and on_copies != on_one:
+            error.add_note(messages.one_batch(step.model, samples))
 
     @functools.cached_property
     def _sliced(self) -> SliceExecutor:

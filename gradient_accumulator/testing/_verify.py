@@ -7,6 +7,7 @@ import warnings
 from typing import Any, NamedTuple
 
 import keras
+import numpy as np
 import optree
 from keras import ops
 
@@ -183,18 +184,25 @@ class _Verification:
         They have none if the user's data shows no padding, and the model reads ours.
         Each element then counts once, if the step is a mean over its targets' elements.
         """
-        is_plain = not (self._has_one_shape or self._meter.step.has_own_step)
-        if not is_plain or shapes.shows_padding(self._batches):
+        meter, batches, padded = self._meter, self._batches, self._padded
+        has_state = not all(map(np.array_equal, goal.before, goal.after))
+        if self._has_one_shape or meter.step.has_own_step or has_state:
             return None
-
-        def mean(batches: list[Any]) -> Measurement:
-            window = OptimizerWindow(math.inf, weights=[*map(shapes.elements, batches)])
-            return Measurement(
-                self._meter.each_batch(batches, lambda _: window).gradients
-            )
-
-        adds_up = mean(self._padded).weight_error(goal) <= limit
-        return mean(self._batches) if adds_up else None
+        if shapes.shows_padding(batches):
+            return None
+        if shapes.mean_of(meter.plain, padded).weight_error(goal) > limit:
+            return None
+        mean = shapes.mean_of(meter.plain, batches)
+        # A metric counts each element once by itself, if it adds up over batches. One
+        # that doesn't is still held against the padded batch's.
+        errors = meter.each_batch(padded).log_errors(goal)
+        running, logs = meter.each_batch(batches).logs or {}, dict(mean.logs or {})
+        for name in logs:
+            if errors[name] > limit:
+                logs[name] = (goal.logs or {})[name]
+            elif name.rpartition("_")[2] != "loss":
+                logs[name] = running[name]
+        return goal._replace(gradients=mean.gradients, logs=logs)
 
     def _route_line(self) -> str:
         if self._route is not None:

@@ -43,6 +43,8 @@ def summed_causes(
     causes = list(known_causes(facts, step.options, is_loss_joined))
     parts = window.cut(step.micro_batch_size, step.replicas).filled()
     if not can_join(parts):
+        if reduction == "mean":
+            causes.append(messages.unequal_micro_batches("their shapes differ"))
         return causes
     result = Comparison(objective, by_layer=True).run(parts, tolerance)
     causes += result.causes

@@ -12,7 +12,7 @@ rounding of a zero gradient up to a full step.
 import copy
 import functools
 import random
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import keras
@@ -22,7 +22,7 @@ from keras.utils import unpack_x_y_sample_weight
 
 from gradient_accumulator._backends import backend
 from gradient_accumulator._backends.protocols import Grads, Save
-from gradient_accumulator._engine.analysis import harness
+from gradient_accumulator._engine.analysis import harness, stock
 from gradient_accumulator._engine.choose import Route
 from gradient_accumulator._engine.run import Planner
 from gradient_accumulator._engine.slicing.slicer import switched_off, whole_batch_norm
@@ -31,6 +31,7 @@ from gradient_accumulator._engine.update.updater import Updater
 from gradient_accumulator._engine.window import UncutWindow
 from gradient_accumulator._keras import (
     Hook,
+    attributes,
     call_with,
     calls,
     compiled,
@@ -57,8 +58,6 @@ class OptimizerWindow(NamedTuple):
     reduction: str = "mean"
     # An optimizer of the user's, which must be run to see what it does.
     plugin: Any = None
-    # Each batch's weight in the mean, unless they are all equal.
-    weights: Sequence[float] | None = None
 
 
 def window_of(optimizer: Any) -> OptimizerWindow | None:
@@ -121,7 +120,7 @@ class _Descent:
         by_variable = list(zip(*parts, strict=True))
         if window.reduction == "sum":
             return [np.sum(each, axis=0) for each in by_variable]
-        means = [np.average(each, 0, window.weights) for each in by_variable]
+        means = [np.mean(each, axis=0) for each in by_variable]
         if window.plugin is None:
             return means
         gradients = plugins.combined(window.plugin, parts, variables)
@@ -298,6 +297,11 @@ class Meter:
                     layer.on_window_end()
             return all_logs[0]
 
+        # A metric of the user's may hold its values in a list, which a reset empties.
+        metrics = [*model.metrics, *compiled.flat_metrics(model)]
+        keeping_metrics = attributes.Replay(
+            x for x in metrics if not stock.is_from_keras(x)
+        )
         rollback.start()
         rollback.note(*model.variables, *model.metrics_variables)
         rollback.note_layers(graph.all_layers(model))
@@ -305,12 +309,14 @@ class Meter:
             rollback.note_other(owner, save)
         try:
             with backend.trainer.on_other_optimizer(rollback.note_other):
-                logs = call_with(hooks, backend.slices.same_draws, run_windows)
+                logs = keeping_metrics(
+                    lambda: call_with(hooks, backend.slices.same_draws, run_windows)
+                )
             groups = _groups(model)
             after = list(map(flat, groups))
         finally:
             rollback.restore()
-        gradients = [x for each in descent.gradients.values() for x in each]
+        gradients = [x for each in descent.gradients.values() for x in each if x.size]
         return Measurement(gradients, list(map(flat, groups)), after, logs)
 
 

@@ -1,6 +1,7 @@
 """Makes a large batch of batches that differ in shape."""
 
 import math
+from collections.abc import Callable
 from typing import Any
 
 import keras
@@ -10,6 +11,7 @@ from keras import ops
 
 from gradient_accumulator._engine.summing.joining import with_padding_value
 from gradient_accumulator._engine.window import can_join, size_of, target_shapes
+from gradient_accumulator.testing._report import Measurement
 
 
 def padded_alike(batches: list[Any]) -> list[Any] | None:
@@ -41,6 +43,9 @@ def shows_padding(batches: list[Any]) -> bool:
     return not all(x[:, [0, -1]].all() for x in tokens)
 
 
-def elements(batch: Any) -> float:
-    """How many values the batch's first target has."""
-    return float(size_of(batch) * math.prod(target_shapes(batch)[0]))
+def mean_of(measure: Callable[[Any], Measurement], batches: list[Any]) -> Measurement:
+    """The batches' gradients and logs, weighted by their first target's elements."""
+    weights = [size_of(x) * math.prod(target_shapes(x)[0]) for x in batches]
+    parts = [(each.gradients, each.logs) for each in map(measure, batches)]
+    gradients, logs = optree.tree_map(lambda *xs: np.average(xs, 0, weights), *parts)
+    return Measurement(gradients, logs=logs)

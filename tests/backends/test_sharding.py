@@ -9,7 +9,8 @@ from keras import layers, ops
 
 from benchmarks.collectives import count_collectives
 from gradient_accumulator._engine.update.sums import Sums
-from tests.shared.models import SPARSE, OwnStep, two_heads
+from gradient_accumulator.strategies.model._wrapped import accumulation_of
+from tests.shared.models import SPARSE, OwnStep
 from tests.shared.oracle import (
     BACKEND,
     accumulating,
@@ -77,10 +78,18 @@ def test_batch_norm_that_spans_the_devices_is_told_and_its_remedy_works(capsys):
 
 
 def test_several_terms_are_counted_on_each_device():
+    def build():
+        inputs = keras.Input((6,), dtype="int32")
+        hidden = keras.layers.Embedding(7, 4, mask_zero=True)(inputs)
+        score = keras.layers.Dense(2)(keras.layers.Flatten()(hidden))
+        tags = keras.layers.Dense(3, "softmax")(hidden)
+        return keras.Model(inputs, {"tags": tags, "score": score})
+
     x, y = tokens(24)
     data = x, {"tags": y, "score": normal(24, 2)}
     loss = {"tags": SPARSE, "score": "mse"}
-    compare("model", two_heads, data, sgd, loss, scope=data_parallel)
+    model = compare("model", build, data, sgd, loss, scope=data_parallel)
+    assert accumulation_of(model).route().per_device
 
 
 @pytest.mark.slow

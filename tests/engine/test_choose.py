@@ -41,63 +41,18 @@ LARGE = {"output_bytes": BUDGET + 1}
 TOO_MUCH = {"slices_keep_too_much": True}
 NOT_SUMMABLE = {"dry_run": None, "fails_dry_run": True, "why_not_summable": "it does"}
 CANNOT_SLICE = [{"can_join": False}, {"size_error": "4 != 12"}, {"replicas": 2}]
+HIDDEN = {**OWN_LOSS, "dry_run": dry_run(has_hidden_output=True)}
+PROCESSES = {"replicas": 2, "has_processes": True}
 
 # For each row of the manual's table, by the words that it starts with, its cases.
 ROWS = {
-    "Keras's own layers, losses and metrics": [{}, LARGE, {"replicas": 2}],
-    "Keras's `Circle`": [
-        {"dry_run": dry_run(DICE)},
-        {"dry_run": dry_run(DICE), **LARGE},
-    ],
-    "A loss or metric of your own, within": [
-        OWN_LOSS,
-        {"has_opaque_metrics": True},
-        {**OWN_LOSS, "output_bytes": BUDGET, "replicas": 2},
-    ],
-    "The same, once the check": [
-        {**OWN_LOSS, "check": "differs"},
-        {**OWN_LOSS, "loss_differs": True},
-        {**OWN_LOSS, "needs_gradients": False},
-    ],
-    "The same, beyond the budget": [
-        {**OWN_LOSS, **LARGE},
-        {**OWN_LOSS, **LARGE, "loss_differs": True},
-        {**OWN_LOSS, "join_failure": "memory"},
-    ],
-    "The same, if the loss fails": [
-        {**OWN_LOSS, "check": "differs", "join_failure": why}
-        for why in ("error", "padding")
-    ],
-    "Your own `train_step`": [OWN_STEP, {"has_own_test": True, "dry_run": None}],
-    "A layer that needs": [{"obstacle": MIXES}, {"obstacle": Obstacle("is odd")}],
-    "A loss of your own that calls": [
-        {**OWN_LOSS, "dry_run": dry_run(calls_network=True)},
-        {**OWN_LOSS, "dry_run": None, "fails_dry_run": True},
-        {**OWN_LOSS, "has_shared_output": True},
-    ],
-    "A subclassed model around": [
-        {"has_backbone": True, "exact_batch": True, "has_store": True}
-    ],
-    "One of those four, where": [
-        step | obstacle
-        for step in (OWN_STEP, {"obstacle": MIXES})
-        for obstacle in (*CANNOT_SLICE, TOO_MUCH)
-    ],
-    "An own step that can't be summed, beyond": [
-        {**OWN_STEP, **TOO_MUCH, **NOT_SUMMABLE},
-        {**OWN_STEP, **TOO_MUCH, "dry_run": dry_run(layer_state=[WEIGHT])},
-    ],
-    "An own step that can be neither": [
-        {**OWN_STEP, **NOT_SUMMABLE, **why}
-        for why in (*CANNOT_SLICE, {"coupled_loss": False})
-    ],
-    "An own step on several processes": [
-        {**OWN_STEP, "replicas": 2, "has_processes": True},
+    "Your `train_step`, on several": [
+        {**OWN_STEP, **PROCESSES},
         {**OWN_STEP, "replicas": 2, "coupled_loss": True},
     ],
-    "`coupled_loss=True`, and Keras's own step": [
-        {"coupled_loss": True, **more}
-        for more in ({}, LARGE | OWN_LOSS, {"replicas": 2})
+    "Your `train_step`, where": [
+        {**OWN_STEP, **NOT_SUMMABLE, **why}
+        for why in (*CANNOT_SLICE, {"coupled_loss": False})
     ],
     "`coupled_loss=False`": [
         {"coupled_loss": False, **more}
@@ -106,9 +61,58 @@ ROWS = {
             OWN_LOSS,
             OWN_STEP,
             {"obstacle": MIXES},
-            {**OWN_STEP, "replicas": 2, "has_processes": True},
+            {**OWN_STEP, **PROCESSES},
         )
     ],
+    "Your `train_step`, beyond": [
+        {**OWN_STEP, **TOO_MUCH, **NOT_SUMMABLE},
+        {**OWN_STEP, **TOO_MUCH, "dry_run": dry_run(layer_state=[WEIGHT])},
+    ],
+    "A need to slice": [
+        step | obstacle
+        for step in (OWN_STEP, {"obstacle": MIXES})
+        for obstacle in (*CANNOT_SLICE, TOO_MUCH)
+    ],
+    "Your `train_step`; in": [
+        OWN_STEP,
+        {"has_own_test": True, "dry_run": None, "coupled_loss": False},
+    ],
+    "A layer that needs": [{"obstacle": MIXES}, {"obstacle": Obstacle("is odd")}],
+    "A loss of yours that calls": [
+        {**OWN_LOSS, "dry_run": dry_run(calls_network=True)},
+        {**OWN_LOSS, "dry_run": None, "fails_dry_run": True},
+        {**OWN_LOSS, "has_shared_output": True},
+    ],
+    "A subclassed model": [
+        {"has_backbone": True, "exact_batch": True, "has_store": True}
+    ],
+    "`coupled_loss=True` or a coupled": [{**HIDDEN, "coupled_loss": True}],
+    "`coupled_loss=True`, or Keras's": [
+        {**cause, **more}
+        for cause in ({"coupled_loss": True}, {"dry_run": dry_run(DICE)})
+        for more in ({}, LARGE | OWN_LOSS, {"replicas": 2})
+    ],
+    "A loss of yours that reads": [
+        HIDDEN,
+        {**OWN_LOSS, "check": "differs", "join_failure": "error"},
+        {**OWN_LOSS, "loss_differs": True, "join_failure": "padding"},
+    ],
+    "A loss or metric of yours, beyond": [
+        {**OWN_LOSS, **LARGE},
+        {**OWN_LOSS, **LARGE, "loss_differs": True},
+        {**OWN_LOSS, "join_failure": "memory"},
+    ],
+    "A loss or metric of yours, in": [
+        {**OWN_LOSS, "check": "differs"},
+        {**OWN_LOSS, "loss_differs": True},
+        {**OWN_LOSS, "needs_gradients": False},
+    ],
+    "Any other loss": [
+        OWN_LOSS,
+        {"has_opaque_metrics": True},
+        {**OWN_LOSS, "output_bytes": BUDGET, "replicas": 2},
+    ],
+    "Only Keras's own": [{}, LARGE, {"replicas": 2}],
 }
 
 

@@ -5,7 +5,12 @@ import pytest
 from keras import layers, ops
 
 import gradient_accumulator as ga
+from gradient_accumulator._backends import backend
+from gradient_accumulator._engine.analysis.probes import Probes
+from gradient_accumulator._engine.choose import Route
+from gradient_accumulator._engine.executors.sliced import SliceExecutor
 from gradient_accumulator._engine.window import UncutWindow, join
+from gradient_accumulator.strategies.model._step import ModelStep
 from gradient_accumulator.strategies.model._wrapped import accumulation_of
 from tests.shared.models import OwnStep, labelled, segmenter
 from tests.shared.oracle import (
@@ -17,11 +22,12 @@ from tests.shared.oracle import (
     mlp,
     normal,
     normed,
+    only_on,
     regression,
 )
 from tests.shared.own_losses import mean_square, rmse
 from tests.shared.padded import trimmed
-from tests.shared.trainers import DATA, Trainer, contrast, net, wrapped
+from tests.shared.trainers import DATA, Trainer, contrast, framework, net, wrapped
 
 EAGER = {"run_eagerly": True}
 
@@ -93,22 +99,47 @@ def test_an_error_in_a_sliced_step_is_not_taken_for_a_fixed_size():
     assert accumulation_of(model).route().name == "slice"
 
 
-def test_a_fixed_size_is_found_whatever_its_error_says():
-    class Fours(OwnStep):
-        def call(self, x):
-            # Keras builds on a symbolic batch, whose size it may make up.
-            if x.shape[0] in (8, 12):
-                raise KeyError("No.")
-            return super().call(x)
-
+def limited(most, error):
+    class Limited(OwnStep):
         def train_step(self, *arguments):
-            self.call(arguments[-1][0])
+            if arguments[-1][0].shape[0] > most:
+                raise error
             return super().train_step(*arguments)
 
-    model = accumulating("model", Fours, compiling=EAGER, steps=3)
-    with pytest.warns(ga.InexactWarning, match="only one size of batch.*No"):
+    return Limited
+
+
+@pytest.mark.parametrize(("most", "error"), [(4, AssertionError), (8, KeyError("No."))])
+def test_a_limit_on_the_size_is_found_whatever_its_error_says(most, error):
+    model = accumulating("model", limited(most, error), compiling=EAGER, steps=3)
+    with pytest.warns(ga.InexactWarning, match="only one size of batch.*Error"):
         fit(model, regression(12), 4)
     assert accumulation_of(model).route().name == "sum"
+
+
+def test_an_error_at_every_size_gets_no_advice_about_sizes():
+    model = accumulating("model", limited(0, NameError("A typo.")), steps=3)
+    with pytest.raises(NameError, match="A typo") as caught:
+        fit(model, regression(12), 4)
+    assert "fixed batch size" not in str(vars(caught.value))
+
+
+@only_on("torch", because="only there do draws and buffers lie outside Keras's state")
+def test_trying_a_size_leaves_torchs_own_state_alone():
+    def step(self, data):
+        self.calls.add_(1 + framework.rand(()))
+        return contrast(self, data)
+
+    model = wrapped(lambda: Trainer(step, net=net(5, 2), calls=ops.zeros(())))
+    settings = accumulation_of(model).settings
+    executor = SliceExecutor(
+        ModelStep(ga.unwrap(model), settings, True, True), Probes(), print, print
+    )
+    before, batch = framework.get_rng_state(), backend.buffers.to_tensors(DATA)
+    assert executor.error_for(Route("slice", "it is tried"), batch, 4) is None
+    assert model.calls == 0
+    assert framework.equal(framework.get_rng_state(), before)
+    assert all(v.value.grad is None for v in model.trainable_variables)
 
 
 def test_a_window_that_fails_on_every_route_teaches_nothing():

@@ -412,18 +412,30 @@ def test_texts_of_unequal_lengths_are_held_against_the_padded_batch(is_masked):
     assert all("Pad them alike" in cause for cause in report.causes)
 
 
-@pytest.mark.parametrize("strategy", ["model", "optimizer"])
-def test_images_of_unequal_sizes_count_each_pixel_once(strategy):
+def on_unequal_images(strategy="model", middle=layers.Identity, metrics=(), **options):
     def build():
         convolution = layers.Conv2D(2, 3, padding="same")
-        return keras.Sequential([keras.Input((None, None, 1)), convolution])
+        return keras.Sequential([keras.Input((None, None, 1)), convolution, middle()])
 
-    sizes = [(3, 5), (6, 4), (2, 2)]
+    sizes, compiling = [(3, 5), (6, 4), (2, 2)], {"metrics": list(metrics)}
     images = [(normal(1, *size, 1), normal(1, *size, 2, seed=1)) for size in sizes]
-    report = ga.verify(accumulating(strategy, build, steps=3), (x for x in images))
-    # The optimizer strategy gives the smallest image as much weight as the largest.
-    assert report.exact == (strategy == "model")
+    model = accumulating(strategy, build, compiling=compiling, steps=3, **options)
+    return ga.verify(model, (pair for pair in images))
+
+
+def test_images_of_unequal_sizes_count_each_pixel_once():
+    report = on_unequal_images(metrics=["mae", "root_mean_squared_error"])
+    assert report.exact
     assert "each element" in report.reference
+    # The optimizer strategy gives the smallest image as much weight as the largest.
+    (cause,) = on_unequal_images("optimizer").causes
+    assert "their shapes differ" in cause
+
+
+def test_logs_and_state_are_compared_on_unequal_images_too():
+    report = on_unequal_images(metrics=[BatchRoot(name="root")], coupled_loss=False)
+    assert "The log 'root'" in report.causes[0]
+    assert not on_unequal_images(middle=Drifting, coupled_loss=False).exact
 
 
 def test_a_coupled_loss_on_unequal_images_has_no_such_excuse():
@@ -437,3 +449,34 @@ def test_a_coupled_loss_on_unequal_images_has_no_such_excuse():
     report = ga.verify(model, (pair for pair in images))
     assert not report.exact
     assert "'dice'" in report.causes[0]
+
+
+@pytest.mark.filterwarnings("ignore:The model does not have any trainable")
+def test_a_frozen_model():
+    model = accumulating("model", steps=3)
+    model.trainable = False
+    assert ga.verify(model, *regression(12)).exact
+
+
+@only_on("torch", because="only eager code can keep a metric's values in Python")
+def test_a_metric_that_keeps_a_list_has_it_afterwards():
+    class Median(keras.Metric):
+        def __init__(self):
+            super().__init__(name="median")
+            self.errors = []
+
+        def update_state(self, y_true, y_pred, sample_weight=None):
+            self.errors += flat([y_true - y_pred]).tolist()
+
+        def reset_state(self):
+            self.errors.clear()
+
+        def result(self):
+            return np.median(self.errors or [0.0])
+
+    metric = Median()
+    model = accumulating("model", compiling={"metrics": [metric]}, steps=3)
+    fit(model, regression(24), 4)
+    before = list(metric.errors)
+    ga.verify(model, *regression(12))
+    assert list(metric.errors) == before != []

@@ -23,7 +23,6 @@ from gradient_accumulator._engine.window import (
     are_streams,
     can_join,
     example,
-    join,
     size_of,
 )
 from gradient_accumulator._keras import call_with, graph
@@ -32,7 +31,7 @@ from gradient_accumulator.normalization import _windowed as windowed
 
 
 class Analyzer:
-    """For one step and kind of batch. Nothing that it does changes the model's state.
+    """For one step and kind of batch. It changes none of Keras's variables.
 
     With `trusts_layers`, a layer that says how it fares in windows isn't probed: it
     has asked for micro-batches. `needs_host` is the fact of that name.
@@ -174,28 +173,3 @@ class Analyzer:
             for first, second in zip(run(batch), run(batch), strict=True)
         )
         return facts._replace(is_replayable=not differs)
-
-    def takes_one_size(self, window: UncutWindow) -> bool:
-        """Whether the step runs on a micro-batch, and fails on two of them joined."""
-        (batch,) = self._first_round(self._step, window)
-        if (error := self._error_for(batch)) is not None:
-            if harness.is_fatal(error):
-                raise error
-            return False
-        # Two micro-batches needn't fit in memory, which would then show nothing.
-        error = self._error_for(join([batch, batch]))
-        return error is not None and not harness.is_fatal(error)
-
-    def _error_for(self, batch: Any) -> Exception | None:
-        step = self._step
-        try:
-            if step.has_own_test:
-                harness.trace(step, lambda batch, _: step.run(batch), [batch])
-            else:
-                dry_run(step, [batch])
-        except NotSummable:
-            # The step has got as far as an update, so it can take this size.
-            return None
-        except Exception as error:
-            return error
-        return None

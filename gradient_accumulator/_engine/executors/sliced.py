@@ -13,12 +13,14 @@ from gradient_accumulator import _kernel
 from gradient_accumulator._backends import backend
 from gradient_accumulator._backends.protocols import Compiled, Grads
 from gradient_accumulator._engine import messages
+from gradient_accumulator._engine.analysis import harness
 from gradient_accumulator._engine.analysis.facts import Replan
 from gradient_accumulator._engine.analysis.probes import Probes
 from gradient_accumulator._engine.choose import Route
 from gradient_accumulator._engine.slicing.leveled_call import Levels
 from gradient_accumulator._engine.slicing.slicer import Slicer
 from gradient_accumulator._engine.state import Rollback
+from gradient_accumulator._engine.step.forward_pass import StopPass
 from gradient_accumulator._engine.step.protocol import Step
 from gradient_accumulator._engine.window import size_of
 from gradient_accumulator._keras import call_with, graph, optimizers
@@ -91,6 +93,35 @@ class SliceExecutor:
         if not (is_for_layers and reasons):
             reasons.insert(0, route.reason)
         return messages.slicing(reasons, samples, size, self._slicer.kept)
+
+    def error_for(self, route: Route, batch: Any, size: int | None) -> str | None:
+        """What the step raises for this batch before its first update, if anything.
+
+        It changes nothing, and needs no more memory than `run` would.
+        """
+        step, model = self._step, self._model
+
+        def stop(*_: Any) -> None:
+            raise StopPass
+
+        def attempt(batch: Any, _: Sandbox) -> None:
+            mode, samples = step.batch_norm_mode, size_of(batch)
+            slicer = Slicer(size, mode, self._probes, self._warn, samples, route.budget)
+            other = backend.trainer.on_other_optimizer(stop)
+            with contextlib.suppress(StopPass), other:
+                call_with(step.on_update(stop), slicer.run, step.run, batch)
+
+        put_back = backend.trainer.set_gradients_aside(model)
+        try:
+            with harness.restoring(graph.all_layers(model)):
+                harness.trace(step, attempt, [batch])
+        except Exception as error:
+            if harness.is_fatal(error) or isinstance(error, Warning):
+                raise
+            return messages.summary(error)
+        finally:
+            put_back()
+        return None
 
     def _run(self, batch: Any, size: int | None, budget: float) -> Logs:
         # A disk may fill up between one of a step's updates and the next.

@@ -89,7 +89,7 @@ def test_the_frameworks_own_state_is_undone_with_the_step(way):
         return loss
 
     def build():
-        own = framework.Variable if BACKEND == "tensorflow" else framework.tensor
+        own = framework.Variable if BACKEND == "tensorflow" else ops.array
         model = Trainer(step, net=net(5, 2), total=own(0.0), count=0)
         if BACKEND == "torch":
             model.constants = framework.ones(1).expand(3), framework.eye(2).to_sparse()

@@ -193,7 +193,7 @@ def test_both_passes_run_under_autocast():
     layer = sliced(net(5, 2, layers.Lambda(lambda x: dtypes.add((x @ x.T).dtype) or x)))
     layer(X)
     dtypes.clear()
-    with framework.autocast("cpu"):
+    with framework.autocast(ops.zeros(()).device.type, framework.bfloat16):
         loss = spread(layer(X).float())
     loss.backward()
     assert dtypes == {framework.bfloat16}
