@@ -9,7 +9,8 @@ There are three routes.
 - **slice** runs the step once on the window, and only its networks in micro-batches.
   It is right for any step, and takes one more forward pass too.
 
-Nothing here runs a model or has any state, and no other file reads `coupled_loss`.
+Nothing here runs a model or has any state. No other part of the engine reads the option
+`coupled_loss`. The manual's page of routes has the table in words.
 """
 
 import math

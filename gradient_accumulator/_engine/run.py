@@ -2,6 +2,7 @@
 
 import functools
 import math
+from collections import deque
 from collections.abc import Callable
 
 from gradient_accumulator._backends import backend
@@ -45,19 +46,20 @@ class Planner:
         self._tell = functools.cache(tell)
         self._analyzer = Analyzer(step, options.may_sum, needs_host)
         self._summed: SumExecutor | None = None
+        self._recent: deque[tuple[Facts, Route]] = deque(maxlen=4)
         self._has_described = not step.needs_gradients
         self._expects_trimming = bool(step.trim_padding)
         # What the windows so far have shown, and the route of the latest attempt.
-        self.facts: Facts | None = None
+        self._facts: Facts | None = None
         self.route: Route | None = None
 
     def run(self, window: UncutWindow) -> Logs:
         """Makes the update that the window's batches would make as one large batch."""
-        facts = self.facts
+        facts = self._facts
         while True:
             try:
                 facts = facts or self._analyzer.analyze(window)
-                route = choose(facts, self._options)
+                route = self._choose(facts)
                 if more := self._missing_facts(facts, route, window):
                     facts = more
                     continue
@@ -73,15 +75,23 @@ class Planner:
                 if not (is_full and self._step.finds_size):
                     raise
                 self._halve(window, error)
-                facts = self.facts
+                facts = self._facts
         # Findings are kept only now. If the last route had failed too, the fault would
         # lie elsewhere, as in the data, and they would say nothing of the step.
-        self.facts = facts.for_next_window()
         if route.name == "slice" and not facts.has_sliced:
-            self.facts = self.facts._replace(has_sliced=bool(self._slice_size(window)))
+            facts = facts._replace(has_sliced=bool(self._slice_size(window)))
+        self._facts = facts.for_next_window()
         for note in route.notes:
             self._tell(note)
         return finish()
+
+    def _choose(self, facts: Facts) -> Route:
+        """Most windows have the facts of the one before, so its routes are kept."""
+        for earlier, route in self._recent:
+            if earlier == facts:
+                return route
+        self._recent.append((facts, choose(facts, self._options)))
+        return self._recent[-1][1]
 
     def _missing_facts(
         self, facts: Facts, route: Route, window: UncutWindow
@@ -113,7 +123,7 @@ class Planner:
                 raise
             failed = self._analyzer.with_failure(facts, error)
             # Unless that leads to another route, or to a refusal, the error stands.
-            if failed.why_not_summable or choose(failed, self._options).name == "slice":
+            if failed.why_not_summable or self._choose(failed).name == "slice":
                 return failed
             raise
 
