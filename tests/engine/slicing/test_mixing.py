@@ -154,7 +154,10 @@ def test_sparse_batches_are_joined():
         return keras.Sequential([inputs, layers.Dense(2), Penalty(ops.max)])
 
     x, y = regression(19)
-    compare(build=build, data=(framework.sparse.from_dense(x), y), route="slice")
+    # A layer that takes a sparse tensor runs on the whole window.
+    compare(
+        build=build, data=(framework.sparse.from_dense(x), y), route="slice", rows=12
+    )
 
 
 @only_on("torch", because="elsewhere, Keras can't train this in a compiled step")
