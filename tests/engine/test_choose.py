@@ -193,6 +193,25 @@ def test_what_a_route_warns_of(case, words):
         ({"exact_batch": False}, None, None),
         ({"has_room_for_levels": False}, "sweeps", "there is no room to store a level"),
         ({"why_unreadable": "it is odd"}, "sweeps", "it is odd"),
+        (
+            {"dry_run": dry_run(norms=NORM, calls_before_loss=Calls([], [], [], []))},
+            "sweeps",
+            "the loss calls batch norm",
+        ),
+        (
+            {"dry_run": dry_run(norms=NORM, has_hidden_output=True)},
+            "sweeps",
+            "the loss reads a tensor that the model doesn't return",
+        ),
+        (
+            {
+                "dry_run": dry_run(
+                    norms=NORM, calls_before_loss=Calls([MEAN], [], NORM, NORM)
+                )
+            },
+            "sweeps",
+            "a layer calls a loss of Keras's",
+        ),
     ],
 )
 def test_how_exact_batch_norm_goes(case, way, why):
@@ -211,6 +230,8 @@ def test_how_exact_batch_norm_goes(case, way, why):
         ({"dry_run": dry_run(norms=NORM)}, "batch norm spans them"),
         ({"dry_run": dry_run(layer_state=[WEIGHT])}, "has state"),
         ({**OWN_LOSS, "coupled_loss": False}, "may compare"),
+        ({**OWN_STEP, "coupled_loss": False}, "its own `train_step`"),
+        ({"obstacle": MIXES, "coupled_loss": False}, "mixes samples"),
         ({"is_sharded": True}, "sharded"),
         ({"runs_per_device": False}, "one device's share"),
     ],

@@ -391,6 +391,25 @@ def test_it_agrees_with_fit_on_whether_float16_drops_an_update(
     assert all("an update is dropped" in cause for cause in report.causes)
 
 
+def test_the_loss_scale_comes_down_until_the_large_batch_bears_it(policy):
+    def optimizer():
+        return keras.optimizers.LossScaleOptimizer(sgd(), initial_scale=2.0**20)
+
+    policy("mixed_float16")
+    # A window of one micro-batch overflows just where the large batch does.
+    assert ga.verify(accumulating("model", optimizer=optimizer), *regression(8)).exact
+
+
+@only_on("jax", "torch", because="TensorFlow's own reader refuses these first")
+@pytest.mark.parametrize(
+    "other", [lambda x, y: (x, y, y[:, 0]), lambda x, y: (x, y[:, 0])]
+)
+def test_batches_that_padding_cannot_make_alike_are_refused(other):
+    pair = regression(4)
+    with pytest.raises(ValueError, match="can be padded and joined"):
+        ga.verify(accumulating("model", steps=2), (x for x in [pair, other(*pair)]))
+
+
 def unequal_texts():
     x, y = tokens(12)
     sizes = [6, 3, 4]
