@@ -1,14 +1,12 @@
 """On jax's devices in one process, what crosses them and what each one holds."""
 
 import contextlib
-import gc
 
 import keras
 import pytest
 from keras import layers, ops
 
 from benchmarks.collectives import count_collectives
-from gradient_accumulator._engine.update.sums import Sums
 from gradient_accumulator.strategies.model._wrapped import accumulation_of
 from tests.shared.models import SPARSE, OwnStep
 from tests.shared.oracle import (
@@ -27,6 +25,7 @@ from tests.shared.oracle import (
     tokens,
 )
 from tests.shared.padded import masked, texts
+from tests.shared.sharding import assert_sums_are_cut_as
 
 if BACKEND == "jax":
     import jax
@@ -121,18 +120,6 @@ class Constrained(layers.Layer):
 def test_a_layer_that_places_its_own_tensors(capsys):
     compare(build=lambda: mlp(Constrained()), scope=data_parallel)
     assert "fails on one device's share" in capsys.readouterr().out
-
-
-def assert_sums_are_cut_as(model):
-    gc.collect()
-    shapes = [v.shape for v in model.trainable_variables]
-    alive = [x.saved[1:][: len(shapes)] for x in gc.get_objects() if type(x) is Sums]
-    *_, sums = (x for x in alive if [v.shape for v in x] == shapes)
-    pairs = [
-        (v.value, x.value) for v, x in zip(model.trainable_variables, sums, strict=True)
-    ]
-    assert all(v.sharding.is_equivalent_to(x.sharding, v.ndim) for v, x in pairs)
-    assert not all(x.is_fully_replicated for _, x in pairs)
 
 
 @pytest.mark.parametrize("strategy", ["model", "optimizer"])

@@ -244,7 +244,7 @@ def test_every_public_method_is_used_here():
 SHARDED = """
 from examples import model_parallel as example
 from tests.shared.oracle import assert_exact, flat
-from tests.backends.test_sharding import assert_sums_are_cut_as
+from tests.shared.sharding import assert_sums_are_cut_as
 
 goal = example.gemma()
 start = flat(goal)
