@@ -107,7 +107,7 @@ class Planner:
             return self._with_dry_run(facts, window)
         if route.per_device and facts.runs_per_device is None:
             return analyzer.with_device_share(facts, window)
-        step = analyzer.per_device if route.per_device else self._step
+        step = self._step_on(route)
         if facts.is_divided is None:
             return analyzer.with_window(facts, self._cut(window, step))
         is_repeated = route.repeats_passes and facts.is_divided and step.needs_gradients
@@ -137,7 +137,7 @@ class Planner:
         if route.name == "slice":
             logs = self._slice(route, facts, window)
             return lambda: logs
-        step = self._analyzer.per_device if route.per_device else self._step
+        step = self._step_on(route)
         if facts.dry_run is None:
             # A `test_step` of the user's adds to its own metrics, as for any batch.
             for batch in self._cut(window, step).micro_batches:
@@ -152,7 +152,6 @@ class Planner:
     def _slice(self, route: Route, facts: Facts, window: UncutWindow) -> Logs:
         executor, size = self._sliced, self._slice_size(window)
         batch = join(window.batches)
-        samples = size_of(batch)
         try:
             logs = executor.run(route, batch, size)
         except Exception as error:
@@ -164,7 +163,7 @@ class Planner:
         if size and not self._has_described:
             self._has_described = True
             is_for_layers = facts.obstacle is not None
-            self._tell(executor.describe(route, is_for_layers, samples, size))
+            self._tell(executor.describe(route, is_for_layers, size_of(batch), size))
         return logs
 
     def _check_size(
@@ -197,6 +196,9 @@ class Planner:
         if step.micro_batch_size:
             size = min(size, step.micro_batch_size * step.replicas.width)
         return size if size < sum(sizes) else None
+
+    def _step_on(self, route: Route) -> Step:
+        return self._analyzer.per_device if route.per_device else self._step
 
     @staticmethod
     def _cut(window: UncutWindow, step: Step) -> Window:

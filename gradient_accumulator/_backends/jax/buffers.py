@@ -25,10 +25,8 @@ class JaxBuffers(Buffers):
 
     def clear(self, variables: Sequence[Variable]) -> None:
         for variable in variables:
-            zeros, old = (
-                jax.numpy.zeros(variable.shape, variable.dtype),
-                current(variable),
-            )
+            zeros = jax.numpy.zeros(variable.shape, variable.dtype)
+            old = current(variable)
             # On a GPU, XLA gives equal outputs one buffer, even where each is to reuse
             # that of a donated input. Sums of one shape are then all read from the same
             # place (https://github.com/jax-ml/jax/issues/39625). Zeros that seem to

@@ -182,9 +182,10 @@ class Accumulation:
             made.listeners[:] = windowed.listeners(self.model)
         return logs
 
-    def route(self, kind: Kind = "train") -> Route | None:
-        """That of the latest window of this kind."""
-        return self._planners[kind].planner.route if kind in self._planners else None
+    def route(self) -> Route | None:
+        """That of the latest window of training."""
+        made = self._planners.get("train")
+        return made.planner.route if made else None
 
     def _make(self, kind: Kind, key: Any) -> _Made:
         step = ModelStep(self.model, self.settings, kind != "test", kind == "train")

@@ -83,9 +83,8 @@ class Peers:
         if all(lasts) and _seem_averaged(*zip(*lasts, strict=True)):
             self._warn(_AVERAGED)
         rows = [np.unpackbits(np.frombuffer(x, "uint8")) for x in all_flags]
-        return np.max(rows, 0)[: has_gradient.shape[0]].astype(has_gradient.dtype), all(
-            are_flushing
-        )
+        anywhere = np.max(rows, 0)[: has_gradient.shape[0]].astype(has_gradient.dtype)
+        return anywhere, all(are_flushing)
 
 
 def _seem_averaged(weights: Sequence[float], marks: Sequence[float]) -> bool:
