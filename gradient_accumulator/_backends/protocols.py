@@ -14,6 +14,7 @@ from gradient_accumulator import _kernel
 from gradient_accumulator._backends.devices import Context, Devices
 from gradient_accumulator._backends.replicas import Replicas
 from gradient_accumulator._backends.slices import Slices
+from gradient_accumulator._backends.traces import Tracer
 from gradient_accumulator._keras import Hook, call_with, frames, losses, optimizers
 from gradient_accumulator._keras.loop import WindowedLoop
 from gradient_accumulator._keras.saving import SavedState
@@ -323,3 +324,4 @@ class Backend(NamedTuple):
     replicas: type[Replicas]
     slices: Slices
     trainer: Trainer
+    trace: Tracer

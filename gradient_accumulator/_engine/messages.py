@@ -7,11 +7,8 @@ from typing import Any
 
 import keras
 
-COUPLED_REMEDY = "Use the model strategy with `coupled_loss=True`."
-SLICING_REMEDY = (
-    "Use the model strategy with `coupled_loss=True`, on one device. If batches can't "
-    "be joined, pass large ones and `micro_batch_size` in place of `steps`."
-)
+COUPLED_REMEDY = "Use the model strategy, without `coupled_loss=False`."
+SLICING_REMEDY = "Use the model strategy on one device, without `coupled_loss=False`."
 
 
 def names(layers: Iterable[Any]) -> str:
@@ -35,41 +32,8 @@ def caching(why: str, kept: int) -> str:
     )
 
 
-def summing_beyond_budget(budget: int) -> str:
-    return (
-        f"Summing: slicing would keep over {budget // 2**20} MB of outputs, so the "
-        "step runs on each micro-batch. That is exact only for a mean or a sum over "
-        "samples. To slice all the same, pass `coupled_loss=True`."
-    )
-
-
-def spot_checking(loss: str, budget: int) -> str:
-    return (
-        f"Summing: a window's outputs take over {budget // 2**20} MB, so {loss} is "
-        "checked on only a few samples of each. To take it on whole windows, pass "
-        "`coupled_loss=True`."
-    )
-
-
 def crossing_devices(why: str) -> str:
     return f"Gradients cross the devices after each micro-batch, as {why}."
-
-
-def own_step_on_replicas(model: keras.Model) -> str:
-    return (
-        f"`coupled_loss=True` runs `{type(model).__name__}.train_step` once on the "
-        "whole window, which can't be done on several replicas. Train on one device, "
-        "or move the loss to `compute_loss` and drop `train_step`."
-    )
-
-
-def own_step_on_processes(model: keras.Model) -> str:
-    return (
-        f"`{type(model).__name__}.train_step` must run once on the whole window to be "
-        "exact, which can't be done on several processes. Move the loss to "
-        "`compute_loss` and drop `train_step`. If the step makes one update from a "
-        "mean over samples, you can pass `coupled_loss=False` instead."
-    )
 
 
 def uncompiled_on_processes() -> str:
@@ -79,10 +43,11 @@ def uncompiled_on_processes() -> str:
     )
 
 
-def not_summable(model: keras.Model, why: str, remedy: str) -> str:
+def not_summable(model: keras.Model, why: str) -> str:
     return (
         f"The model strategy can't sum `{type(model).__name__}.train_step` over "
-        f"micro-batches, as {why}. {remedy}"
+        f"micro-batches, as {why}. Leave out `coupled_loss=False`, and train on one "
+        "device."
     )
 
 
@@ -134,16 +99,6 @@ def no_mean(loss: str) -> str:
     )
 
 
-def summed_loss(loss: str, why: str) -> str:
-    return (
-        f"Micro-batches don't add up to {loss}, and {why}. If it is a mean over "
-        "unmasked tokens, let Keras divide, which keeps nothing: return each token's "
-        'loss from a Keras loss with `reduction="mean_with_sample_weight"`, and pass '
-        "the mask as sample weights; or use `SparseCategoricalCrossentropy("
-        "ignore_class=...)`. Otherwise pass `coupled_loss=True`, which keeps them."
-    )
-
-
 def reads_padding() -> str:
     return (
         "The batches of a window differ in length, and the loss doesn't ignore the "
@@ -151,14 +106,6 @@ def reads_padding() -> str:
         "lowest integer label if one is negative.) Pad them alike. Or give the padding "
         "a sample weight of zero, and return each position's loss from a Keras loss "
         'with `reduction="mean_with_sample_weight"`.'
-    )
-
-
-def batch_metric(name: str) -> str:
-    return (
-        f"The metric {name!r} is no mean over samples, and is averaged over "
-        "micro-batches. That changes no weight. Have it return a value for each "
-        "sample, or pass `coupled_loss=True`, which keeps the window's outputs."
     )
 
 
@@ -195,11 +142,13 @@ def unchecked(model: keras.Model, error: Exception) -> str:
     )
 
 
-def hidden_output(model: keras.Model) -> str:
+def hidden_output(model: keras.Model, why_no_totals: str | None = None) -> str:
+    also = f", and {why_no_totals}" if why_no_totals else ""
     return (
-        f"The loss of `{type(model).__name__}` needs the whole window, but reads a "
-        "tensor that the forward pass has put aside, so that only one micro-batch's is "
-        "there. Return that tensor from the model, and pass `coupled_loss=True`."
+        f"The loss of `{type(model).__name__}` reads a tensor that the forward pass has "
+        f"put aside{also}. So it needs the whole window's, where only one micro-batch's "
+        "is there. Return that tensor from the model. If the loss is a mean over "
+        "samples, you can pass `coupled_loss=False` instead."
     )
 
 
@@ -214,13 +163,6 @@ def other_gradient(model: keras.Model) -> str:
     return (
         f"A layer of {model.name!r} has an `add_loss` or a custom gradient that "
         f"doesn't add up over micro-batches. {SLICING_REMEDY}"
-    )
-
-
-def summed_obstacle(model: keras.Model, reason: str) -> str:
-    return (
-        f"A layer of {model.name!r} {reason}, so micro-batches don't add up to the "
-        f"large batch. {SLICING_REMEDY}"
     )
 
 
@@ -248,7 +190,7 @@ def unpooled_state(layers: Iterable[keras.Layer]) -> str:
 def declared_inexact(layers: Iterable[keras.Layer]) -> str:
     return (
         f"The layer {names(layers)} says that it gives other results on micro-batches "
-        f"than on the large batch. {COUPLED_REMEDY}"
+        "than on the large batch. Use the model strategy with `coupled_loss=True`."
     )
 
 
@@ -260,29 +202,70 @@ def changing_state(variables: Iterable[Any]) -> str:
     )
 
 
-def fixed_batch_size(model: keras.Model, error: str) -> str:
+def own_step(model: keras.Model, is_training: bool) -> str:
+    method = "train_step" if is_training else "test_step"
+    return f"`{type(model).__name__}` has its own `{method}`"
+
+
+def unsliceable(why_slice: str, why_not: str) -> str:
     return (
-        f"`{type(model).__name__}` takes only one size of batch, it seems, so its own "
-        "code can't be checked to add up over micro-batches. Write it for the large "
-        "batch, and pass batches of that size with `micro_batch_size`. At another "
-        f"size, it raised: {textwrap.shorten(error, 300)}"
+        f"To be exact, the step must run once on each whole window, as {why_slice}. But "
+        f"{why_not} If the step makes one update from a mean over samples, you can pass "
+        "`coupled_loss=False` instead, which sums it with no check."
     )
 
 
-def unjoinable(model: keras.Model) -> str:
+def test_by_parts(why_not: str) -> str:
     return (
-        f"`{type(model).__name__}` needs each window as one batch, but its batches "
-        "differ in shape, or hold an array without a row for each sample, and can't be "
-        "joined. Pad them to one shape, or pass large batches and `micro_batch_size` "
-        "in place of `steps`."
+        f"Your `test_step` runs on each micro-batch, and not on the window: {why_not}"
     )
 
 
-def uncuttable(model: keras.Model) -> str:
+def on_several_devices() -> str:
     return (
-        f"The arrays of a batch differ in length, so `{type(model).__name__}`'s own "
-        "losses can't be checked to add up over micro-batches, and are taken for "
-        "means. Give each array one row for each sample, padded if need be."
+        "that can't be done on several replicas or processes. Train on one device, or "
+        "move what compares the samples to `compute_loss`."
+    )
+
+
+def only_one_size(samples: int, error: str) -> str:
+    return (
+        f"it takes only one size of batch, and for {samples} samples it raised: {error} "
+        "Write it for the window's size, and pass batches of that size with "
+        "`micro_batch_size`."
+    )
+
+
+def unjoinable() -> str:
+    return (
+        "its batches differ in shape, or hold an array without a row for each sample, "
+        "and can't be joined. Pad them to one shape, or pass large batches and "
+        "`micro_batch_size` in place of `steps`."
+    )
+
+
+def joined_loss_failed(loss: str) -> str:
+    return (
+        f"The model strategy takes {loss} on each window's joined outputs, where this "
+        "was raised. If it is written for one size of batch, make that the window's, "
+        "and pass batches of that size with `micro_batch_size`. If it is a mean over "
+        "samples, you can pass `coupled_loss=False`, which sums it with no check."
+    )
+
+
+def out_of_memory_on(route: str, why: str) -> str:
+    return (
+        f"The route {route} keeps outputs for the whole window, and was taken as {why}. "
+        "Use fewer `steps`. Or write the loss with only sums and means over the batch, "
+        "for `compile` or in `compute_loss`, and drop any `train_step`: nothing is then "
+        "kept. If it is a mean over samples, `coupled_loss=False` keeps nothing either."
+    )
+
+
+def two_passes(loss: str) -> str:
+    return (
+        f"Totals: {loss} needs its sums over the whole window first. That takes one "
+        "more forward pass, and keeps no outputs."
     )
 
 

@@ -10,11 +10,13 @@ from gradient_accumulator._engine import messages
 from gradient_accumulator._engine.analysis.analyzer import Analyzer
 from gradient_accumulator._engine.analysis.facts import Facts, Replan
 from gradient_accumulator._engine.analysis.harness import is_fatal
-from gradient_accumulator._engine.choose import Options, Route, choose
+from gradient_accumulator._engine.choose import choose
 from gradient_accumulator._engine.executors.sliced import SliceExecutor
 from gradient_accumulator._engine.executors.summed import SumExecutor
 from gradient_accumulator._engine.padding.refusals import warn_of_no_effect
+from gradient_accumulator._engine.route import Options, Route
 from gradient_accumulator._engine.step.protocol import Step
+from gradient_accumulator._engine.totals import finding as totals
 from gradient_accumulator._engine.window import UncutWindow, Window, join, size_of
 from gradient_accumulator._kernel import Logs
 
@@ -44,10 +46,11 @@ class Planner:
         self._step, self._options, self._warn = step, options, warn
         # The cache has each line told only once.
         self._tell = functools.cache(tell)
-        self._analyzer = Analyzer(step, options.may_sum, needs_host)
+        self._analyzer = Analyzer(step, options.coupled_loss, needs_host)
         self._summed: SumExecutor | None = None
         self._recent: deque[tuple[Facts, Route]] = deque(maxlen=4)
         self._has_described = not step.needs_gradients
+        self._has_announced = False
         self._expects_trimming = bool(step.trim_padding)
         # What the windows so far have shown, and the route of the latest attempt.
         self._facts: Facts | None = None
@@ -73,6 +76,7 @@ class Planner:
             except Exception as error:
                 is_full = backend.devices.is_out_of_memory(error)
                 if not (is_full and self._step.finds_size):
+                    self._add_remedies(error, facts, is_full)
                     raise
                 self._halve(window, error)
                 facts = self._facts
@@ -110,6 +114,14 @@ class Planner:
         step = self._step_on(route)
         if facts.is_divided is None:
             return analyzer.with_window(facts, self._cut(window, step))
+        if route.name == "totals" and facts.totals is None:
+            batches = window.first_round(step.micro_batch_size, step.replicas)
+            return totals.with_totals(facts, step, batches)
+        is_vouched_for = self._options.coupled_loss is False
+        adds_losses = is_vouched_for and facts.dry_run.calls.add_loss_layers
+        if adds_losses and facts.summed_add_losses is None:
+            batch = window.first_round(step.micro_batch_size, step.replicas)[0]
+            return totals.with_summed_add_losses(facts, step, batch)
         is_repeated = route.repeats_passes and facts.is_divided and step.needs_gradients
         if is_repeated and facts.is_replayable is None:
             return analyzer.with_second_pass(facts, step, self._cut(window, step))
@@ -123,7 +135,9 @@ class Planner:
                 raise
             failed = self._analyzer.with_failure(facts, error)
             # Unless that leads to another route, or to a refusal, the error stands.
-            if failed.why_not_summable or self._choose(failed).name == "slice":
+            may_slice = failed.has_opaque_loss or failed.obstacle
+            is_auto = self._options.coupled_loss is not False and failed.replicas == 1
+            if failed.why_not_summable or (may_slice and is_auto):
                 return failed
             raise
 
@@ -131,6 +145,9 @@ class Planner:
         self.route = route
         for cause in route.warnings:
             self._warn(cause)
+        if route.announcement and not self._has_announced:
+            self._has_announced = True
+            self._tell(route.announcement)
         if self._expects_trimming and route.why_no_trimming:
             self._expects_trimming = False
             warn_of_no_effect(route.why_no_trimming)
@@ -148,6 +165,15 @@ class Planner:
                 step, facts.dry_run, route, self._warn, self._tell
             )
         return self._summed.run(route, facts, self._cut(window, step))
+
+    def _add_remedies(
+        self, error: Exception, facts: Facts | None, is_full: bool
+    ) -> None:
+        route = self.route
+        if is_full and route and route.name in ("cache", "slice"):
+            error.add_note(messages.out_of_memory_on(route.name, route.reason))
+        elif route and route.name == "cache" and facts and facts.join_failure:
+            error.add_note(messages.joined_loss_failed(facts.loss))
 
     def _slice(self, route: Route, facts: Facts, window: UncutWindow) -> Logs:
         executor, size = self._sliced, self._slice_size(window)

@@ -112,17 +112,14 @@ class Window:
         shapes = {tuple(target_shapes(batch)) for batch in self.micro_batches}
         return (len(shapes) > 1 or self._unlike[1]) and not self._plain
 
-    def two_small_parts(self) -> list[Any] | None:
-        """Two batches that can be joined, together one micro-batch or two samples.
-
-        They come from two micro-batches if they can, as neighbours are often alike.
-        """
-        (first, *rest), size = self.micro_batches, self.sizes[0]
-        half, more = max(1, size // 2), size - size // 2
-        for other in reversed(rest) if size else ():
-            if size_of(other) >= more and can_join([first, other]):
-                return [some_rows(first, range(half)), some_rows(other, range(more))]
-        return cut(first, [half, more]) if size > 1 else None
+    def padded_positions(self, replicas: Replicas) -> int | None:
+        """`positions_of` the large batch, if that would have to pad some targets."""
+        targets = [_sequence_target(batch) for batch in self.micro_batches]
+        if self._plain or targets[0] is None or None in tuple(targets[0].shape):
+            return None
+        own = np.array([tuple(target.shape)[1:] for target in targets])
+        shapes = np.asarray(replicas.gather(np.stack([own.min(0), own.max(0)])))
+        return None if (shapes == shapes[0]).all() else int(shapes.max(0).prod())
 
 
 class UncutWindow:
@@ -161,11 +158,33 @@ def _sample_shapes(batch: Any) -> list[tuple[int, ...]]:
     return [tuple(leaf.shape[1:]) for leaf in optree.tree_leaves(batch)]
 
 
-def target_shapes(batch: Any) -> list[tuple[int, ...]]:
+def _targets(batch: Any) -> Any:
     # A step of the user's may take a batch of any form.
     is_pair = isinstance(batch, tuple | list) and len(batch) in (2, 3)
     x, y = batch[:2] if is_pair else (batch, None)
-    return _sample_shapes(x if y is None else y)
+    return x if y is None else y
+
+
+def target_shapes(batch: Any) -> list[tuple[int, ...]]:
+    return _sample_shapes(_targets(batch))
+
+
+def _sequence_target(batch: Any) -> Tensor | None:
+    leaves = optree.tree_leaves(_targets(batch))
+    return next((leaf for leaf in leaves if len(leaf.shape) > 1), None)
+
+
+def positions_of(batch: Any) -> Tensor:
+    """The entries for each sample, in the first target that has several."""
+    return math.prod(ops.shape(_sequence_target(batch))[1:])
+
+
+def shows_padding(batches: list[Any]) -> bool:
+    """Whether some sample's tokens start or end with a zero."""
+    inputs = (keras.utils.unpack_x_y_sample_weight(batch)[0] for batch in batches)
+    arrays = map(ops.convert_to_numpy, optree.tree_leaves(list(inputs)))
+    tokens = (x for x in arrays if x.ndim == 2 and x.dtype.kind == "i")
+    return not all(x[:, [0, -1]].all() for x in tokens)
 
 
 def elements_of(batch: Any) -> int:
@@ -178,21 +197,6 @@ def bytes_of(tensor: Tensor, from_axis: int = 0) -> int:
     dtype = keras.backend.standardize_dtype(tensor.dtype)
     sizes = (x if isinstance(x, int) else 1 for x in tuple(tensor.shape)[from_axis:])
     return math.prod(sizes) * (8 if dtype == "string" else np.dtype(dtype).itemsize)
-
-
-def some_rows(batch: Any, rows: Any) -> Any:
-    """The samples with these numbers, which keep none of the others alive."""
-    size, buffers = size_of(batch), backend.buffers
-
-    def take(leaf: Tensor) -> Tensor:
-        if len(rows) == size or not len(leaf.shape) or leaf.shape[0] != size:
-            return leaf
-        # Sparse and ragged tensors can be split and joined, but not indexed.
-        singles = buffers.split(leaf, [1] * size)
-        taken = [singles[row] for row in rows]
-        return ops.concatenate(taken) if len(taken) > 1 else buffers.copy(taken[0])
-
-    return optree.tree_map(take, batch)
 
 
 def cut(batch: Any, sizes: Sequence[int]) -> list[Any]:

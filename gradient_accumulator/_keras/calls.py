@@ -48,14 +48,6 @@ def on_call(handler: CallHandler) -> list[Hook]:
     return [Hook(keras.Layer, x, functools.partial(enter, x)) for x in _ENTRIES]
 
 
-def before_call(handler: Callable[[keras.Layer], None]) -> Hook:
-    def call(original: Any, layer: keras.Layer, /, *args: Any, **kwargs: Any) -> Any:
-        handler(layer)
-        return original(layer, *args, **kwargs)
-
-    return Hook(keras.Layer, "__call__", call)
-
-
 def no_remat(only: keras.Layer | None = None) -> Hook:
     """Keras's rematerialization would call a layer again, outside hooks and scopes."""
 

@@ -63,6 +63,27 @@ def on_term(handler: Callable[[Term, Tensor], Tensor]) -> Hook:
     return Hook(_module, "reduce_weighted_values", reduce).outside_jit()
 
 
+def scalar_before_weights() -> Hook:
+    """Has a loss that reduced itself multiplied by its weights' reduction.
+
+    Keras multiplies it by each weight and then reduces, which comes to the same.
+    """
+
+    def reduce(original: Any, values: Tensor, **options: Any) -> Tensor:
+        mask, weight = options.get("mask"), options.get("sample_weight")
+        like = weight if mask is None else mask
+        if like is None or len(ops.shape(values)):
+            return original(values, **options)
+        factor = original(ops.ones_like(like, options.get("dtype")), **options)
+        return ops.cast(values, factor.dtype) * factor
+
+    return Hook(_module, "reduce_weighted_values", reduce)
+
+
+def no_update(metric: keras.Metric) -> Hook:
+    return Hook(metric, "update_state", lambda *_, **__: None)
+
+
 def on_loss(handler: Callable[[keras.Loss, Tensor], None]) -> Hook:
     """Calls `handler(loss, y_pred)` after every call of a Keras loss.
 

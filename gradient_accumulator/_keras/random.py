@@ -34,6 +34,10 @@ def seed_states(model: keras.Model) -> list[Variable]:
     return [generator.state for generator in generators if generator is not None]
 
 
+def is_seed(variable: Variable) -> bool:
+    return bool(variable.name == "seed_generator_state")
+
+
 def has_generator(layer: keras.Layer) -> bool:
     return bool(private(layer, "_seed_generators"))
 

@@ -14,8 +14,14 @@ from keras import ops
 from gradient_accumulator._backends import backend
 from gradient_accumulator._checks import InexactWarning, check_integer, refuse_keras_2
 from gradient_accumulator._engine import messages
-from gradient_accumulator._engine.choose import Route
-from gradient_accumulator._engine.window import are_streams, can_join, cut, join
+from gradient_accumulator._engine.route import Route
+from gradient_accumulator._engine.window import (
+    are_streams,
+    can_join,
+    cut,
+    join,
+    shows_padding,
+)
 from gradient_accumulator._keras import compiled, graph, optimizers
 from gradient_accumulator.normalization import AccumulatingBatchNormalization, _layers
 from gradient_accumulator.strategies._sliced_layer import SlicedLayer, slicing_of
@@ -188,7 +194,7 @@ class _Verification:
         has_state = not all(map(np.array_equal, goal.before, goal.after))
         if self._has_one_shape or meter.step.has_own_step or has_state:
             return None
-        if shapes.shows_padding(batches):
+        if shows_padding(batches):
             return None
         if shapes.mean_of(meter.plain, padded).weight_error(goal) > limit:
             return None
@@ -236,7 +242,7 @@ class _Verification:
         if route is not None:
             if route.name == "slice":
                 return []
-            is_joined = route.name == "cache" or route.check == "loss"
+            is_joined = route.name != "sum" or route.is_checked
             return summed_causes(step, self._batches, limit, is_joined)
         if strategy.sliced:
             modes = ((x, slicing_of(x).batch_norm_mode) for x in strategy.sliced)

@@ -8,16 +8,16 @@ from typing import Any
 from gradient_accumulator._engine import messages
 from gradient_accumulator._engine.analysis.analyzer import Analyzer
 from gradient_accumulator._engine.analysis.facts import Facts
-from gradient_accumulator._engine.choose import known_causes
+from gradient_accumulator._engine.details import known_causes
 from gradient_accumulator._engine.summing.objectives import (
     CacheObjective,
     LossObjective,
     Objective,
     OwnStepObjective,
 )
-from gradient_accumulator._engine.summing.trial import Comparison
 from gradient_accumulator._engine.window import UncutWindow, can_join, size_of
 from gradient_accumulator.strategies.model._step import ModelStep
+from gradient_accumulator.testing._verify_parts import Comparison
 
 
 def summed_causes(
@@ -36,7 +36,7 @@ def summed_causes(
     facts = Facts(
         step.model, has_own_step=step.has_own_step, replicas=step.replicas.total
     )
-    facts = Analyzer(step, trusts_layers=True).with_dry_run(facts, window)
+    facts = Analyzer(step, "auto").with_dry_run(facts, window)
     assert facts.dry_run is not None
     kind: type[Objective] = CacheObjective if is_loss_joined else LossObjective
     objective = (OwnStepObjective if step.has_own_step else kind)(step, facts.dry_run)
@@ -46,7 +46,7 @@ def summed_causes(
         if reduction == "mean":
             causes.append(messages.unequal_micro_batches("their shapes differ"))
         return causes
-    result = Comparison(objective, by_layer=True).run(parts, tolerance)
+    result = Comparison(objective).run(parts, tolerance)
     causes += result.causes
     if reduction is not None:
         causes += _weighting_causes(objective, reduction, parts, result.is_summed)

@@ -23,7 +23,7 @@ from keras.utils import unpack_x_y_sample_weight
 from gradient_accumulator._backends import backend
 from gradient_accumulator._backends.protocols import Grads, Save
 from gradient_accumulator._engine.analysis import harness, stock
-from gradient_accumulator._engine.choose import Route
+from gradient_accumulator._engine.route import Route
 from gradient_accumulator._engine.run import Planner
 from gradient_accumulator._engine.slicing.slicer import switched_off, whole_batch_norm
 from gradient_accumulator._engine.state import Rollback

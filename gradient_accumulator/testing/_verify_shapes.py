@@ -4,7 +4,6 @@ import math
 from collections.abc import Callable
 from typing import Any
 
-import keras
 import numpy as np
 import optree
 from keras import ops
@@ -33,14 +32,6 @@ def _padded(tensors: Any) -> list[Any]:
     arrays = [np.asarray(ops.convert_to_numpy(x)) for x in tensors]
     padded = with_padding_value(arrays, np.max(shapes, 0))
     return [ops.convert_to_tensor(x, ops.dtype(tensors[0])) for x in padded]
-
-
-def shows_padding(batches: list[Any]) -> bool:
-    """Whether some sample's tokens start or end with a zero."""
-    inputs = (keras.utils.unpack_x_y_sample_weight(batch)[0] for batch in batches)
-    arrays = map(ops.convert_to_numpy, optree.tree_leaves(list(inputs)))
-    tokens = (x for x in arrays if x.ndim == 2 and x.dtype.kind == "i")
-    return not all(x[:, [0, -1]].all() for x in tokens)
 
 
 def mean_of(measure: Callable[[Any], Measurement], batches: list[Any]) -> Measurement:

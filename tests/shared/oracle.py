@@ -17,6 +17,7 @@ from keras import layers, ops
 import gradient_accumulator as ga
 from gradient_accumulator._backends import backend
 from gradient_accumulator._engine.run import Planner
+from gradient_accumulator._engine.totals import traced
 
 BACKEND = keras.backend.backend()
 ROOT = Path(__file__).parents[2]
@@ -199,7 +200,7 @@ def assert_same_logs(found, goal):
 def watching():
     """Yields the routes that training takes, and the rows that its networks get."""
     routes, rows, running = [], [], []
-    run = Planner.run
+    run, trace = Planner.run, traced.trace
 
     def noting_route(planner, window):
         if not vars(planner)["_step"].needs_gradients:
@@ -211,6 +212,14 @@ def watching():
             running.pop()
         routes.append(planner.route.name)
         return logs
+
+    def on_shapes_alone(*args):
+        # A trace for a reading computes nothing, whatever size it is for.
+        count = len(rows)
+        try:
+            return trace(*args)
+        finally:
+            del rows[count:]
 
     def noting_rows(call):
         @functools.wraps(call)
@@ -225,6 +234,7 @@ def watching():
 
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(Planner, "run", noting_route)
+        patch.setattr(traced, "trace", on_shapes_alone)
         for kind in WEIGHTED:
             patch.setattr(kind, "call", noting_rows(kind.call))
         yield routes, rows
@@ -255,19 +265,18 @@ def compare(
     """
     data = regression() if data is None else data
     options = options if "micro_batch_size" in options else {"steps": 3, **options}
-    shared = {
-        k: v
-        for k, v in (compiling or {}).items()
-        if k not in ("jit_compile", "run_eagerly")
-    }
+    # A function gives each model metrics of its own.
+    arguments = compiling if callable(compiling) else lambda: compiling or {}
+    modes = ("jit_compile", "run_eagerly")
+    shared = {k: v for k, v in arguments().items() if k not in modes}
     goal = large(reference or build, optimizer, loss, clip, **shared)
     weights = goal.get_weights() if goal.built else None
     window = batch_size * options.get("steps", 1)
 
     def train(model, size):
-        arguments = fitting()
-        (keras.utils.set_random_seed if "shuffle" in arguments else seed)(1)
-        return fit(model, data, size, epochs=2, **arguments)
+        settings = fitting()
+        (keras.utils.set_random_seed if "shuffle" in settings else seed)(1)
+        return fit(model, data, size, epochs=2, **settings)
 
     start = goal
     if not all(layer.built for layer in [goal, *goal.layers]):
@@ -281,7 +290,7 @@ def compare(
     expected = train(goal, window)
     for name in keras.tree.flatten(strategy):
         with scope():
-            model = accumulating(name, build, optimizer, loss, compiling, **options)
+            model = accumulating(name, build, optimizer, loss, arguments(), **options)
         if weights is not None:
             model.set_weights(weights)
         with watching() as (routes, seen):

@@ -6,6 +6,7 @@ from gradient_accumulator._backends.jax.devices import JaxDevices
 from gradient_accumulator._backends.jax.gradients import JaxGradients
 from gradient_accumulator._backends.jax.replicas import JaxReplicas
 from gradient_accumulator._backends.jax.slices import JaxSlices
+from gradient_accumulator._backends.jax.tracing import trace
 from gradient_accumulator._backends.jax.trainer import JaxTrainer
 from gradient_accumulator._backends.protocols import Backend
 
@@ -17,4 +18,5 @@ BACKEND = Backend(
     JaxReplicas,
     JaxSlices(),
     JaxTrainer(),
+    trace,
 )

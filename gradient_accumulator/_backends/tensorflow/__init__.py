@@ -7,6 +7,7 @@ from gradient_accumulator._backends.tensorflow.devices import TfDevices
 from gradient_accumulator._backends.tensorflow.gradients import TfGradients
 from gradient_accumulator._backends.tensorflow.replicas import TfReplicas
 from gradient_accumulator._backends.tensorflow.slices import TfSlices
+from gradient_accumulator._backends.tensorflow.tracing import trace
 from gradient_accumulator._backends.tensorflow.trainer import TfTrainer
 
 BACKEND = Backend(
@@ -17,4 +18,5 @@ BACKEND = Backend(
     TfReplicas,
     TfSlices(),
     TfTrainer(),
+    trace,
 )

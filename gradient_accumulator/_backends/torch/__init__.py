@@ -10,6 +10,7 @@ from gradient_accumulator._backends.torch.devices import TorchDevices
 from gradient_accumulator._backends.torch.gradients import TorchGradients
 from gradient_accumulator._backends.torch.replicas import TorchReplicas
 from gradient_accumulator._backends.torch.slices import TorchSlices
+from gradient_accumulator._backends.torch.tracing import trace
 from gradient_accumulator._backends.torch.trainer import TorchTrainer
 from gradient_accumulator._keras.saving import name_torch_optimizers
 
@@ -24,4 +25,5 @@ BACKEND = Backend(
     TorchReplicas,
     TorchSlices(),
     TorchTrainer(),
+    trace,
 )

@@ -5,6 +5,7 @@ import functools
 from typing import Any
 
 import keras
+import numpy as np
 import optree
 from keras import ops
 
@@ -33,14 +34,13 @@ from gradient_accumulator.normalization import _windowed as windowed
 class Analyzer:
     """For one step and kind of batch. It changes none of Keras's variables.
 
-    With `trusts_layers`, a layer that says how it fares in windows isn't probed: it
-    has asked for micro-batches. `needs_host` is the fact of that name.
+    `coupled_loss` is the user's option, and `needs_host` the fact of that name.
     """
 
     def __init__(
-        self, step: Step, trusts_layers: bool, needs_host: bool = False
+        self, step: Step, coupled_loss: bool | str, needs_host: bool = False
     ) -> None:
-        self._step, self._trusts_layers = step, trusts_layers
+        self._step, self._coupled_loss = step, coupled_loss
         self._needs_host = needs_host
         self.probes = Probes()
         self._dry_run: DryRun | None = None
@@ -65,8 +65,11 @@ class Analyzer:
         return self._with_probe(facts, window.batches[0])
 
     def _has_unknown_layer(self) -> bool:
-        model = self._step.model
-        trusted = set(map(id, windowed.declared(model) if self._trusts_layers else ()))
+        if self._coupled_loss is False:
+            return False
+        # A layer that says how it fares in windows has asked for micro-batches.
+        model, trusts = self._step.model, self._coupled_loss == "auto"
+        trusted = set(map(id, windowed.declared(model) if trusts else ()))
         others = (x for x in graph.operations(model) if id(x) not in trusted)
         return not all(map(stock.treats_samples_alone, others))
 
@@ -98,9 +101,7 @@ class Analyzer:
         """Raises whatever the step raises for a micro-batch."""
         step, model = self._step, self._step.model
         if self._dry_run is None:
-            is_told = bool(facts.obstacle and facts.obstacle.is_inexact)
-            result = dry_run(step, self._first_round(step, window))
-            self._dry_run = result._replace(is_told=is_told)
+            self._dry_run = result = dry_run(step, self._first_round(step, window))
             step.note_state(result.written, result.written_by_loss)
         variables = step.function(None).state if facts.spans_devices else []
         return facts._replace(
@@ -148,10 +149,17 @@ class Analyzer:
 
     def with_window(self, facts: Facts, window: Window) -> Facts:
         assert facts.dry_run is not None
-        size = 0
-        if facts.is_checkable and window.is_divided:
-            size = self._step.replicas.most(facts.dry_run.output_bytes(window))
-        return facts._replace(is_divided=window.is_divided, output_bytes=size)
+        facts = facts._replace(is_divided=window.is_divided)
+        is_sized = facts.may_couple or facts.obstacle or facts.has_backbone
+        if not (window.is_divided and (is_sized or self._coupled_loss is True)):
+            return facts
+        # The workers must all decide alike, but each sees only its own micro-batches.
+        own = [*facts.dry_run.bytes_for(window), not window.has_one_shape()]
+        by_worker = self._step.replicas.gather(np.array([own], "int64"))
+        outputs, layers, is_uneven = np.max(np.asarray(by_worker), 0).tolist()
+        return facts._replace(
+            output_bytes=outputs, layer_bytes=layers, is_uneven=bool(is_uneven)
+        )
 
     def with_second_pass(self, facts: Facts, step: Step, window: Window) -> Facts:
         """Finds out whether two passes from the same seeds give the same outputs."""

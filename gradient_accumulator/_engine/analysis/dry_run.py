@@ -15,7 +15,6 @@ from gradient_accumulator._engine.step.packing import pack_all, unpack_all
 from gradient_accumulator._engine.step.protocol import Step
 from gradient_accumulator._engine.window import Window, bytes_of, elements_of, size_of
 from gradient_accumulator._keras import Sandbox, call_with, graph, losses, random
-from gradient_accumulator._keras.calls import before_call
 from gradient_accumulator._keras.probes import check_hooks
 from gradient_accumulator._keras.variables import current, on_assign
 from gradient_accumulator._kernel import Logs, Tensor, Variable
@@ -64,32 +63,26 @@ class DryRun(NamedTuple):
     has_opaque_loss: bool = False
     # The bytes of the outputs, for each element of the batch.
     bytes_per_element: float = 0
+    # The same for the outputs of all layers, those that the loss calls included.
+    layer_bytes_per_element: float = 0
     # Whether the loss calls a layer that has weights, or adds a loss.
     calls_network: bool = False
     # Whether it reads a result of the forward pass that the model doesn't return.
     has_hidden_output: bool = False
-    # Whether a warning has been given of a layer, whose fault any check would find too.
-    is_told: bool = False
 
     @property
     def terms_in_loss(self) -> list[TermKind]:
         return self.calls.terms[len(self.calls_before_loss.terms) :]
 
-    @property
-    def loss_has_state(self) -> bool:
-        """Whether the loss itself moves something, such as a running centre."""
-        return not {*map(id, self.layer_state)}.isdisjoint(
-            map(id, self.written_by_loss)
-        )
+    def micro_batch_calls(self, has_window_loss: bool) -> Calls:
+        """Those made for each micro-batch, which a loss of the whole window is not."""
+        return self.calls_before_loss if has_window_loss else self.calls
 
-    def micro_batch_calls(self, is_cached: bool) -> Calls:
-        """Those made for each micro-batch. A cached loss runs on the whole window."""
-        return self.calls_before_loss if is_cached else self.calls
-
-    def output_bytes(self, window: Window) -> int:
-        """An estimate, which takes the outputs to grow with the samples' length."""
-        longest = max(map(elements_of, window.plain.micro_batches))
-        return int(self.bytes_per_element * longest * window.samples)
+    def bytes_for(self, window: Window) -> tuple[int, int]:
+        """Those of the outputs, and of all layers', if they grow with the length."""
+        elements = max(map(elements_of, window.plain.micro_batches)) * window.samples
+        each = self.bytes_per_element, self.layer_bytes_per_element
+        return int(each[0] * elements), int(each[1] * elements)
 
 
 def dry_run(step: Step, batches: Sequence[Any]) -> DryRun:
@@ -163,18 +156,25 @@ def _watch(step: Step, batch: Any, sandbox: Sandbox) -> DryRun:
         return DryRun(calls, calls, written, state, trainable, names_of(logs))
 
     def stock_step() -> DryRun:
-        y_pred = step.predict(batch)
-        before_loss = calls_so_far()
         called: list[keras.Layer] = []
+        sizes: list[int] = []
+
+        def on_output(layer: keras.Layer, _: Any, outputs: Any) -> None:
+            called.append(layer)
+            sizes.append(_bytes_in(outputs))
+
+        watching = graph.on_output(on_output)
+        y_pred = call_with([watching], step.predict, batch)
+        before_loss = calls_so_far()
+        called.clear()
         by_loss: list[Variable] = []
         noting = on_assign(by_loss.append)
-        call_with([before_call(called.append), noting], step.loss, batch, y_pred)
+        call_with([watching, noting], step.loss, batch, y_pred)
         calls = calls_so_far()
         written, state = state_of(calls)
         logs = call_with([noting], step.update_metrics, batch, y_pred)
         adds_loss = len(calls.add_loss_layers) > len(before_loss.add_loss_layers)
-        outputs = filter(ops.is_tensor, keras.tree.flatten(y_pred))
-        size_in_bytes = sum(map(bytes_of, outputs))
+        elements = max(1, size * elements_of(batch))
         in_loss = calls.terms[len(before_loss.terms) :]
         is_opaque = step.has_opaque_loss() or any(term.is_opaque for term in in_loss)
         return DryRun(
@@ -186,13 +186,18 @@ def _watch(step: Step, batch: Any, sandbox: Sandbox) -> DryRun:
             names_of(logs),
             written_by_loss=by_loss,
             has_opaque_loss=is_opaque,
-            bytes_per_element=size_in_bytes / max(1, size * elements_of(batch)),
+            bytes_per_element=_bytes_in(y_pred) / elements,
+            layer_bytes_per_element=sum(sizes) / elements,
             calls_network=adds_loss or any(layer.weights for layer in called),
         )
 
     hooks = [*seen.hooks(), losses.on_loss(on_loss), *losses.on_result(on_result)]
     hooks += losses.on_update(updated.append)
     return call_with(hooks, own_step if step.has_own_step else stock_step)
+
+
+def _bytes_in(outputs: Any) -> int:
+    return sum(map(bytes_of, filter(ops.is_tensor, keras.tree.flatten(outputs))))
 
 
 def _may_hide(model: keras.Model) -> bool:

@@ -7,9 +7,19 @@ import keras
 
 from gradient_accumulator._engine.analysis.dry_run import DryRun
 from gradient_accumulator._engine.analysis.probe import Obstacle
+from gradient_accumulator._engine.analysis.reading import Reading
 
 CheckResult = Literal["differs", "inconclusive"]
-JoinFailure = Literal["padding", "memory", "error"]
+
+
+class Totals(NamedTuple):
+    """What the route totals must know of a step."""
+
+    reading: Reading
+    # Whether the reading is of the whole step, and not only of what follows the network.
+    has_network: bool
+    # The specs of some batch's inputs to that.
+    specs: Any
 
 
 class Facts(NamedTuple):
@@ -57,14 +67,17 @@ class Facts(NamedTuple):
     runs_per_device: bool | None = None
     # Whether two passes from the same seeds give the same outputs.
     is_replayable: bool | None = None
+    # What reading a trace has found. The reason completes "the loss ...".
+    totals: Totals | None = None
+    why_no_totals: str | None = None
+    # Under `coupled_loss=False`, which calls of `add_loss` sum over the samples.
+    summed_add_losses: tuple[bool, ...] | None = None
 
     # What running earlier windows, or this one, has shown.
     loss_differs: bool = False
-    # Why the loss couldn't be taken on a window's joined outputs, and their bytes.
-    join_failure: JoinFailure | None = None
-    unjoinable_bytes: int = 0
+    # Whether the loss has failed on a window's joined outputs, or has read its padding.
+    join_failure: bool = False
     has_sliced: bool = False
-    slices_keep_too_much: bool = False
     # The error with which code that takes one size of batch has refused a window,
     # and that window's size.
     size_error: str | None = None
@@ -81,6 +94,10 @@ class Facts(NamedTuple):
     is_divided: bool | None = None
     # The most bytes that any process's outputs take, if the loss may need them all.
     output_bytes: int = 0
+    # The same for the outputs of all layers, of which a slice keeps some.
+    layer_bytes: int = 0
+    # Whether its micro-batches differ in more than their number of samples.
+    is_uneven: bool = False
     check: CheckResult | None = None
     has_room_for_levels: bool = True
 
@@ -92,10 +109,25 @@ class Facts(NamedTuple):
         return not (is_tied or self.has_shared_output)
 
     @property
-    def is_checkable(self) -> bool:
-        """Whether a loss or metric of the user's can be checked on joined outputs."""
-        is_opaque = self.has_opaque_loss or self.has_opaque_metrics
-        return is_opaque and self.is_loss_separable and not self.has_own_step
+    def is_known_to_couple(self) -> bool:
+        terms = self.dry_run.terms_in_loss if self.dry_run else ()
+        return any(term.is_known_to_couple for term in terms)
+
+    @property
+    def may_couple(self) -> bool:
+        """Whether a loss or a metric may be no sum over samples."""
+        return (
+            self.has_opaque_loss or self.has_opaque_metrics or self.is_known_to_couple
+        )
+
+    @property
+    def has_totals_in_network(self) -> bool:
+        """Whether more than the outputs' rows may pass from the network to the loss."""
+        dry_run = self.dry_run
+        is_tied = dry_run and (
+            dry_run.has_hidden_output or dry_run.calls_before_loss.terms
+        )
+        return bool(is_tied or self.obstacle or self.has_shared_output)
 
     def with_(self, finding: "Replan") -> "Facts":
         return self._replace(**finding.facts)
@@ -103,12 +135,14 @@ class Facts(NamedTuple):
     def for_next_window(self) -> "Facts":
         """What still holds, once this window has run to its end."""
         # A failed check says nothing of the loss, if the joined loss has failed too.
-        differs = self.check == "differs" and self.join_failure is None
+        differs = self.check == "differs" and not self.join_failure
         return self._replace(
             loss_differs=self.loss_differs or differs,
             can_join=None,
             is_divided=None,
             output_bytes=0,
+            layer_bytes=0,
+            is_uneven=False,
             check=None,
             has_room_for_levels=True,
         )

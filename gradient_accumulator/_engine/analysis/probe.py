@@ -16,8 +16,10 @@ import numpy as np
 
 from gradient_accumulator._backends import backend
 from gradient_accumulator._backends.slices import DRAWS_ELSEWHERE, Unsliceable
+from gradient_accumulator._backends.traces import Spec
 from gradient_accumulator._engine import messages
 from gradient_accumulator._engine.analysis import harness
+from gradient_accumulator._engine.analysis.made_up import shortened
 from gradient_accumulator._engine.analysis.pieces import Piece
 from gradient_accumulator._engine.analysis.probe_runs import (
     PieceFailed,
@@ -55,14 +57,12 @@ class Obstacle(NamedTuple):
     """Why a piece must see the whole window. The reason completes "it ..."."""
 
     reason: str
-    # Whether summing is known to be wrong for it, so that no trial is needed.
+    # Whether summing is known to be wrong for it.
     is_inexact: bool = False
     # Whether the probe came to no answer, so that the piece may well be sliceable.
     is_unproven: bool = False
-
-    @property
-    def mixes(self) -> bool:
-        return self is _MIXES
+    # Whether a trace shows all that it does, so that it may be a function of totals.
+    may_be_totals: bool = False
 
 
 _MIXES = Obstacle("mixes samples", is_inexact=True)
@@ -105,7 +105,7 @@ def probe(piece: Piece, size: int) -> Traits | Obstacle:
             generator = random.global_generator(create=True)
         return _in_new_thread(piece, count, generator)[0]
     except Unsliceable as reason:
-        return Obstacle(str(reason))
+        return Obstacle(str(reason), may_be_totals=str(reason) == DRAWS_ELSEWHERE)
     except PieceFailed as error:
         return Obstacle(f"fails on a few made-up samples ({error})", is_unproven=True)
     except Exception as error:
@@ -135,18 +135,25 @@ def _in_new_thread(
 
 
 def _at_any_length(piece: Piece, count: int) -> Traits | Obstacle:
-    is_open = any(None in tuple(x.shape)[1:] for x in piece.tensors)
-    *earlier, last = _LENGTHS if is_open else _LENGTHS[:1]
-    for length in earlier:
+    """Tries short samples first, as they need the least memory."""
+    specs = list(map(Spec.of, piece.tensors))
+    is_open = any(None in spec.shape[1:] for spec in specs)
+    tries = [(specs, length) for length in (_LENGTHS if is_open else _LENGTHS[:1])]
+    if (short := shortened(specs)) != specs and all(piece.is_row):
         with contextlib.suppress(PieceFailed):
-            return _judge(ProbeRuns(piece, count, length))
-    return _judge(ProbeRuns(piece, count, last))
+            verdict = _judge(ProbeRuns(piece, count, short, _LENGTHS[0]))
+            if isinstance(verdict, Traits) or not verdict.is_unproven:
+                return verdict
+    for attempt in tries[:-1]:
+        with contextlib.suppress(PieceFailed):
+            return _judge(ProbeRuns(piece, count, *attempt))
+    return _judge(ProbeRuns(piece, count, *tries[-1]))
 
 
 def _judge(runs: ProbeRuns) -> Traits | Obstacle:
     with harness.restoring(runs.layers) as changed:
         verdict = _compare(runs)
-    if changed and isinstance(verdict, Traits):
+    if changed and (isinstance(verdict, Traits) or verdict.may_be_totals):
         return Obstacle("keeps state outside Keras's variables")
     return verdict
 
@@ -156,16 +163,16 @@ def _compare(runs: ProbeRuns) -> Traits | Obstacle:
     whole, parts = runs.run(), [runs.run(first), runs.run(second)]
     if any(map(_has_nan, whole.values)):
         return Obstacle("gives NaN for made-up samples", is_unproven=True)
+    pairs = zip(whole.values, parts[0].values, strict=False)
+    # Such rows may be stacked in any way, so they can't be compared with the parts'.
+    if any(_has_several_rows(x, part, runs.count) for x, part in pairs):
+        return Obstacle("gives several rows for each sample", may_be_totals=True)
     tolerance = runs.tolerance
     if not _agree(whole, parts, tolerance):
         repeats = _agree(whole, [runs.run()], tolerance)
-        return _MIXES if repeats else Obstacle(DRAWS_ELSEWHERE)
+        return _MIXES if repeats else Obstacle(DRAWS_ELSEWHERE, may_be_totals=True)
     pairs = zip(whole.values, parts[0].values, strict=True)
     is_row = [x.shape != part.shape for x, part in pairs]
-    if any(
-        r and len(x) != runs.count for x, r in zip(whole.values, is_row, strict=True)
-    ):
-        return Obstacle("gives several rows for each sample")
     poisoned = dict(_poisoned(runs))
     for row, run in poisoned.items():
         spared = (x[row] if r else x for x, r in zip(run.values, is_row, strict=False))
@@ -174,11 +181,11 @@ def _compare(runs: ProbeRuns) -> Traits | Obstacle:
     if whole.has_custom_gradient and not _has_linear_gradient(runs, (first, second)):
         return Obstacle("has a custom gradient that isn't linear", is_inexact=True)
     if whole.adds_loss:
-        return Obstacle("calls `add_loss`")
+        return Obstacle("calls `add_loss`", may_be_totals=True)
     if not all(_same_writes(whole, run) for run in (*parts, *poisoned.values())):
-        return Obstacle("moves its state by its samples")
+        return Obstacle("moves its state by its samples", may_be_totals=True)
     if [*map(id, parts[0].kept)] != [*map(id, parts[1].kept)]:
-        return Obstacle("keeps a tensor as an attribute")
+        return Obstacle("keeps a tensor as an attribute", may_be_totals=True)
     if runs.has_other_sources(first):
         return Obstacle("trains something other than Keras's variables")
     # A generator whose draws ignore the batch's size draws once for all samples.
@@ -193,6 +200,11 @@ def _compare(runs: ProbeRuns) -> Traits | Obstacle:
         bool(whole.draws),
         bool(whole.writes.keys() - whole.draws.keys()),
     )
+
+
+def _has_several_rows(whole: Any, part: Any, count: int) -> bool:
+    is_alike = whole.ndim == part.ndim > 0 and whole.shape[1:] == part.shape[1:]
+    return is_alike and len(whole) not in (len(part), count)
 
 
 def _has_linear_gradient(runs: ProbeRuns, parts: tuple[slice, slice]) -> bool:

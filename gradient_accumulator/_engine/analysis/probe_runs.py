@@ -11,6 +11,7 @@ from keras import ops
 
 from gradient_accumulator._backends import backend
 from gradient_accumulator._backends.slices import refuse_draw
+from gradient_accumulator._backends.traces import Spec
 from gradient_accumulator._engine import messages
 from gradient_accumulator._engine.analysis import harness
 from gradient_accumulator._engine.analysis.pieces import Piece, Template
@@ -59,9 +60,11 @@ class ProbeResult(NamedTuple):
 
 
 class ProbeRuns:
-    """Has `count` samples, with `length` for any axis whose size isn't known."""
+    """Has `count` samples like `specs`, with `length` for any axis whose size isn't known."""
 
-    def __init__(self, piece: Piece, count: int, length: int) -> None:
+    def __init__(
+        self, piece: Piece, count: int, specs: Sequence[Spec], length: int
+    ) -> None:
         self._piece, self.count = piece, count
         self.layers = piece.inside()
         self.is_narrow = any("16" in str(layer.compute_dtype) for layer in self.layers)
@@ -70,10 +73,10 @@ class ProbeRuns:
         self.tolerance = 5e-2 if self.is_narrow else 1e-3
         self._rng = np.random.default_rng(0)
         self._inputs = []
-        for tensor, is_row in zip(piece.tensors, piece.is_row, strict=True):
-            shape = [length if size is None else size for size in tensor.shape]
+        for spec, is_row in zip(specs, piece.is_row, strict=True):
+            shape = [length if size is None else size for size in spec.shape]
             shape = [count, *shape[1:]] if is_row else shape
-            self._inputs.append(self._made_up(shape, tensor.dtype))
+            self._inputs.append(self._made_up(shape, spec.dtype))
         # The layers' variables, and any others that a run has read.
         self.variables: dict[int, Variable] = {}
         self._values: dict[int, Tensor] = {}

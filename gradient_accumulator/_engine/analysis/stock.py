@@ -4,7 +4,11 @@ from typing import Any
 
 import keras
 
-from gradient_accumulator._keras.losses import function_of, option_of
+from gradient_accumulator._keras.losses import (
+    function_of,
+    function_of_metric,
+    option_of,
+)
 
 # These layers are Keras's, but the code that they run is not.
 _WRAPPERS = (
@@ -37,11 +41,13 @@ def is_stock(loss: keras.Loss) -> bool:
     return is_from_keras(loss) and (function is None or is_from_keras(function))
 
 
-def is_stock_function(function: Any) -> bool:
-    """Whether a metric's function is known to give a value for each sample."""
+def is_stock_metric(metric: keras.Metric) -> bool:
+    """Whether it is Keras's own, and is known to get a value for each sample."""
+    function = function_of_metric(metric)
     coupling = keras.losses.dice, keras.losses.tversky, keras.losses.circle
     is_scalar = isinstance(function, keras.Loss) or function in coupling
-    return is_from_keras(function) and not is_scalar
+    is_known = function is None or (is_from_keras(function) and not is_scalar)
+    return is_from_keras(metric) and is_known
 
 
 def is_from_keras(value: Any) -> bool:

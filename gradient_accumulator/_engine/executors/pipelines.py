@@ -4,11 +4,12 @@ import functools
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
+import numpy as np
+
 from gradient_accumulator._backends import backend
-from gradient_accumulator._engine import messages
 from gradient_accumulator._engine.analysis.dry_run import DryRun
 from gradient_accumulator._engine.analysis.facts import Facts
-from gradient_accumulator._engine.choose import Route
+from gradient_accumulator._engine.route import Route
 from gradient_accumulator._engine.segments.norm_sweeps import NormSweeps
 from gradient_accumulator._engine.segments.stage import LevelByLevel
 from gradient_accumulator._engine.step.protocol import Step
@@ -23,14 +24,13 @@ from gradient_accumulator._engine.summing.objectives import (
     OwnStepObjective,
 )
 from gradient_accumulator._engine.summing.plan import Plan
-from gradient_accumulator._engine.summing.spot_check import SpotCheck
 from gradient_accumulator._engine.summing.sweeper import Sweeper, WindowResult
-from gradient_accumulator._engine.summing.trial import Trial
+from gradient_accumulator._engine.totals.objective import TotalsObjective
 from gradient_accumulator._engine.window import Window
 
 # A stage finds something that depends on the whole window, and adds it to the plan.
 Stage = Callable[[Sweeper, Window, Plan], Plan]
-# A check looks at what the last sweep has kept, before any weight changes.
+# A check completes the result from what the last sweep has kept, before any weight changes.
 Check = Callable[[Sweeper, Window, WindowResult], WindowResult]
 
 
@@ -41,12 +41,22 @@ class Pipeline(NamedTuple):
 
 
 class _Parts:
-    """An objective with its stages. Each holds compiled code, so it is made once."""
+    """An objective with its stages. Each holds compiled code, so it is made once.
+
+    Attributes:
+        from_data: The stages that run no network.
+        from_network: Those that need the window's moments of batch norm.
+    """
 
     def __init__(self, objective: Objective, check: Check | None = None) -> None:
         self.objective, self.check = objective, check
-        self.denominators = Denominators(objective)
-        self.gradients = [OutputGradients(objective)] if objective.is_cached else []
+        self.from_data: list[Stage] = [Denominators(objective)]
+        self.from_network: list[Stage] = []
+        if isinstance(objective, TotalsObjective):
+            self.from_data, self.check = [objective.find_data], objective.finish
+            self.from_network = [objective.find_network]
+        elif objective.is_cached:
+            self.from_network = [OutputGradients(objective)]
 
     @functools.cached_property
     def sweeps(self) -> NormSweeps:
@@ -71,65 +81,51 @@ class Pipelines:
         tell: Callable[[str], None],
     ) -> None:
         self._step, self._dry_run, self._warn, self._tell = step, dry_run, warn, tell
-        self._parts: dict[tuple[str, str | None], _Parts] = {}
-        self._route = first_route
-        is_cached = first_route.name == "cache" and first_route.falls_back == "never"
-        self.objective = self._parts_of("cache" if is_cached else "sum").objective
+        self._parts: dict[tuple[str, bool], _Parts] = {}
+        is_cached = first_route.name == "cache" and not first_route.falls_back
+        kind = CacheObjective if is_cached else LossObjective
+        self.objective = (OwnStepObjective if step.has_own_step else kind)(
+            step, dry_run
+        )
         self._levels = LevelByLevel(self.objective, tell)
-        self._trials: dict[bool, Trial] = {}
 
     def of(self, route: Route, facts: Facts) -> Pipeline:
-        self._route = route
-        parts = self._parts_of(route.name, route.check)
-        stages: list[Stage] = [self._trial(route), parts.denominators]
+        key = route.name, route.is_checked
+        if key not in self._parts:
+            self._parts[key] = self._new_parts(route, facts)
+        parts = self._parts[key]
+        stages = list(parts.from_data)
+        if any(is_summed := facts.summed_add_losses or ()):
+            flags = np.array(is_summed, self.objective.dtype)
+            stages.append(lambda _, __, plan: plan.with_context(is_summed=flags))
         if route.batch_norm == "levels":
             parts.objective.resume = self._levels.resume
             levels = self._levels
-            stages = [levels.prepare, *stages, levels.forward, *parts.gradients]
+            stages = [levels.prepare, *stages, levels.forward, *parts.from_network]
         elif route.batch_norm == "sweeps":
             sweeps = parts.sweeps
             if facts.is_divided:
                 self._tell(sweeps.describe(route.why_sweeps))
-            stages += [sweeps.find_moments, *parts.gradients]
+            stages += [sweeps.find_moments, *parts.from_network]
             stages.append(sweeps.find_moment_gradients)
         else:
-            stages += parts.gradients
-        if isinstance(parts.check, SpotCheck):
-            stages.append(functools.partial(parts.check.choose_rows, route.budget))
+            stages += parts.from_network
         return Pipeline(parts.objective, stages, parts.check)
 
     def can_store_less(self) -> bool:
         """Whether a window whose store has failed is worth another try."""
         return self._levels.can_do_with_less()
 
-    def _parts_of(self, name: str, check: str | None = None) -> _Parts:
-        if (name, check) not in self._parts:
-            self._parts[name, check] = self._new_parts(name, check)
-        return self._parts[name, check]
-
-    def _new_parts(self, name: str, check: str | None) -> _Parts:
+    def _new_parts(self, route: Route, facts: Facts) -> _Parts:
         step, dry_run = self._step, self._dry_run
         if step.has_own_step:
-            return _Parts(OwnStepObjective(step, dry_run))
-        if name == "cache":
+            return _Parts(self.objective)
+        if route.name == "totals":
+            assert facts.totals is not None
+            return _Parts(TotalsObjective(step, dry_run, facts.totals, self._warn))
+        if route.name == "cache":
             return _Parts(CacheObjective(step, dry_run))
-        if check == "loss":
+        if route.is_checked:
             checked = CheckedObjective(step, dry_run)
             return _Parts(checked, LossCheck(checked))
-        objective = LossObjective(step, dry_run, keeps_outputs=check == "spot")
-        if check is None:
-            return _Parts(objective)
-        cause = messages.summed_loss(step.opaque_loss_name(), self._route.reason)
-        return _Parts(objective, SpotCheck(objective, cause, self._warn))
-
-    def _trial(self, route: Route) -> Trial:
-        """It leaves out a loss that the route sees to in a way of its own."""
-        with_loss = route.name == "sum" and route.check is None
-        if with_loss not in self._trials:
-            objective = self._parts_of("sum" if with_loss else "cache").objective
-            self._trials[with_loss] = Trial(objective, self._warn_of_trial)
-        return self._trials[with_loss]
-
-    def _warn_of_trial(self, cause: str) -> None:
-        if not self._route.hushes_trial:
-            self._warn(cause)
+        return _Parts(LossObjective(step, dry_run))

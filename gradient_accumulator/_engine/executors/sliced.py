@@ -2,7 +2,6 @@
 
 import contextlib
 import functools
-import math
 import warnings
 from collections.abc import Callable
 from typing import Any
@@ -16,7 +15,7 @@ from gradient_accumulator._engine import messages
 from gradient_accumulator._engine.analysis import harness
 from gradient_accumulator._engine.analysis.facts import Replan
 from gradient_accumulator._engine.analysis.probes import Probes
-from gradient_accumulator._engine.choose import Route
+from gradient_accumulator._engine.route import Route
 from gradient_accumulator._engine.slicing.leveled_call import Levels
 from gradient_accumulator._engine.slicing.slicer import Slicer
 from gradient_accumulator._engine.state import Rollback
@@ -81,7 +80,7 @@ class SliceExecutor:
         if self._levels.can_uncompile and not route.is_compiled:
             self._levels.can_uncompile = False
             self._compiled.clear()
-        return self._run(batch, size, route.budget)
+        return self._run(batch, size, route.opens_backbones)
 
     def describe(
         self, route: Route, is_for_layers: bool, samples: int, size: int
@@ -106,7 +105,7 @@ class SliceExecutor:
 
         def attempt(batch: Any, _: Sandbox) -> None:
             mode, samples = step.batch_norm_mode, size_of(batch)
-            slicer = Slicer(size, mode, self._probes, self._warn, samples, route.budget)
+            slicer = Slicer(size, mode, self._probes, self._warn, samples)
             other = backend.trainer.on_other_optimizer(stop)
             with contextlib.suppress(StopPass), other:
                 call_with(step.on_update(stop), slicer.run, step.run, batch)
@@ -123,13 +122,13 @@ class SliceExecutor:
             put_back()
         return None
 
-    def _run(self, batch: Any, size: int | None, budget: float) -> Logs:
+    def _run(self, batch: Any, size: int | None, opens_backbones: bool) -> Logs:
         # A disk may fill up between one of a step's updates and the next.
         levels = self._levels
         may_fail = levels.store not in (None, "memory") and not levels.can_uncompile
         self._is_guarded = self._must_guard or (may_fail and self._updates != 1)
         self._updates = 0
-        key = size_of(batch), size, budget
+        key = size_of(batch), size, opens_backbones
         is_new = key not in self._compiled
         if is_new:
             self._compiled[key] = self._compile(*key)
@@ -157,8 +156,10 @@ class SliceExecutor:
             raise
         return self._finish(dict(logs))
 
-    def _compile(self, samples: int, size: int | None, budget: float) -> Compiled:
-        call = functools.partial(self._call, samples, size, budget)
+    def _compile(
+        self, samples: int, size: int | None, opens_backbones: bool
+    ) -> Compiled:
+        call = functools.partial(self._call, samples, size, opens_backbones)
         function = self._step.function(call)
         state = [*function.state, *self._updater.variables, self._is_finite]
         # Like Keras, this lets the step reuse the buffers that it replaces.
@@ -168,7 +169,9 @@ class SliceExecutor:
             function._replace(mode=mode, state=state, donated=donated)
         )
 
-    def _call(self, samples: int, size: int | None, budget: float, batch: Any) -> Logs:
+    def _call(
+        self, samples: int, size: int | None, opens_backbones: bool, batch: Any
+    ) -> Logs:
         step = self._step
         self._slicer = slicer = Slicer(
             size,
@@ -176,8 +179,8 @@ class SliceExecutor:
             self._probes,
             self._warn,
             samples,
-            budget,
             self._levels,
+            opens_backbones,
         )
         if step.needs_gradients:
             self._updater.monitor.start_window()
@@ -192,14 +195,13 @@ class SliceExecutor:
         return logs
 
     def _on_assign(self, variable: Variable) -> None:
-        # Until its first update, any run may find that it must be summed after all.
+        # Until its first update, any run may find that it must run in another way.
         if self._is_guarded or not self.has_changed:
             self._rollback.note(variable)
 
     def _before_update(self) -> None:
         # From here on, it is too late to run the window in another way.
-        assert self._slicer is not None
-        self._slicer.budget, self.has_changed = math.inf, True
+        self.has_changed = True
         self._updates += 1
 
     def _on_other_update(self, optimizer: Any, save: Any) -> None:

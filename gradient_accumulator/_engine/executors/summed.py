@@ -1,4 +1,4 @@
-"""Runs the routes sum and cache, in which the network sees one micro-batch at a time.
+"""Runs the routes sum, totals and cache, whose network sees a micro-batch at a time.
 
 Without its weights and stages, a window comes to this loop:
 
@@ -18,16 +18,16 @@ from gradient_accumulator._backends.replicas import WorkerFailed, WorkerLost
 from gradient_accumulator._engine import messages
 from gradient_accumulator._engine.analysis.dry_run import DryRun
 from gradient_accumulator._engine.analysis.facts import Facts, Replan
-from gradient_accumulator._engine.choose import Route
 from gradient_accumulator._engine.executors.pipelines import Pipeline, Pipelines
 from gradient_accumulator._engine.padding.trimmer import Trimmer, hint
+from gradient_accumulator._engine.route import Route
 from gradient_accumulator._engine.segments.store import StoreError
 from gradient_accumulator._engine.state import ReplicaState, Rollback
 from gradient_accumulator._engine.step.protocol import Step
 from gradient_accumulator._engine.summing.drift import Drift
-from gradient_accumulator._engine.summing.joining import ReadsPadding
 from gradient_accumulator._engine.summing.loss_check import NothingShown
 from gradient_accumulator._engine.summing.sweeper import Sweeper, WindowResult
+from gradient_accumulator._engine.totals.finding import why_untraceable
 from gradient_accumulator._engine.update import noise
 from gradient_accumulator._engine.window import Window
 from gradient_accumulator._keras.batch_norm import moving_statistics
@@ -36,7 +36,7 @@ from gradient_accumulator._kernel import Logs, Tensor, is_float
 
 # What an error in a route that falls back may show. The processes all take the last of
 # these that any of them has found. "fatal" is no finding: the error is raised.
-_FINDINGS = ("inconclusive", "differs", "error", "padding", "memory", "fatal")
+_FINDINGS = ("inconclusive", "differs", "unjoinable", "no totals", "fatal")
 
 
 class SumExecutor:
@@ -95,12 +95,12 @@ class SumExecutor:
     def run(self, route: Route, facts: Facts, window: Window) -> Callable[[], Logs]:
         """Sums the window's gradients. The function returned makes the update."""
         pipeline = self._pipelines.of(route, facts)
-        window = self._trimmed(route, window, pipeline.objective.joins_outputs)
+        window = self._trimmed(route, window, pipeline.objective.takes_window)
         if route.counts_padding and window.has_uneven_targets():
             self._warn(messages.reads_padding())
         self._save_state(route)
         try:
-            result = self._sweep_or_replan(route, facts, pipeline, window)
+            result = self._sweep_or_replan(route, pipeline, window)
             self._check_noise(route)
         except BaseException as error:
             self._rollback.restore()
@@ -120,9 +120,9 @@ class SumExecutor:
         return pipeline.check(sweeper, window, result) if pipeline.check else result
 
     def _sweep_or_replan(
-        self, route: Route, facts: Facts, pipeline: Pipeline, window: Window
+        self, route: Route, pipeline: Pipeline, window: Window
     ) -> WindowResult:
-        if route.falls_back == "never":
+        if not route.falls_back:
             return self._sweep(pipeline, window)
         replicas = self.step.replicas
         try:
@@ -130,28 +130,31 @@ class SumExecutor:
         except WorkerLost:
             raise
         except Exception as error:
-            everyones = replicas.exchange("a finding", _finding(route, error))
-            finding = max(filter(None, everyones), key=_FINDINGS.index)
+            own = _finding(route, error), why_untraceable(error)
+            everyones = [x for x in replicas.exchange("a finding", own) if x[0]]
+            finding, why = max(everyones, key=lambda x: _FINDINGS.index(x[0]))
             if finding == "fatal":
                 raise
         # This is outside the handler, whose traceback keeps the run's tensors alive.
-        if finding in ("inconclusive", "differs"):
-            raise Replan(check=finding)
-        raise Replan(join_failure=finding, unjoinable_bytes=facts.output_bytes)
+        if finding == "no totals":
+            raise Replan(totals=None, why_no_totals=why)
+        if finding == "unjoinable":
+            raise Replan(join_failure=True)
+        raise Replan(check=finding)
 
-    def _trimmed(self, route: Route, window: Window, joins_outputs: bool) -> Window:
+    def _trimmed(self, route: Route, window: Window, takes_window: bool) -> Window:
         if route.why_no_trimming:
             return window
         if self._may_hint and window.is_divided:
             self._may_hint = False
             hint(self.step.model, window, self._tell)
-        return self._trimmer(window, joins_outputs) if self._trimmer else window
+        return self._trimmer(window, takes_window) if self._trimmer else window
 
     def _save_state(self, route: Route) -> None:
         self._rollback.drop()
         self._drift.start()
         # Saving costs a call for each window, so it is done only where it may be used.
-        may_replan = route.falls_back != "never" or route.batch_norm == "levels"
+        may_replan = route.falls_back or route.batch_norm == "levels"
         may_fail = self.step.finds_size or backend.compiling.fails_late
         if may_replan or may_fail or self._may_skip or self._is_preview:
             for state in self._state:
@@ -218,16 +221,15 @@ def _finding(route: Route, error: Exception) -> str | None:
     """Which of `_FINDINGS` the error shows. One from another process shows none."""
     if isinstance(error, WorkerFailed):
         return None
-    if isinstance(error, ReadsPadding) and route.name == "cache":
-        return "padding"
     is_fatal = isinstance(error, Warning | KerasChanged | StoreError)
-    if is_fatal or route.falls_back == "on padding":
+    if is_fatal or backend.devices.is_out_of_memory(error):
         return "fatal"
-    if backend.devices.is_out_of_memory(error):
-        return "memory"
+    # If the fault is in the data, the last route will raise the error again.
+    if route.name == "totals":
+        return "no totals"
     if route.name == "cache":
-        # The loss may take only one size of batch, for example.
-        return "error"
+        # The loss may read the padding, or take only one size of batch.
+        return "unjoinable"
     # Any other error counts as a difference, as a loss may raise for a micro-batch
     # that has nothing in it to count.
     return "inconclusive" if isinstance(error, NothingShown) else "differs"

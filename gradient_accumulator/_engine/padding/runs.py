@@ -12,7 +12,7 @@ from keras import ops
 from gradient_accumulator._backends import backend
 from gradient_accumulator._engine.analysis import harness
 from gradient_accumulator._engine.analysis.sketch import on_host
-from gradient_accumulator._engine.step.forward_pass import ForwardPass, Totals
+from gradient_accumulator._engine.step.forward_pass import ForwardPass, WindowContext
 from gradient_accumulator._engine.step.prediction import Prediction
 from gradient_accumulator._engine.summing.objectives import Objective
 from gradient_accumulator._engine.window import size_of
@@ -173,8 +173,8 @@ class PaddingRuns:
     def _loss(self, batch: Any, prediction: Prediction) -> Tensor:
         objective = self._objective
         samples, terms = objective.samples(batch), objective.dry_run.calls.terms
-        totals = Totals(samples, ops.ones((len(terms),), objective.dtype))
-        hooks = ForwardPass(samples, None, totals).hooks(add_loss=False, norms=False)
+        context = WindowContext(samples, ops.ones((len(terms),), objective.dtype))
+        hooks = ForwardPass(samples, None, context).hooks(add_loss=False, norms=False)
         return call_with(hooks, objective.loss, batch, prediction)
 
     def gap(

@@ -77,7 +77,7 @@ class Trimmer:
         self._layouts: dict[Hashable, OutputAxes] = {}
 
     def __call__(self, window: Window, is_joined: bool) -> Window:
-        """The window to run. `is_joined` says that the loss gets all of its outputs.
+        """The window to run. `is_joined` says that the loss is the whole window's.
 
         Raises, on every worker, if trimming would change the window's result.
         """
@@ -179,8 +179,8 @@ class Trimmer:
             if not self._adds_up:
                 self._tell(
                     "Trimming without sorting: the loss or a metric depends on which "
-                    "samples share a micro-batch. To sort as well, pass "
-                    "`coupled_loss=True`, which keeps the window's outputs."
+                    "samples share a micro-batch. To sort as well, leave out "
+                    "`coupled_loss=False`."
                 )
         return self._adds_up
 

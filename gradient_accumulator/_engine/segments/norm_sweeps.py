@@ -18,7 +18,11 @@ from keras import ops
 from gradient_accumulator import _kernel
 from gradient_accumulator._backends import backend
 from gradient_accumulator._backends.protocols import Grads
-from gradient_accumulator._engine.step.forward_pass import ForwardPass, StopPass, Totals
+from gradient_accumulator._engine.step.forward_pass import (
+    ForwardPass,
+    StopPass,
+    WindowContext,
+)
 from gradient_accumulator._engine.summing.objectives import Objective
 from gradient_accumulator._engine.summing.plan import Contribution, MicroBatch, Plan
 from gradient_accumulator._engine.summing.sweeper import Sweeper
@@ -60,21 +64,21 @@ class NormSweeps:
             return plan
         pooled, moments = sweeper.moments, list(self._placeholders)
         for calls, function in self._levels:
-            plan = plan.with_totals(moments=list(moments))
+            plan = plan.with_context(moments=list(moments))
             _, plan = sweeper.replay(function, plan, pooled.add, pooled.variables)
             by_call = sweeper.once(pooled.take, writes=pooled.variables)
             for call in calls:
                 moments[call] = by_call[call]
-        return plan.with_totals(moments=moments)
+        return plan.with_context(moments=moments)
 
     def _moments(
-        self, calls: list[int], batch: MicroBatch, totals: Totals
+        self, calls: list[int], batch: MicroBatch, context: WindowContext
     ) -> list[tuple[int, Moments]]:
         objective = self._objective
         # The sweep that notes each micro-batch's state must run to the end.
         stop_at = None if batch.state is None else calls[-1]
         samples = objective.samples(batch.data)
-        seen = ForwardPass(samples, "exact_batch", totals, stop_at)
+        seen = ForwardPass(samples, "exact_batch", context, stop_at)
         with contextlib.suppress(StopPass):
             call_with(seen.hooks(add_loss=False), objective.forward, batch.data)
         return [(call, seen.moments[call]) for call in calls]
@@ -82,10 +86,10 @@ class NormSweeps:
     def find_moment_gradients(
         self, sweeper: Sweeper, window: Window, plan: Plan
     ) -> Plan:
-        if plan.totals.moments is None or not self._objective.step.needs_gradients:
+        if plan.context.moments is None or not self._objective.step.needs_gradients:
             return plan
         own, positions = self._sums.variables, range(2 * len(self._placeholders))
-        plan = plan.with_totals(moment_gradients=[None for _ in positions])
+        plan = plan.with_context(moment_gradients=[None for _ in positions])
         if backend.compiling.fails_late:
             # A failed window may have left sums that no compiled code can read.
             self._sums.clear()
@@ -97,20 +101,22 @@ class NormSweeps:
             # the layers before it get no gradient either.
             unused = set.intersection(*(set(part.missing) for part in parts))
             moment_gradients = [None if i in unused else means[i] for i in positions]
-            plan = plan.with_totals(moment_gradients=moment_gradients)
+            plan = plan.with_context(moment_gradients=moment_gradients)
         return plan
 
-    def _gradients(self, batch: MicroBatch, totals: Totals) -> tuple[Grads, Tensor]:
-        objective, moments = self._objective, totals.moments or []
+    def _gradients(
+        self, batch: MicroBatch, context: WindowContext
+    ) -> tuple[Grads, Tensor]:
+        objective, moments = self._objective, context.moments or []
 
         def value(rows: list[Tensor]) -> tuple[Tensor, None]:
             sizes = [whole.size for whole in moments]
             by_call = list(map(Moments, sizes, rows[::2], rows[1::2]))
-            return objective.scalar(batch, totals._replace(moments=by_call))[0], None
+            return objective.scalar(batch, context._replace(moments=by_call))[0], None
 
         rows = [row for whole in moments for row in (whole.mean, whole.variance)]
         _, _, gradients = objective.as_part(
-            batch.data, totals, lambda: backend.gradients.compute(value, [], rows)
+            batch.data, context, lambda: backend.gradients.compute(value, [], rows)
         )
         return gradients, objective.samples(batch.data)
 

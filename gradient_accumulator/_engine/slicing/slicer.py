@@ -18,7 +18,6 @@ import keras
 from gradient_accumulator._backends import backend
 from gradient_accumulator._engine import messages
 from gradient_accumulator._engine.analysis import stock
-from gradient_accumulator._engine.analysis.facts import Replan
 from gradient_accumulator._engine.analysis.pieces import (
     Piece,
     Template,
@@ -67,8 +66,8 @@ class Slicer:
         probes: What earlier calls have found out. This one adds to it.
         warn: Gets each cause of an inexact result.
         samples: The window's size, if that is known.
-        budget: The most bytes to keep between the passes.
         levels: Lets "exact_batch" go level by level.
+        opens_backbones: As in `Route`.
     """
 
     def __init__(
@@ -78,18 +77,17 @@ class Slicer:
         probes: Probes,
         warn: Callable[[str], None],
         samples: int | None = None,
-        budget: float = math.inf,
         levels: Levels | None = None,
+        opens_backbones: bool = False,
     ) -> None:
         self._size, self._mode, self._probes = size, batch_norm_mode, probes
-        self._warn, self._samples, self.budget = warn, samples, budget
+        self._warn, self._samples = warn, samples
         self.kept = 0
         is_exact = batch_norm_mode == "exact_batch"
         self._levels = levels if is_exact and levels and levels.store else None
         # A call refers to this slicer, and must be freed as soon as its outputs are.
         self._leveled: list[weakref.ref[LeveledCall]] = []
-        # To get at a backbone keeps more outputs, so only a budget makes that safe.
-        self._opens_backbones = self._levels is not None and budget < math.inf
+        self._opens_backbones = self._levels is not None and opens_backbones
         # The innermost layers that ran on the whole window, by name, with the reasons.
         self.whole: dict[str, Obstacle] = {}
 
@@ -187,8 +185,6 @@ class Slicer:
 
     def _keep(self, size: int) -> None:
         self.kept += size
-        if self.kept > self.budget:
-            raise Replan(slices_keep_too_much=True)
 
     def _graph(
         self, nodes: list[Node], values: dict[int, Any], wanted: list[int]

@@ -35,7 +35,7 @@ _IRREGULAR = (
 )
 
 
-class Totals(NamedTuple):
+class WindowContext(NamedTuple):
     """What every micro-batch must know of the whole window."""
 
     samples: Tensor
@@ -47,6 +47,10 @@ class Totals(NamedTuple):
     moments: list[Moments] | None = None
     # The objective's gradients for each of those calls' mean and variance, in turn.
     moment_gradients: list[Tensor | None] | None = None
+    # On the route totals, those that are known, in one vector.
+    totals: Tensor | None = None
+    # If the targets differ in length, a sample's positions once they are padded alike.
+    positions: Tensor | None = None
 
 
 class StopPass(BaseException):
@@ -67,7 +71,7 @@ class ForwardPass:
     Args:
         samples: The micro-batch's size.
         batch_norm_mode: As in `Step`.
-        totals: The window's; None leaves every term and batch norm call as it is.
+        context: The window's; None leaves every term and batch norm call as it is.
         stop_at: The index of the batch norm call at which to raise `StopPass`.
         share: As in `Trimmed`.
     """
@@ -76,13 +80,13 @@ class ForwardPass:
         self,
         samples: Tensor,
         batch_norm_mode: str | None,
-        totals: Totals | None = None,
+        context: WindowContext | None = None,
         stop_at: int | None = None,
         share: Tensor | None = None,
     ) -> None:
         self.samples = samples
         self._mode = batch_norm_mode
-        self._totals = totals
+        self._context = context
         self._stop_at = stop_at
         self._share = share
         self.terms: list[losses.Term] = []
@@ -121,7 +125,7 @@ class ForwardPass:
     ) -> Callable[..., Any]:
         """Has a rematerialized layer compute in the backward pass what it does now."""
         # The recorded graph holds `run`, which so must hold none of its tensors.
-        samples, mode, totals, has_run = self.samples, self._mode, self._totals, False
+        samples, mode, context, has_run = self.samples, self._mode, self._context, False
         carried = self._position(), self.repeats, self._moves
 
         def run(*args: Any, **kwargs: Any) -> Any:
@@ -129,7 +133,7 @@ class ForwardPass:
             if not has_run:
                 has_run = True
                 return call(*args, **kwargs)
-            again = ForwardPass(samples, mode, totals)
+            again = ForwardPass(samples, mode, context)
             again._start, again.repeats, again._moves = carried
             hooks = again.hooks(add_loss, norms)
             return call_with(hooks, lambda: call(*args, **kwargs))
@@ -141,18 +145,18 @@ class ForwardPass:
 
     def inverse_share(self) -> Tensor:
         """The factor that undoes the micro-batch's weight, so a sum counts in full."""
-        assert self._totals is not None
-        return _kernel.ratio(self._totals.samples, self.samples)
+        assert self._context is not None
+        return _kernel.ratio(self._context.samples, self.samples)
 
     def through_moments(self, value: Tensor) -> Tensor:
         """Adds a term whose gradient is the loss's, by way of the window's moments."""
-        totals, parts = self._totals, []
-        if not (totals and totals.moments and totals.moment_gradients):
+        context, parts = self._context, []
+        if not (context and context.moments and context.moment_gradients):
             return value
-        for own, whole in zip(self.moments, totals.moments, strict=True):
+        for own, whole in zip(self.moments, context.moments, strict=True):
             share = _kernel.ratio(own.size, whole.size)
             parts += [share * own.mean, share * _kernel.spread_about(own, whole.mean)]
-        added = _kernel.dot(totals.moment_gradients, parts, value.dtype)
+        added = _kernel.dot(context.moment_gradients, parts, value.dtype)
         return value + added * self.inverse_share()
 
     def _on_term(self, term: losses.Term, value: Tensor) -> Tensor:
@@ -167,11 +171,11 @@ class ForwardPass:
         return self.term_values[-1]
 
     def _factor(self, term: losses.Term, index: int) -> Tensor | None:
-        if self._totals is None:
+        if self._context is None:
             return None
         if term.reduction == "sum":
             return self.inverse_share()
-        denominators = self._totals.denominators
+        denominators = self._context.denominators
         if denominators is None and not term.is_weighted:
             return None
         if denominators is None or index >= denominators.shape[0]:
@@ -180,7 +184,7 @@ class ForwardPass:
         return _kernel.ratio(own, denominators[index]) * self.inverse_share()
 
     def _on_add_loss(self, layer: keras.Layer, value: Tensor) -> Tensor:
-        is_summed = self._totals.is_summed if self._totals else None
+        is_summed = self._context.is_summed if self._context else None
         index = self._position().added_losses
         if is_summed is not None and index < is_summed.shape[0]:
             # The factor is 1 for a mean, and the inverse share for a sum.
@@ -198,7 +202,7 @@ class ForwardPass:
         if self._start is not None:
             self.repeats.append(index)
         self.pooled_layers.append(layer)
-        if self._totals is None or self._totals.moments is None:
+        if self._context is None or self._context.moments is None:
             outputs, moments = _layers.normalize_by_own_moments(layer, inputs, mask)
             self.moments.append(moments)
             self._moves.append((layer, *map(ops.stop_gradient, moments[1:])))
@@ -206,7 +210,7 @@ class ForwardPass:
         self.moments.append(_kernel.moments(inputs, layer.axis, mask))
         if index == self._stop_at:
             raise StopPass
-        _, mean, variance = self._totals.moments[index]
+        _, mean, variance = self._context.moments[index]
         self._moves.append((layer, mean, variance))
         return batch_norm.normalize(layer, inputs, mask, mean, variance)
 

@@ -82,8 +82,11 @@ class Step(Protocol):
     def has_opaque_metrics(self) -> bool:
         """Whether any code of the user's has a part in the metrics."""
 
-    def metric_functions(self) -> list[keras.Metric]:
-        """The metrics that average what a function of the user's gives."""
+    def metrics(self) -> list[keras.Metric]:
+        """Those that were compiled, once they have been updated."""
+
+    def opaque_metrics(self) -> list[keras.Metric]:
+        """Those among them that may not add up over micro-batches."""
 
     def scale_loss(self, loss: Tensor) -> Tensor: ...
 

@@ -11,7 +11,7 @@ from keras import ops
 from gradient_accumulator._backends import backend
 from gradient_accumulator._backends.protocols import Grads
 from gradient_accumulator._engine import messages
-from gradient_accumulator._engine.step.forward_pass import Totals
+from gradient_accumulator._engine.step.forward_pass import WindowContext
 from gradient_accumulator._engine.step.prediction import Prediction
 from gradient_accumulator._engine.summing import joining
 from gradient_accumulator._engine.summing.joining import Joiner, Shape
@@ -51,7 +51,7 @@ class WindowLoss:
         for_outputs: bool,
         data: Any,
         whole: Prediction,
-        totals: Totals,
+        context: WindowContext,
         weight: Tensor,
     ) -> tuple[Grads, Contribution]:
         """Runs compiled. Adds to the sums, and may return the gradients `for_outputs`.
@@ -71,7 +71,7 @@ class WindowLoss:
             )
             return *differentiated, step.update_metrics(data, whole.y_pred())
 
-        loss, gradients, by_output, logs = objective.as_part(None, totals, run)
+        loss, gradients, by_output, logs = objective.as_part(None, context, run)
         # These are the gradients of weights that the loss itself reads. They count
         # towards the divisor only if no sweep is going to count the samples.
         counts, share = not step.needs_gradients, weight / step.replicas.total
@@ -98,8 +98,8 @@ class OutputGradients:
             self._loss.add,
             data,
             whole,
-            plan.totals,
-            plan.totals.samples,
+            plan.context,
+            plan.context.samples,
             fixed=(sweeper.sums, for_outputs),
             writes=sweeper.sums.variables,
         )
@@ -110,14 +110,14 @@ class OutputGradients:
         plan = plan.with_each("output_gradients", by_batch)
         return plan._replace(contribution=contribution)
 
-    def _predict(self, batch: MicroBatch, totals: Totals) -> Prediction:
+    def _predict(self, batch: MicroBatch, context: WindowContext) -> Prediction:
         objective = self._objective.starting_at(batch.boundary)
 
         def predict() -> Prediction:
-            y_pred, seen = objective.watch(objective.forward, batch.data, totals)
+            y_pred, seen = objective.watch(objective.forward, batch.data, context)
             return objective.prediction(y_pred, seen)
 
-        return objective.as_part(batch.data, totals, predict)
+        return objective.as_part(batch.data, context, predict)
 
     def _slices(
         self, gradient: Any, shapes: tuple[Shape, ...], window: Window, is_padded: bool

@@ -25,7 +25,7 @@ class Denominators:
         total = self._objective.step.replicas.over_workers(
             backend.buffers.add_up(counts)
         )
-        return plan.with_totals(denominators=total)
+        return plan.with_context(denominators=total)
 
     def _must_count(self, window: Window) -> bool:
         objective = self._objective

@@ -18,7 +18,7 @@ from gradient_accumulator._backends import backend
 from gradient_accumulator._backends.protocols import Grads
 from gradient_accumulator._engine.analysis import sketch
 from gradient_accumulator._engine.analysis.sketch import Gap, Goal, on_host
-from gradient_accumulator._engine.step.forward_pass import Totals
+from gradient_accumulator._engine.step.forward_pass import WindowContext
 from gradient_accumulator._engine.step.prediction import Prediction
 from gradient_accumulator._engine.summing.cache import WindowLoss
 from gradient_accumulator._engine.summing.objectives import Objective
@@ -53,7 +53,7 @@ class LossCheck:
         total = replicas.over_workers(backend.buffers.add_up(weights))
         gradients, contribution = sweeper.once(
             self._loss.add,
-            *(data, whole, result.totals, total),
+            *(data, whole, result.context, total),
             fixed=(sweeper.sums, True),
             writes=sweeper.sums.variables,
         )
@@ -70,7 +70,7 @@ class LossCheck:
         least = sketch.least_rounding([x.dtype for x in whole.floats()])
 
         def measure() -> Any:
-            return sweeper.once(self._rounding, data, whole, result.totals)
+            return sweeper.once(self._rounding, data, whole, result.context)
 
         if sketch.are_rounding(gaps, least, max(1e-3, 4 * least), measure):
             return result.with_whole(contribution)
@@ -100,7 +100,7 @@ class LossCheck:
         norm = goal.norm if goal and len(goal.sketch.shape) else 0.0
         return Gap.of(np.asarray(joined), wanted, norm)
 
-    def _rounding(self, data: Any, whole: Prediction, totals: Totals) -> Grads:
+    def _rounding(self, data: Any, whole: Prediction, context: WindowContext) -> Grads:
         objective = self._objective
 
         def gradients(factor: float) -> Grads:
@@ -111,4 +111,4 @@ class LossCheck:
             with Sandbox():
                 return backend.gradients.compute(scalar, [], whole.floats())[2]
 
-        return objective.as_part(None, totals, lambda: sketch.rounding(gradients))
+        return objective.as_part(None, context, lambda: sketch.rounding(gradients))

@@ -1,4 +1,4 @@
-"""What each micro-batch differentiates, in the four forms that a step can take."""
+"""What each micro-batch differentiates, on the routes sum and cache."""
 
 import copy
 from abc import ABC, abstractmethod
@@ -13,13 +13,13 @@ from gradient_accumulator._backends import backend
 from gradient_accumulator._backends.protocols import Add, Grads
 from gradient_accumulator._engine.analysis.dry_run import DryRun
 from gradient_accumulator._engine.analysis.sketch import sketches
-from gradient_accumulator._engine.step.forward_pass import ForwardPass, Totals
+from gradient_accumulator._engine.step.forward_pass import ForwardPass, WindowContext
 from gradient_accumulator._engine.step.packing import pack_all
 from gradient_accumulator._engine.step.prediction import Prediction
 from gradient_accumulator._engine.step.protocol import Step
 from gradient_accumulator._engine.step.trimmed import share_of
 from gradient_accumulator._engine.summing.plan import MicroBatch
-from gradient_accumulator._engine.window import size_of
+from gradient_accumulator._engine.window import positions_of, size_of
 from gradient_accumulator._keras import Sandbox, call_with, graph, losses, only_if
 from gradient_accumulator._kernel import Logs, Moments, Tensor
 
@@ -38,7 +38,7 @@ class Outcome(NamedTuple):
     loss: Tensor | None = None
     # What the metrics are to be updated with.
     prediction: Prediction | None = None
-    # What a check wants back.
+    # What the window's last stage wants back.
     kept: Any = None
     # The gradient for the micro-batch's boundary, if it has one.
     pulled: Any = None
@@ -47,12 +47,13 @@ class Outcome(NamedTuple):
 class Objective(ABC):
     """A step, with what its dry run found. `calls` are those of one micro-batch."""
 
-    # Whether the loss runs on the whole window's outputs, and whether only on those.
-    joins_outputs = False
-    is_cached = False
+    # Whether the loss is the window's, however its samples are put into micro-batches.
+    takes_window = False
+    # Whether no micro-batch has a loss of its own, and whether the outputs are kept.
+    has_window_loss = is_cached = False
 
     def __init__(self, step: Step, dry_run: DryRun) -> None:
-        calls = dry_run.micro_batch_calls(self.is_cached)
+        calls = dry_run.micro_batch_calls(self.has_window_loss)
         self.step, self.dry_run, self.calls = step, dry_run, calls
         # Runs the network on a batch; and the end of it, from a micro-batch's boundary.
         self.predict: Callable[[Any], Any] = step.predict
@@ -74,40 +75,44 @@ class Objective(ABC):
         self.weighs_by_denominator = (
             [term.is_sum for term in calls.terms] == [False]
             and step.has_one_loss()
-            and not (calls.add_loss_layers or is_exact_batch or self.is_cached)
+            and not (calls.add_loss_layers or is_exact_batch or self.has_window_loss)
         )
 
     @abstractmethod
     def forward(self, batch: Any) -> Any:
         """Runs the micro-batch's part of the step, only for what hooks see of it."""
 
-    def scalar(self, batch: MicroBatch, totals: Totals) -> tuple[Tensor, Outcome]:
+    def scalar(
+        self, batch: MicroBatch, context: WindowContext
+    ) -> tuple[Tensor, Outcome]:
         """The scalar to differentiate, unless `add_gradients` does without one."""
         raise NotImplementedError
 
     def add_gradients(
-        self, batch: MicroBatch, totals: Totals, add: Add
+        self, batch: MicroBatch, context: WindowContext, add: Add
     ) -> tuple[Outcome, Logs]:
         """Gives `add` the micro-batch's gradients, and updates the metrics."""
         if batch.boundary is None:
             outcome = backend.gradients.add_weighted(
-                lambda _: self.scalar(batch, totals),
+                lambda _: self.scalar(batch, context),
                 self.variables,
                 add,
                 self.is_narrow,
             )
         else:
-            outcome = self._add_from_boundary(batch, totals, add)
+            outcome = self._add_from_boundary(batch, context, add)
         if outcome.prediction is None:
             return outcome, {}
-        y_pred = outcome.prediction.y_pred()
-        return outcome, self.step.update_metrics(batch.data, y_pred)
+        return outcome, self.update_metrics(batch.data, outcome.prediction.y_pred())
+
+    def update_metrics(self, batch: Any, y_pred: Any) -> Logs:
+        return self.step.update_metrics(batch, y_pred)
 
     def _add_from_boundary(
-        self, batch: MicroBatch, totals: Totals, add: Add
+        self, batch: MicroBatch, context: WindowContext, add: Add
     ) -> Outcome:
         def scalar(floats: list[Tensor]) -> tuple[Tensor, Outcome]:
-            return self.starting_at(boundary.with_floats(floats)).scalar(batch, totals)
+            return self.starting_at(boundary.with_floats(floats)).scalar(batch, context)
 
         boundary, compute = batch.boundary, backend.gradients.compute
         extra, gradients, pulled = compute(scalar, self.variables, boundary.floats())
@@ -127,17 +132,28 @@ class Objective(ABC):
         return ops.cast(size_of(batch), self.dtype)
 
     def watch(
-        self, function: Callable[[Any], T], batch: Any, totals: Totals | None = None
+        self,
+        function: Callable[[Any], T],
+        batch: Any,
+        context: WindowContext | None = None,
     ) -> tuple[T, ForwardPass]:
         """Runs `function(batch)` as a `ForwardPass`, with only the hooks it needs."""
         mode = self.step.batch_norm_mode
-        seen = ForwardPass(self.samples(batch), mode, totals, share=share_of(batch))
+        seen = ForwardPass(self.samples(batch), mode, context, share=share_of(batch))
         norms = bool(self.calls.pooled_layers) or mode == "frozen"
         hooks = seen.hooks(bool(self.calls.add_loss_layers), norms)
         self.repeats = seen.repeats
         return call_with(hooks, function, batch), seen
 
-    def as_part(self, batch: Any, totals: Totals, function: Callable[[], T]) -> T:
+    def kept_positions(self, batch: Any, context: WindowContext) -> Tensor | None:
+        """The micro-batch's share of the positions that the large batch's targets have."""
+        if context.positions is None:
+            return share_of(batch)
+        return ops.cast(positions_of(batch), self.dtype) / context.positions
+
+    def as_part(
+        self, batch: Any, context: WindowContext, function: Callable[[], T]
+    ) -> T:
         """Has Keras count a micro-batch as a part of one batch on one device.
 
         A `batch` of None stands for the whole window, which every replica computes.
@@ -145,11 +161,11 @@ class Objective(ABC):
         step, hooks = self.step, []
         if step.replicas.total == 1 and not self._has_trackers:
             return function()
-        samples = totals.samples if batch is None else self.samples(batch)
+        samples = context.samples if batch is None else self.samples(batch)
         if self._has_trackers:
             shares = (
-                samples / totals.samples,
-                None if batch is None else share_of(batch),
+                samples / context.samples,
+                None if batch is None else self.kept_positions(batch, context),
             )
             hooks = [
                 losses.weighting_means(step.output_loss_trackers, samples, *shares)
@@ -185,17 +201,21 @@ class Objective(ABC):
             return step.loss(data, prediction.y_pred())
 
     def output_gradients(
-        self, data: Any, prediction: Prediction, totals: Totals, factor: float = 1
+        self,
+        data: Any,
+        prediction: Prediction,
+        context: WindowContext,
+        factor: float = 1,
     ) -> tuple[Grads, Tensor]:
         """What a part of the window would push back, and the weight it would have.
 
         These are the gradients of its own loss, times `factor`. Nothing is written.
         """
-        rescaling, counts = None, totals.denominators
+        rescaling, counts = None, context.denominators
         if not self.weighs_by_denominator:
             earlier = len(self.dry_run.calls_before_loss.terms)
             counts = counts if counts is None else counts[earlier:]
-            rescaling = totals._replace(denominators=counts)
+            rescaling = context._replace(denominators=counts)
 
         def scalar(floats: list[Tensor]) -> tuple[Tensor, Tensor]:
             seen = ForwardPass(self.samples((data, prediction)), None, rescaling)
@@ -230,40 +250,37 @@ class Objective(ABC):
 class LossObjective(Objective):
     """The micro-batch's own loss."""
 
-    def __init__(
-        self, step: Step, dry_run: DryRun, keeps_outputs: bool = False
-    ) -> None:
-        super().__init__(step, dry_run)
-        self._keeps_outputs = keeps_outputs
-
     def forward(self, batch: Any) -> tuple[Any, Tensor]:
         y_pred = self.predict(batch)
         return y_pred, self.step.loss(batch, y_pred)
 
-    def scalar(self, batch: MicroBatch, totals: Totals) -> tuple[Tensor, Outcome]:
-        rescaling = None if self.weighs_by_denominator else totals
+    def scalar(
+        self, batch: MicroBatch, context: WindowContext
+    ) -> tuple[Tensor, Outcome]:
+        rescaling = None if self.weighs_by_denominator else context
         (y_pred, loss), seen = self.watch(self.forward, batch.data, rescaling)
         value = seen.through_moments(self._weighted_value(loss, seen))
         loss = ops.mean(loss) if len(loss.shape) else loss
-        prediction = self.prediction(y_pred, seen if self._keeps_outputs else None)
-        kept = (prediction, loss) if self._keeps_outputs else None
-        return value, Outcome(self._weight(seen), seen.moments, loss, prediction, kept)
+        prediction = self.prediction(y_pred)
+        return value, Outcome(self._weight(seen), seen.moments, loss, prediction)
 
 
 @final
 class CheckedObjective(Objective):
     """The outputs times the gradients of their own loss, which `LossCheck` checks."""
 
-    joins_outputs = True
+    takes_window = True
 
     def forward(self, batch: Any) -> Any:
         return self.step.loss(batch, self.predict(batch))
 
-    def scalar(self, batch: MicroBatch, totals: Totals) -> tuple[Tensor, Outcome]:
-        y_pred, seen = self.watch(self.predict, batch.data, totals)
+    def scalar(
+        self, batch: MicroBatch, context: WindowContext
+    ) -> tuple[Tensor, Outcome]:
+        y_pred, seen = self.watch(self.predict, batch.data, context)
         prediction, detached = self.prediction(y_pred, seen), backend.gradients.detached
         cut = prediction.with_floats(list(map(detached, prediction.floats())))
-        own_gradients, weight = self.output_gradients(batch.data, cut, totals)
+        own_gradients, weight = self.output_gradients(batch.data, cut, context)
         gradients = [g if g is None else detached(g) for g in own_gradients]
         value = backend.gradients.push_back(gradients, prediction.floats(), self.dtype)
         kept = cut, sketches(gradients), weight
@@ -274,13 +291,15 @@ class CheckedObjective(Objective):
 class CacheObjective(Objective):
     """The outputs times their gradients, which `OutputGradients` has found."""
 
-    joins_outputs = is_cached = True
+    takes_window = has_window_loss = is_cached = True
 
     def forward(self, batch: Any) -> Any:
         return self.predict(batch)
 
-    def scalar(self, batch: MicroBatch, totals: Totals) -> tuple[Tensor, Outcome]:
-        y_pred, seen = self.watch(self.forward, batch.data, totals)
+    def scalar(
+        self, batch: MicroBatch, context: WindowContext
+    ) -> tuple[Tensor, Outcome]:
+        y_pred, seen = self.watch(self.forward, batch.data, context)
         # The micro-batch is about to be weighted by its share of the samples. That is
         # right for a scalar output, of which the loss got the weighted mean. Any other
         # output's rows must count in full, so their gradient undoes the weight.
@@ -302,9 +321,9 @@ class OwnStepObjective(Objective):
         return self.step.run_own_step(batch)
 
     def add_gradients(
-        self, batch: MicroBatch, totals: Totals, add: Add
+        self, batch: MicroBatch, context: WindowContext, add: Add
     ) -> tuple[Outcome, Logs]:
-        (logs, gradients, _), seen = self.watch(self.forward, batch.data, totals)
+        (logs, gradients, _), seen = self.watch(self.forward, batch.data, context)
         add(enumerate(gradients if self.variables else []), seen.samples)
         moments = optree.tree_map(backend.gradients.detached, seen.moments)
         return Outcome(seen.samples, moments), logs

@@ -1,10 +1,10 @@
 """What the stages find out about a window. Each returns a new plan."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import ExitStack
 from typing import Any, NamedTuple, Protocol
 
-from gradient_accumulator._engine.step.forward_pass import Totals
+from gradient_accumulator._engine.step.forward_pass import WindowContext
 from gradient_accumulator._kernel import Logs, Tensor
 
 
@@ -51,18 +51,16 @@ class EarlierLevels(Protocol):
 
 
 class Plan(NamedTuple):
-    totals: Totals
+    context: WindowContext
     micro_batches: list[MicroBatch]
     # Closes what a stage has opened, however the window ends.
     resources: ExitStack
     earlier: EarlierLevels | None = None
     # That of a loss which a stage has taken on the whole window.
     contribution: Contribution | None = None
-    # Takes a micro-batch's index and what it kept, and returns what to hold on to.
-    keep: Callable[[int, Any], Any] = lambda index, kept: kept
 
-    def with_totals(self, **fields: Any) -> "Plan":
-        return self._replace(totals=self.totals._replace(**fields))
+    def with_context(self, **fields: Any) -> "Plan":
+        return self._replace(context=self.context._replace(**fields))
 
     def with_each(self, field: str, values: list[Any]) -> "Plan":
         """The plan, with one of `values` in that field of each micro-batch."""

@@ -17,7 +17,7 @@ from keras import ops
 from gradient_accumulator._backends import backend
 from gradient_accumulator._backends.protocols import Compiled
 from gradient_accumulator._engine.state import ReplicaState, ReplicaValues
-from gradient_accumulator._engine.step.forward_pass import Totals
+from gradient_accumulator._engine.step.forward_pass import WindowContext
 from gradient_accumulator._engine.summing.objectives import Objective
 from gradient_accumulator._engine.summing.plan import Contribution, MicroBatch, Plan
 from gradient_accumulator._engine.update.noise import Spread
@@ -33,7 +33,7 @@ class WindowResult(NamedTuple):
 
     # The weighted gradients and then the loss, in place on each replica.
     sums: Sums
-    totals: Totals
+    context: WindowContext
     # The positions of the variables that got no gradient.
     missing: set[int]
     # The means over the window of the user's own logs.
@@ -86,7 +86,11 @@ class Sweeper:
         # The first replay notes each micro-batch's state, unless there is none.
         state: Any = None if self._state.variables else []
         batches = [MicroBatch(data, state) for data in window.micro_batches]
-        return Plan(Totals(np.array(window.samples, self._dtype)), batches, resources)
+        context = WindowContext(np.array(window.samples, self._dtype))
+        has_metrics = self._step.has_own_metrics or bool(self._step.metrics())
+        if has_metrics and (positions := window.padded_positions(self._step.replicas)):
+            context = context._replace(positions=np.array(positions, self._dtype))
+        return Plan(context, batches, resources)
 
     def compiled(
         self,
@@ -113,7 +117,7 @@ class Sweeper:
 
     def replay(
         self,
-        function: Callable[[MicroBatch, Totals], Any],
+        function: Callable[[MicroBatch, WindowContext], Any],
         plan: Plan,
         add: Callable[[Any], Any] = lambda result: result,
         writes: Sequence[Variable] = (),
@@ -148,7 +152,7 @@ class Sweeper:
     def _sweep(self, function: Compiled, plan: Plan) -> Iterator[Any]:
         """Gives each micro-batch the framework's draws that it had in any replay."""
         batches, local = plan.micro_batches, self._step.replicas.local
-        totals = backend.buffers.to_tensors(plan.totals)
+        context = backend.buffers.to_tensors(plan.context)
         boundaries = plan.earlier.boundaries() if plan.earlier else None
         for start in range(0, len(batches), local):
             this_round = batches[start : start + local]
@@ -157,16 +161,18 @@ class Sweeper:
                     batch._replace(boundary=next(boundaries)) for batch in this_round
                 ]
             with self._draws([start]) if self._draws else contextlib.nullcontext():
-                results = function(this_round, totals)
+                results = function(this_round, context)
             while results:
                 yield results.pop(0)
 
     def _record(self, function: Any, add: Any, *arguments: Any) -> Any:
         return self._state.values(), add(function(*arguments))
 
-    def _repeat(self, function: Any, add: Any, batch: Any, totals: Totals) -> Any:
+    def _repeat(
+        self, function: Any, add: Any, batch: Any, context: WindowContext
+    ) -> Any:
         with Sandbox(zip(self._state.variables, batch.state, strict=True)):
-            result = function(batch, totals)
+            result = function(batch, context)
         return add(result)
 
     def accumulate(
@@ -180,8 +186,7 @@ class Sweeper:
             for part in self._sweep(sweep, plan):
                 if plan.earlier:
                     plan.earlier.take(len(contributions), part.pulled)
-                kept = plan.keep(len(contributions), part.kept)
-                contributions.append(part._replace(kept=kept, pulled=None))
+                contributions.append(part._replace(pulled=None))
                 del part
         self._loss_state.write(self._after_loss)
         missing = set(range(self._count)).intersection(
@@ -191,15 +196,15 @@ class Sweeper:
         if plan.earlier:
             missing -= plan.earlier.backward()
             waited, moments = self.sums.variables, plan.earlier.moments()
-        elif plan.totals.moments and not contributions:
-            moments = list(map(ops.stack, plan.totals.moments))
+        elif plan.context.moments and not contributions:
+            moments = list(map(ops.stack, plan.context.moments))
         for variable in waited:
             backend.buffers.wait(variable)
         parts = zip(contributions, window.sizes, strict=False)
         own_logs = [(part.logs, n) for part, n in parts if part.logs and n]
         missing, logs = self._over_workers(missing, own_logs)
         kept = [part.kept for part in contributions]
-        result = WindowResult(self.sums, plan.totals, missing, logs, kept, moments)
+        result = WindowResult(self.sums, plan.context, missing, logs, kept, moments)
         return result.with_whole(plan.contribution) if plan.contribution else result
 
     def _over_workers(
@@ -212,7 +217,7 @@ class Sweeper:
         return missing.intersection(*(x for x, _, _ in by_worker)), logs
 
     def _accumulate(
-        self, objective: Objective, batch: MicroBatch, totals: Totals
+        self, objective: Objective, batch: MicroBatch, context: WindowContext
     ) -> Contribution:
         added: set[int] = set()
         # Only with several replicas can a micro-batch have no samples, and weight zero.
@@ -231,7 +236,7 @@ class Sweeper:
             added.update(self.sums.add(gradients, weight, may_be_zero, counts=0))
 
         outcome, logs = objective.as_part(
-            batch.data, totals, lambda: objective.add_gradients(batch, totals, add)
+            batch.data, context, lambda: objective.add_gradients(batch, context, add)
         )
         if objective.calls.add_loss_layers:
             losses.clear_added_losses(self._step.model)
@@ -256,7 +261,7 @@ class Sweeper:
         """
         fixed = result.sums, use, frozenset(result.missing)
         writes = [*self._own, *writes]
-        shared = result.totals.samples, result.moments
+        shared = result.context.samples, result.moments
         returned = self.once(self._finish, *shared, fixed=fixed, writes=writes)
         self._is_clear = True
         return returned

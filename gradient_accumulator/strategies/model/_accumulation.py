@@ -8,7 +8,7 @@ from optree import tree_structure
 
 from gradient_accumulator._backends import backend
 from gradient_accumulator._checks import Warner
-from gradient_accumulator._engine.choose import Route
+from gradient_accumulator._engine.route import Route
 from gradient_accumulator._engine.run import Planner
 from gradient_accumulator._engine.update import noise
 from gradient_accumulator._engine.update.monitor import joined

@@ -14,7 +14,7 @@ from gradient_accumulator._backends.protocols import Function, Grads, Mode
 from gradient_accumulator._backends.replicas import Replicas
 from gradient_accumulator._engine import messages
 from gradient_accumulator._engine.analysis import stock
-from gradient_accumulator._engine.choose import Options
+from gradient_accumulator._engine.route import Options
 from gradient_accumulator._engine.step import trimmed
 from gradient_accumulator._engine.step.protocol import NotSummable, Step
 from gradient_accumulator._keras import (
@@ -23,7 +23,6 @@ from gradient_accumulator._keras import (
     call_with,
     compiled,
     loop,
-    losses,
     optimizers,
     updates,
 )
@@ -144,14 +143,15 @@ class ModelStep(Step):
         return f"the loss {messages.names(named)}"
 
     def has_opaque_metrics(self) -> bool:
-        is_stock = all(map(stock.is_from_keras, compiled.flat_metrics(self.model)))
-        return self.has_own_metrics or not is_stock or bool(self.metric_functions())
+        return self.has_own_metrics or bool(self.opaque_metrics())
 
-    def metric_functions(self) -> list[keras.Metric]:
-        pairs = (
-            (x, losses.function_of_metric(x)) for x in compiled.flat_metrics(self.model)
-        )
-        return [x for x, f in pairs if f is not None and not stock.is_stock_function(f)]
+    def metrics(self) -> list[keras.Metric]:
+        return compiled.flat_metrics(self.model)
+
+    def opaque_metrics(self) -> list[keras.Metric]:
+        return [
+            metric for metric in self.metrics() if not stock.is_stock_metric(metric)
+        ]
 
     def scale_loss(self, loss: Tensor) -> Tensor:
         optimizer = self.model.optimizer if self.needs_gradients else None

@@ -1,14 +1,10 @@
-"""Finds out by trying whether code that must be summed adds up over micro-batches.
+"""Finds the part of a summed step that doesn't add up, for `verify` to name.
 
-This is for what no check of the outputs can cover: a step of the user's, `add_loss`,
-layer state, and a loss that calls a network. A few samples go through the model
-together, and then in parts, with randomness off and batch norm frozen. Whatever comes
-out differently mixes the samples.
+The window goes through the model as one batch, and then in its parts, with randomness
+off and batch norm frozen. Whatever comes out differently mixes the samples.
 """
 
 import functools
-import itertools
-import re
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -21,87 +17,12 @@ from gradient_accumulator._backends import backend
 from gradient_accumulator._engine import messages
 from gradient_accumulator._engine.analysis import harness
 from gradient_accumulator._engine.analysis.sketch import fingerprint, on_host
-from gradient_accumulator._engine.step.forward_pass import ForwardPass, Totals
+from gradient_accumulator._engine.step.forward_pass import ForwardPass, WindowContext
 from gradient_accumulator._engine.summing.objectives import Objective
-from gradient_accumulator._engine.summing.plan import Plan
-from gradient_accumulator._engine.summing.sweeper import Sweeper
-from gradient_accumulator._engine.window import Window, join, size_of
+from gradient_accumulator._engine.window import join, size_of
 from gradient_accumulator._keras import Sandbox, call_with, graph
 from gradient_accumulator._kernel import Tensor, is_float
 from gradient_accumulator.normalization import _windowed as windowed
-
-
-class Trial:
-    """The stage that warns of a difference, at the divided windows 1, 2, 4, 8...
-
-    Zeros and NaNs show nothing, so after those it looks again at the next window. It
-    also learns which calls of `add_loss` are sums.
-    """
-
-    def __init__(self, objective: Objective, warn: Callable[[str], None]) -> None:
-        self._objective, self._warn = objective, warn
-        step, dry_run = objective.step, objective.dry_run
-        has_claim = bool(windowed.declared(step.model, as_exact=True))
-        has_own_code = (
-            step.has_own_step
-            or (dry_run.has_opaque_loss and not objective.is_cached)
-            or any(term.is_opaque for term in objective.calls.terms)
-            or dry_run.layer_state
-            or has_claim
-        )
-        self._adds_losses = bool(objective.calls.add_loss_layers)
-        self._warns = step.needs_gradients and bool(has_own_code or self._adds_losses)
-        # These are loose, so that rounding never warns. `verify` looks closer.
-        self._tolerance = 5e-2 if objective.has_half_precision else 1e-3
-        self._comparison = Comparison(objective, by_layer=has_claim)
-        self._is_summed: list[bool] = []
-        self._windows, self._is_blank = 0, self._warns or self._adds_losses
-
-    def __call__(self, sweeper: Sweeper, window: Window, plan: Plan) -> Plan:
-        if window.is_divided and (self._warns or self._is_blank):
-            count = self._windows + 1
-            is_due = (self._warns or count == 1) and count.bit_count() == 1
-            if is_due or self._is_blank:
-                self._run(window.plain, is_due)
-            self._windows = count
-        is_summed, replicas = self._is_summed, self._objective.step.replicas
-        if self._adds_losses:
-            # A worker with few samples may not have found out.
-            by_worker = replicas.exchange("kinds of `add_loss`", is_summed)
-            is_summed = list(map(any, itertools.zip_longest(*by_worker)))
-        if not any(is_summed):
-            return plan
-        return plan.with_totals(is_summed=np.array(is_summed, self._objective.dtype))
-
-    def _run(self, window: Window, is_due: bool) -> None:
-        step = self._objective.step
-        if not window.can_be_cut():
-            why = messages.unjoinable if step.has_own_step else messages.uncuttable
-            self._end([why(step.model)])
-            return
-        if (parts := window.two_small_parts()) is None:
-            self._is_blank = True
-            return
-        try:
-            if not is_due and self._comparison.is_blank(parts):
-                return
-            findings = self._comparison.run(parts, self._tolerance, self._is_summed)
-        except Exception as error:
-            if not is_about_shapes(error):
-                raise
-            self._end([messages.fixed_batch_size(step.model, str(error))])
-            return
-        self._is_summed = findings.is_summed
-        self._is_blank &= findings.is_blank
-        if findings.causes:
-            is_told = self._objective.dry_run.is_told
-            is_told |= bool(windowed.declared(step.model, as_exact=False))
-            self._end([] if is_told else findings.causes)
-
-    def _end(self, causes: list[str]) -> None:
-        for cause in causes:
-            self._warn(cause)
-        self._warns = self._is_blank = False
 
 
 class _Measures(NamedTuple):
@@ -115,72 +36,53 @@ class _Measures(NamedTuple):
     state_changes: list[Any]
     layer_outputs: list[Any]
 
-    def is_blank(self) -> bool:
-        values = [*self.added_losses, *([self.gradients] * bool(self.gradients.size))]
-        return not all(np.isfinite(x).all() and x.any() for x in values)
-
 
 class Findings(NamedTuple):
     # Which calls of `add_loss` are sums.
     is_summed: list[bool]
     causes: list[str]
-    # Whether something that was compared was zero or NaN for the whole batch.
-    is_blank: bool
 
 
 class Comparison:
-    """Compares a batch with its parts; with `by_layer`, each layer's outputs too."""
+    """Compares a batch with its parts, down to each layer's outputs."""
 
-    def __init__(self, objective: Objective, by_layer: bool = False) -> None:
+    def __init__(self, objective: Objective) -> None:
         self._objective = objective
         # Each pass lists here the layer behind each of its `layer_outputs`.
         self._layers: list[keras.Layer] = []
-        call = functools.partial(
-            _measure, objective, self._layers if by_layer else None
-        )
+        call = functools.partial(_measure, objective, self._layers)
         self._compiled = harness.compiled(objective.step, call, is_compared=True)
 
-    def _measure(self, batch: Any, totals: Totals) -> _Measures:
-        measures = self._compiled(batch, totals)
+    def _measure(self, batch: Any, context: WindowContext) -> _Measures:
+        measures = self._compiled(batch, context)
         return _Measures(*optree.tree_map(on_host, measures))
 
-    def _first_totals(self, parts: Sequence[Any]) -> Totals:
+    def _first_totals(self, parts: Sequence[Any]) -> WindowContext:
         """The ones and zeros stand in for the unknown, so that one trace serves all."""
         calls, dtype = self._objective.calls, self._objective.dtype
-        return Totals(
+        return WindowContext(
             np.array(sum(map(size_of, parts)), dtype),
             np.ones(len(calls.terms), dtype),
             np.zeros(len(calls.add_loss_layers), dtype),
         )
 
-    def is_blank(self, parts: Sequence[Any]) -> bool:
-        """Whether `run` would show nothing, at a third of its cost."""
-        return self._measure(join(parts), self._first_totals(parts)).is_blank()
-
-    def run(
-        self, parts: Sequence[Any], tolerance: float, was_summed: Sequence[bool] = ()
-    ) -> Findings:
+    def run(self, parts: Sequence[Any], tolerance: float) -> Findings:
         objective = self._objective
         step, calls, dtype = objective.step, objective.calls, objective.dtype
-        whole, totals = join(parts), self._first_totals(parts)
+        whole, context = join(parts), self._first_totals(parts)
         mean = functools.partial(np.average, axis=0, weights=list(map(size_of, parts)))
-        large = self._measure(whole, totals)
+        large = self._measure(whole, context)
         if calls.terms:
-            totals = totals._replace(denominators=np.array(large.denominators, dtype))
-            large = self._measure(whole, totals)
-        small = [self._measure(part, totals) for part in parts]
+            context = context._replace(denominators=np.array(large.denominators, dtype))
+            large = self._measure(whole, context)
+        small = [self._measure(part, context) for part in parts]
         added = zip(large.added_losses, *(x.added_losses for x in small), strict=True)
-        # A tie, as between zeros, leaves standing what an earlier window has shown.
-        is_summed = [
-            bool(abs(sum(xs) - x) < abs(mean(xs) - x))
-            or (any(was_summed[i : i + 1]) and not abs(sum(xs) - x) > abs(mean(xs) - x))
-            for i, (x, *xs) in enumerate(added)
-        ]
+        is_summed = [bool(abs(sum(xs) - x) < abs(mean(xs) - x)) for x, *xs in added]
         if any(is_summed):
-            totals = totals._replace(is_summed=np.array(is_summed, dtype))
-            small = [self._measure(part, totals) for part in parts]
+            context = context._replace(is_summed=np.array(is_summed, dtype))
+            small = [self._measure(part, context) for part in parts]
         # Draws that can't be switched off move any value, by about this much.
-        again = self._measure(whole, totals)
+        again = self._measure(whole, context)
 
         def differs(pick: Callable[[_Measures], Any], combine: Any) -> bool:
             value, other = pick(large), combine([pick(x) for x in small])
@@ -214,7 +116,7 @@ class Comparison:
         changing = [variable for variable in changing if id(variable) not in gathered]
         if changing and not step.has_own_step:
             causes.append(messages.changing_state(changing))
-        return Findings(is_summed, causes, large.is_blank())
+        return Findings(is_summed, causes)
 
 
 def _unplaced(objective: Objective) -> str:
@@ -239,17 +141,16 @@ def _differ(value: Any, other: Any, tolerance: float) -> bool:
 
 
 def _measure(
-    objective: Objective, layers: list[keras.Layer] | None, batch: Any, totals: Totals
+    objective: Objective, layers: list[keras.Layer], batch: Any, context: WindowContext
 ) -> _Measures:
-    seen = ForwardPass(objective.samples(batch), "frozen", totals)
+    seen = ForwardPass(objective.samples(batch), "frozen", context)
     hooks = seen.hooks()
     outputs: list[tuple[keras.Layer, Tensor]] = []
-    if layers is not None and not objective.step.has_own_step:
+    if not objective.step.has_own_step:
         hooks.append(graph.on_output(functools.partial(_summarize, outputs)))
     with Sandbox() as sandbox:
         gradients = call_with(hooks, _gradients, objective, batch, seen)
-    if layers is not None:
-        layers[:] = [layer for layer, _ in outputs]
+    layers[:] = [layer for layer, _ in outputs]
     written = {id(variable): value for variable, value in sandbox.writes}
     state = [(written.get(id(v), v), v) for v in objective.dry_run.layer_state]
     dense, detached = backend.gradients.dense, backend.gradients.detached
@@ -295,12 +196,3 @@ def _summarize(outputs: list[Any], layer: keras.Layer, _: Any, result: Any) -> N
             pair = ops.concatenate([values, ops.abs(values)], -1)
             axes = list(range(1, len(leaf.shape)))
             outputs.append((layer, ops.mean(pair, axes) if axes else pair))
-
-
-def is_about_shapes(error: BaseException) -> bool:
-    """Whether code may have failed for the size of its batch. No class tells that."""
-    if backend.devices.is_out_of_memory(error) or isinstance(error, Warning):
-        return False
-    # Keras adds the shapes of a layer's arguments to any error from inside it.
-    message = str(error).partition("Arguments received by")[0]
-    return bool(re.search("shape|size|dimension|broadcast", message, re.IGNORECASE))

@@ -1,0 +1,357 @@
+"""Lists a function's operations, by running it on tensors that have no storage.
+
+torch's own tracers take seconds and over 100 MB to start. This one is about as quick
+as eager Keras, so a function can be traced again for each window.
+"""
+
+import contextlib
+import functools
+import math
+from collections.abc import Callable, Collection, Sequence
+from typing import Any
+
+import keras
+import optree
+import torch
+from torch._decomp import decomposition_table
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from gradient_accumulator._backends.traces import (
+    Node,
+    Spec,
+    Trace,
+    Untraceable,
+    inner_axes,
+    kinds_by_name,
+)
+from gradient_accumulator._kernel import Tensor
+
+aten = torch.ops.aten
+
+_KINDS = kinds_by_name(
+    sum="sum nansum count_nonzero mm bmm mv dot",
+    mean="mean",
+    linear="add sub rsub neg _to_copy clone detach alias where expand permute t fill "
+    "transpose squeeze unsqueeze stack masked_fill copy zero full zeros ones empty",
+    product="mul",
+    quotient="div",
+    reshape="view _unsafe_view",
+    move="cat split split_with_sizes unbind slice select repeat constant_pad_nd index "
+    "index_select gather embedding nonzero index_put scatter scatter_add index_add",
+    range="arange eye linspace",
+    shape="zeros_like ones_like empty_like full_like new_zeros new_ones new_empty "
+    "new_full",
+)
+# These treat each element alone, but have no tag that says so.
+_BY_ELEMENT = frozenset(
+    [
+        "floor_divide",
+        "log_sigmoid_forward",
+        "binary_cross_entropy",
+        "huber_loss",
+        "mse_loss",
+        "binary_cross_entropy_with_logits",
+        "smooth_l1_loss",
+        "hardswish",
+    ]
+)
+_VIEWS = aten.view.default, aten._unsafe_view.default
+# A mask is taken to pick a multiple of this, so that each size which this divides is
+# known to depend on the data.
+_PICKED = 100_003
+# Up to this many elements, an operation on constants is done at once.
+_SMALL = 16
+
+
+class _Symbol(torch.Tensor):
+    """It claims a real device, so that code does just what it would for real data."""
+
+    __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
+
+    @classmethod
+    def __torch_dispatch__(cls, *_: Any, **__: Any) -> Any:  # type: ignore[override]
+        raise RuntimeError(
+            "This tensor is left from a trace of the loss, and has no value. Return "
+            "it from the model, or log it with a metric."
+        )
+
+    def __repr__(self, **_: Any) -> str:
+        return f"Symbol(shape={tuple(self.shape)}, dtype={self.dtype})"
+
+
+def _symbol(layout: Any, device: Any) -> _Symbol:
+    shape, strides, dtype = layout
+    make: Any = torch.Tensor._make_wrapper_subclass
+    symbol: _Symbol = make(_Symbol, shape, strides, dtype=dtype, device=device)
+    return symbol
+
+
+def _layout(tensor: Tensor) -> Any:
+    return tuple(tensor.shape), tensor.stride(), tensor.dtype
+
+
+def _spec(tensor: Tensor) -> Spec:
+    shape = tuple(None if _is_picked(size) else size for size in tensor.shape)
+    return Spec(shape, str(tensor.dtype).removeprefix("torch."))
+
+
+def _is_picked(number: Any) -> bool:
+    return isinstance(number, int) and number != 0 and number % _PICKED == 0
+
+
+class _Recorder(TorchDispatchMode):
+    def __init__(self) -> None:
+        super().__init__()  # type: ignore[no-untyped-call]
+        self.trace = Trace()
+        # By its id, each tensor with its latest key. Holding it keeps its id unique.
+        self._keys: dict[int, tuple[Tensor, int]] = {}
+        # For each tensor, the ids of all that share its storage.
+        self._sharing: dict[int, set[int]] = {}
+        self._stale: set[int] = set()
+        self._computed: set[int] = set()
+        # The small constants that the function has made, and not brought along.
+        self._made: list[Any] = []
+
+    def note(self, tensor: Tensor) -> int:
+        self._keys[id(tensor)] = tensor, (key := self.trace.new_key(_spec(tensor)))
+        self._computed.add(id(tensor))
+        return key
+
+    def key_of(self, value: Any) -> int:
+        trace = self.trace
+        if not torch.is_tensor(value):
+            return trace.new_constant(value, Spec((), type(value).__name__))
+        if id(value) in self._stale:
+            raise Untraceable("writes to a tensor through a view of it")
+        if id(value) not in self._keys:
+            if isinstance(value, _Symbol):
+                raise Untraceable("keeps a tensor from one batch for the next")
+            key = trace.new_constant(value, _spec(value))
+            self._keys[id(value)] = value, key
+            trace.live.update([key] if value.requires_grad else [])
+        return self._keys[id(value)][1]
+
+    def __torch_dispatch__(
+        self, op: Any, types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        names = _names(op)
+        arguments = dict(zip(names, args, strict=False)) | (kwargs or {})
+        tensors = list(filter(torch.is_tensor, optree.tree_leaves(arguments)))
+        is_computed = any(id(x) in self._computed or x.requires_grad for x in tensors)
+        is_random = torch.Tag.nondeterministic_seeded in op.tags
+        if op is aten.lift_fresh.default or (
+            not (is_computed or is_random or op._schema.is_mutable)
+            and _is_small(op, arguments, tensors)
+        ):
+            self._made.append(op(*args, **kwargs or {}))
+            return self._made[-1]
+        # torch turns off forward-mode gradients inside an `autograd.Function`.
+        if not (torch._C._is_fwd_grad_enabled() or torch.is_inference_mode_enabled()):
+            raise Untraceable("has a custom gradient")
+        if arguments.get("generator") is not None:
+            raise Untraceable("draws from a generator of its own")
+        if simpler := _simpler(op, arguments):
+            with self:
+                return simpler(*args, **kwargs or {})
+        if torch.Tag.data_dependent_output in op.tags:
+            raise Untraceable("reads a tensor's value in Python")
+        return self._record(op, arguments, tensors, is_random)
+
+    def _record(
+        self, op: Any, arguments: dict[str, Any], tensors: list[Tensor], is_random: bool
+    ) -> Any:
+        name = op.overloadpacket.__name__
+        name = name.removesuffix("_") if op._schema.is_mutable else name
+        # Tensors and the numbers of arithmetic are operands. Sizes and axes are not.
+        numeric = _numeric(op, "Tensor") | _numeric(op, "number")
+        chosen = {key: x for key, x in arguments.items() if key in numeric}
+        leaves, structure = optree.tree_flatten(list(chosen.values()))
+        operands = tuple(map(self.key_of, leaves))
+        fixed = {key: x for key, x in arguments.items() if key not in numeric}
+        results = _abstract(op, arguments, tensors)
+        made = list(filter(torch.is_tensor, optree.tree_leaves(results)))
+        if op._schema.is_mutable:
+            results = self._written(tensors[0], made)
+            made = [results]
+        elif op.is_view:
+            shared = self._sharing.setdefault(id(tensors[0]), {id(tensors[0])})
+            shared.update(map(id, made))
+            self._sharing.update(dict.fromkeys(map(id, made), shared))
+        run = _runner(op, list(chosen), structure, _for_any_pick(fixed))
+        kind = "other" if arguments.get("rounding_mode") else _KINDS.get(name, "other")
+        axes = _axes(op, name, arguments, [self.trace.specs[x] for x in operands])
+        keys = tuple(map(self.note, made))
+        self.trace.nodes.append(Node(name, kind, operands, keys, run, axes))
+        self.trace.live.update(keys if is_random else ())
+        return results
+
+    def _written(self, target: Tensor, made: list[Tensor]) -> Tensor:
+        """A write in place gives its tensor a new key, and outdates that one's views."""
+        is_own = id(target) in self._computed or any(target is x for x in self._made)
+        if len(made) != 1 or made[0].shape != target.shape or not is_own:
+            raise Untraceable("changes its own state, or a tensor's shape, in place")
+        self._stale |= self._sharing.get(id(target), set()) - {id(target)}
+        return target
+
+
+@functools.cache
+def _names(op: Any) -> list[str]:
+    return [argument.name for argument in op._schema.arguments]
+
+
+@functools.cache
+def _numeric(op: Any, kind: str) -> frozenset[str]:
+    return frozenset(x.name for x in op._schema.arguments if kind in str(x.type))
+
+
+def _is_small(op: Any, arguments: dict[str, Any], tensors: list[Tensor]) -> bool:
+    """What makes a tensor from sizes alone is small only if it has no axis at all."""
+    if tensors:
+        return all(x.numel() <= _SMALL for x in tensors) and not arguments.get("size")
+    return op is aten.scalar_tensor.default or arguments.get("size") == []
+
+
+def _simpler(op: Any, arguments: dict[str, Any]) -> Callable[..., Any] | None:
+    """A function that does the same, with its sums and picks as operations."""
+    name, like = op.overloadpacket.__name__, arguments.get("self", ())
+    if _KINDS.get(name) == "shape" and not any(map(_is_picked, like.shape)):
+        value = arguments.get("fill_value", int("ones" in name))
+        options = {x: arguments.get(x) or getattr(like, x) for x in ("dtype", "device")}
+        size = list(arguments.get("size", like.shape))
+        return lambda *_, **__: torch.full(size, value, **options)
+    if op is aten.masked_select.default:
+        return lambda x, mask: x[mask.expand_as(x)]
+    if op is aten.index.Tensor and any(map(_is_mask, arguments["indices"])):
+        return lambda x, indices: aten.index(x, _as_positions(indices))
+    # torch's losses take a mean by default, which is the reduction number 1.
+    is_loss = "reduction" in _names(op) and arguments.get("reduction", 1) != 0
+    is_loss |= op is aten.nll_loss_forward.default
+    return decomposition_table.get(op) if is_loss else None
+
+
+def _is_mask(index: Any) -> bool:
+    return index is not None and index.dtype == torch.bool
+
+
+def _as_positions(indices: Sequence[Any]) -> list[Any]:
+    each = (x.nonzero().unbind(1) if _is_mask(x) else [x] for x in indices)
+    return [positions for part in each for positions in part]
+
+
+def _abstract(op: Any, arguments: dict[str, Any], tensors: list[Tensor]) -> Any:
+    """What the operation would return, with a symbol for each tensor."""
+    device = arguments.get("device") or next(
+        (x.device for x in tensors if not x.is_cpu), "cpu"
+    )
+    if op is aten.nonzero.default:
+        (mask,) = tensors
+        # This is out of proportion to the batch, so it is never taken for a count.
+        shape = (1 + math.isqrt(mask.numel())) * _PICKED, mask.dim()
+        return _symbol((shape, (mask.dim(), 1), torch.int64), device)
+    leaves, structure = optree.tree_flatten(arguments, none_is_leaf=True)
+    # Python's 1, 1.0 and True are equal, but give results of different dtypes.
+    described = tuple(
+        _layout(x) if torch.is_tensor(x) else (type(x), x) for x in leaves
+    )
+    layouts, result = _result_layouts(op, described, structure)
+    return result.unflatten(_symbol(layout, device) for layout in layouts)
+
+
+@functools.lru_cache(maxsize=2**14)
+def _result_layouts(op: Any, described: Any, structure: Any) -> tuple[list[Any], Any]:
+    """torch works out many shapes in Python, which is slow, so they are remembered."""
+    arguments = structure.unflatten(
+        x[1] if len(x) == 2 else torch.empty_strided(*x[:2], dtype=x[2], device="meta")
+        for x in described
+    )
+    if "device" in _names(op):
+        arguments["device"] = "meta"
+    try:
+        results, result = optree.tree_flatten(op(**arguments))
+    except NotImplementedError as error:
+        raise Untraceable(f"calls `{op}`, whose shapes depend on the data") from error
+    if not all(map(torch.is_tensor, results)):
+        raise Untraceable("reads a tensor's value in Python")
+    return list(map(_layout, results)), result
+
+
+def _for_any_pick(fixed: dict[str, Any]) -> dict[str, Any]:
+    """Has torch work out a size that depends on how much a mask has picked."""
+    if not any(map(_is_picked, optree.tree_leaves(fixed))):
+        return fixed
+    if fixed.keys() != {"size"} or sum(map(_is_picked, fixed["size"])) != 1:
+        raise Untraceable("counts in Python what a mask has picked")
+    return {"size": [-1 if _is_picked(size) else size for size in fixed["size"]]}
+
+
+def _runner(
+    op: Any, names: list[str], structure: Any, fixed: dict[str, Any]
+) -> Callable[..., Sequence[Tensor]]:
+    scope = contextlib.nullcontext if torch.is_grad_enabled() else torch.no_grad
+    is_view, is_mutable = op in _VIEWS, op._schema.is_mutable
+    if "compute_log_sumexp" in fixed:
+        # Attention on a GPU needs this for its gradient, which no symbol has asked for.
+        fixed = fixed | {"compute_log_sumexp": True}
+
+    def run(*operands: Tensor) -> Sequence[Tensor]:
+        arguments = dict(zip(names, structure.unflatten(operands), strict=True))
+        for name in _numeric(op, "number") & arguments.keys():
+            if torch.is_tensor(arguments[name]):
+                arguments[name] = arguments[name].item()
+        with scope():
+            if is_view:
+                # A real tensor may have other strides than its symbol had.
+                return [operands[0].reshape(fixed["size"])]
+            if is_mutable:
+                arguments["self"] = arguments["self"].clone()
+            return list(optree.tree_leaves(op(**arguments, **fixed)))
+
+    return run
+
+
+def _axes(
+    op: Any, name: str, arguments: dict[str, Any], specs: list[Spec]
+) -> list[Collection[int]]:
+    kind = _KINDS.get(name)
+    is_by_element = torch.Tag.pointwise in op.tags or name in _BY_ELEMENT
+    if is_by_element or kind not in (None, "move", "range"):
+        return []
+    if kind == "range":
+        return [(0, 1)]
+    if name in ("index", "index_put"):
+        indices = enumerate(arguments["indices"])
+        return [[axis for axis, index in indices if index is not None]]
+    if name in ("nonzero", "embedding"):
+        return [range(len(specs[0].shape)) if name == "nonzero" else [0]]
+    if (
+        name in ("repeat", "constant_pad_nd")
+        or torch.Tag.nondeterministic_seeded in op.tags
+    ):
+        return []
+    for argument in op._schema.arguments:
+        if argument.name in ("dim", "dims"):
+            axes = arguments.get(argument.name, argument.default_value)
+            # Indices only say what to pick, so none of their axes is used.
+            used = specs[:1] if name in ("gather", "index_select") else specs
+            if axes is None or axes == []:
+                return [range(len(spec.shape)) for spec in used]
+            return [keras.tree.flatten(axes)] * len(used)
+    return list(map(inner_axes, specs))
+
+
+def trace(
+    function: Callable[[list[Tensor]], list[Tensor]], specs: Sequence[Spec]
+) -> Trace:
+    recorder, device = _Recorder(), keras.ops.zeros(()).device
+    like = (
+        torch.empty(x.shape, dtype=getattr(torch, x.dtype), device="meta")
+        for x in specs
+    )  # type: ignore[arg-type]
+    inputs = [_symbol(_layout(tensor), device) for tensor in like]
+    result = recorder.trace
+    result.inputs = list(map(recorder.note, inputs))
+    # Recording stays on, so that a `no_grad` in the trace is the user's own.
+    with torch.enable_grad(), recorder:
+        outputs = function(inputs)
+    result.outputs = list(map(recorder.key_of, outputs))
+    return result

@@ -1,0 +1,325 @@
+"""Finds out from two traces whether code meets other samples only in sums.
+
+The second trace is for twice the samples of the first. A tensor whose shape differs
+between them has *rows*: some for each sample, along one axis. A *total* is an operation
+that takes rows and gives none, by a sum or a mean. A number that the code has worked
+out from the batch's size, as in `x.shape[0]`, is a total too, if it has doubled.
+
+The code is a function of totals if those are the only way from the rows to its results,
+and no operation on rows works along their axis. A total of the data alone, such as a
+count of tokens, may go back into the rows, as it is known before the network runs. Any
+other must not: its gradient would reach the other samples a second time.
+"""
+
+import collections
+import math
+from collections.abc import Collection, Iterator, Sequence
+from typing import Any, Literal, NamedTuple
+
+import numpy as np
+from keras import ops
+
+from gradient_accumulator._backends.traces import (
+    Node,
+    Spec,
+    Trace,
+    Untraceable,
+    needed_for,
+)
+
+# The samples of the first trace. Code may pair them, or take groups of 3, 4 or 8.
+SAMPLES = 24
+# The level of a total that needs the network. A total of the data has a level from 1
+# on, and needs only those of lower levels.
+NETWORK = 0
+
+# An operation's name and its result's dtype.
+Family = tuple[str, str]
+
+
+class Total(NamedTuple):
+    """Its place holds in a trace for any batch, as it counts only within a family."""
+
+    family: Family
+    number: int
+    # A "mean" stands for the sum that it divides, and "size" for what it divides by.
+    # A "count" is a number from the batch's shape that the operation gets.
+    part: Literal["sum", "mean", "size", "count"]
+    shape: tuple[int, ...]
+    level: int
+    # For a count, its position among the operands.
+    operand: int = 0
+
+
+class Reading(NamedTuple):
+    totals: tuple[Total, ...]
+    # How many operations there are in each family that has a total.
+    families: tuple[tuple[Family, int], ...]
+    # Whether the loss is linear in the network's totals, beside a constant. Each
+    # micro-batch's gradient is then known without them.
+    is_linear: bool
+    # A micro-batch must have a multiple of this many samples, as for pairs of rows.
+    unit: int
+    # Whether rows are picked or rearranged, which only numbers can show to be right.
+    moves_rows: bool
+    # The positions of the counts and sizes that the loss depends on.
+    loss_counts: tuple[int, ...]
+
+    @property
+    def data_levels(self) -> range:
+        return range(1, 1 + max((total.level for total in self.totals), default=0))
+
+
+class _Origin(NamedTuple):
+    """What a tensor depends on."""
+
+    # The highest level among the totals of the data.
+    level: int = 0
+    is_live: bool = False
+    has_live_total: bool = False
+    # Whether it depends on anything but constants, and on the batch but for its totals.
+    is_variable: bool = False
+    is_per_batch: bool = False
+    # For a constant, whether it may differ between the two traces.
+    is_sized: bool = False
+
+
+def by_family(trace: Trace) -> dict[Family, list[Node]]:
+    families = collections.defaultdict(list)
+    for node in needed_for(trace.outputs, trace.nodes):
+        families[node.name, trace.specs[node.results[0]].dtype].append(node)
+    return families
+
+
+def read(
+    traces: Sequence[Trace],
+    loss: int,
+    others: Collection[int],
+    batch: Collection[int],
+    live: Collection[int],
+) -> Reading:
+    """Raises `Untraceable` unless the keys `loss` and `others` are functions of totals.
+
+    `batch` has the inputs that are no variables, and `live` those that come from the
+    network or are trained.
+    """
+    first, second = traces
+    steps = ([(x.name, x.operands) for x in trace.nodes] for trace in traces)
+    if next(steps) != next(steps) or first.outputs != second.outputs:
+        raise Untraceable("does other things for another size of batch")
+    return _Reader(first, second, set(batch), {*live, *first.live}).read(loss, others)
+
+
+class _Reader:
+    def __init__(
+        self, first: Trace, second: Trace, batch: set[int], live: set[int]
+    ) -> None:
+        self._trace, self._second, self._batch, self._live = first, second, batch, live
+        self._families = by_family(first)
+        self._places = {
+            node.results: (family, number)
+            for family, nodes in self._families.items()
+            for number, node in enumerate(nodes)
+        }
+        self._origins: dict[int, _Origin] = {}
+        # Each total, with the first result of its operation.
+        self._totals: list[tuple[Total, int]] = []
+        self._unit, self._moves_rows = 1, False
+
+    def read(self, loss: int, others: Collection[int]) -> Reading:
+        wanted = [loss, *others]
+        nodes = needed_for(wanted, self._trace.nodes)
+        used = {*wanted, *(key for node in nodes for key in node.operands)}
+        for node in nodes:
+            self._visit(node, [key for key in node.results if key in used])
+        for origin in map(self._origin, wanted):
+            if origin.is_per_batch or origin.is_sized:
+                raise Untraceable("has a result that is no total of the samples")
+        in_loss = needed_for([loss], nodes)
+        is_linear = all(map(self._is_linear, in_loss))
+        if not is_linear and any(node.kind == "random" for node in nodes):
+            raise Untraceable("draws numbers that a second pass can't repeat")
+        totals, keys = [x for x, _ in self._totals], {x.results[0] for x in in_loss}
+        families = dict.fromkeys(total.family for total in totals)
+        return Reading(
+            tuple(totals),
+            tuple((family, len(self._families[family])) for family in families),
+            is_linear,
+            self._unit,
+            self._moves_rows,
+            tuple(
+                position
+                for position, (total, key) in enumerate(self._totals)
+                if key in keys and total.part in ("size", "count")
+            ),
+        )
+
+    def _origin(self, key: int) -> _Origin:
+        if key not in self._origins:
+            is_live, has_rows = key in self._live, self._axis(key) is not None
+            if key in self._trace.constants and not is_live:
+                # Code has made these rows by itself, and they may differ by position.
+                self._moves_rows |= has_rows
+                values = (x.constants[key] for x in (self._trace, self._second))
+                is_sized = not (has_rows or _are_equal(*values))
+                origin = _Origin(0, False, False, has_rows, has_rows, is_sized)
+            else:
+                origin = _Origin(0, is_live, False, True, key in self._batch)
+            self._origins[key] = origin
+        return self._origins[key]
+
+    def _axis(self, key: int) -> int | None:
+        """The axis of a tensor's rows. One whose size depends on the data counts too."""
+        shapes = (trace.specs[key].shape for trace in (self._trace, self._second))
+        sizes = list(zip(*shapes, strict=True))
+        axes = [i for i, (a, b) in enumerate(sizes) if a != b or a is None]
+        if not axes:
+            return None
+        size, doubled = sizes[axes[0]]
+        if len(axes) > 1 or (size and doubled == 4 * size):
+            raise Untraceable("pairs each sample with the others")
+        if size is not None:
+            if doubled != 2 * size:
+                raise Untraceable("treats some positions in the batch differently")
+            self._unit = math.lcm(self._unit, SAMPLES // math.gcd(SAMPLES, size))
+        return axes[0]
+
+    def _visit(self, node: Node, results: list[int]) -> None:
+        origins = list(map(self._origin, node.operands))
+        takes_rows = any(self._axis(key) is not None for key in node.operands)
+        gives_rows = [self._axis(key) is not None for key in results]
+        if node.kind == "shape":
+            origins = [_Origin(is_sized=takes_rows and not any(gives_rows))]
+            takes_rows = False
+        is_drawn = node.kind == "random" or not self._live.isdisjoint(results)
+        origins.append(_Origin(is_live=is_drawn, is_variable=is_drawn))
+        origin = _Origin(*map(max, zip(*origins, strict=True)))
+        if origin.is_variable or any(gives_rows):
+            counts = list(self._counts(node))
+            self._totals += [(count, node.results[0]) for count in counts]
+            level = max(origin.level, bool(counts))
+            origin = origin._replace(level=level, is_variable=True, is_sized=False)
+        if any(gives_rows):
+            if origin.has_live_total:
+                raise Untraceable("puts a total of the outputs back into each sample")
+            self._check_rows(node, results)
+            origin = origin._replace(is_per_batch=True)
+        if takes_rows and not all(gives_rows):
+            origin = self._total(node, origin)
+        self._origins.update(dict.fromkeys(node.results, origin))
+
+    def _counts(self, node: Node) -> Iterator[Total]:
+        for position, key in enumerate(node.operands):
+            spec = self._trace.specs[key]
+            is_index = node.kind in ("move", "reshape", "shape") and not spec.is_float
+            if is_index or node.kind == "range" or position in node.sizes:
+                continue
+            if not self._origin(key).is_sized:
+                continue
+            value, other = (_value(x, key) for x in (self._trace, self._second))
+            if np.array_equal(value, other):
+                continue
+            if not np.allclose(2 * value, other, 1e-6, 0):
+                raise Untraceable("uses the batch's size other than as a count")
+            # Beside rows of integers, a count may well be an offset into the batch.
+            self._moves_rows |= not self._trace.specs[node.results[0]].is_float
+            yield Total(*self._places[node.results], "count", value.shape, 1, position)
+
+    def _check_rows(self, node: Node, results: list[int]) -> None:
+        specs = self._trace.specs
+        worked = results if node.kind == "range" else node.operands
+        for key, axes in zip(worked, node.axes, strict=False):
+            rank = len(specs[key].shape)
+            if rank and self._axis(key) in {axis % rank for axis in axes}:
+                if node.kind == "other":
+                    raise Untraceable(f"runs `{node.name}` along the batch")
+                self._moves_rows = True
+        pairs = ((specs[x].shape, self._axis(x)) for x in (*node.operands, *results))
+        rows = [(shape, axis) for shape, axis in pairs if axis is not None]
+        if node.kind == "reshape":
+            # Samples stay in one piece if the axes ahead of theirs are left as they are.
+            layouts = {math.prod(x or 1 for x in shape[:axis]) for shape, axis in rows}
+        else:
+            layouts = {shape[axis] or 0 for shape, axis in rows}
+        is_picked = any(shape[axis] is None for shape, axis in rows)
+        self._moves_rows |= len(layouts) > 1 or is_picked
+
+    def _total(self, node: Node, origin: _Origin) -> _Origin:
+        if node.kind not in ("sum", "mean"):
+            raise Untraceable(f"takes `{node.name}` over the batch")
+        (key,), place = node.results, self._places[node.results]
+        shape: Any = self._trace.specs[key].shape
+        level = NETWORK if origin.is_live else origin.level + 1
+        self._totals.append((Total(*place, node.kind, shape, level), key))
+        levels = [origin.level, level]
+        if node.kind == "mean":
+            source = size_source(self._trace, node.operands[0])
+            of_size = _Origin() if source is None else self._origin(source[0])
+            levels.append(NETWORK if of_size.is_live else of_size.level + 1)
+            self._totals.append((Total(*place, "size", (), levels[-1]), key))
+        return _Origin(max(levels), origin.is_live, origin.is_live, True)
+
+    def _is_linear(self, node: Node) -> bool:
+        key = node.results[0]
+        if not self._origin(key).has_live_total:
+            return True
+        own = (total for total, result in self._totals if result == key)
+        if any(total.part == "size" and total.level == NETWORK for total in own):
+            return False
+        taken = [self._origin(x).has_live_total for x in node.operands]
+        if not self._trace.specs[key].is_float:
+            return False
+        if node.kind == "quotient":
+            return not any(taken[1:])
+        if node.kind in ("product", "sum", "mean"):
+            return sum(taken) <= 1
+        return node.kind in ("linear", "reshape", "move")
+
+
+def size_source(trace: Trace, key: int) -> tuple[int, int] | None:
+    """The earliest tensor that has the one unknown size of this one, and its axis.
+
+    The size of what a mask has picked is known from the mask, with no network.
+    """
+    makers = {result: node for node in trace.nodes for result in node.results}
+
+    def is_open(key: int) -> bool:
+        return trace.specs[key].shape.count(None) == 1
+
+    def keeps_size(node: Node, position: int) -> bool:
+        shape = trace.specs[node.operands[position]].shape
+        axes = node.axes[position] if position < len(node.axes) else ()
+        return shape.index(None) not in {axis % len(shape) for axis in axes}
+
+    if None not in trace.specs[key].shape:
+        return None
+    while is_open(key) and (node := makers.get(key)) and node.kind != "reshape":
+        earlier = [i for i, x in enumerate(node.operands) if is_open(x)]
+        # A slice or a tile may change a size, and says so only by its result's shape.
+        may_resize = node.kind == "move" and not node.axes
+        if may_resize or not earlier or not all(keeps_size(node, i) for i in earlier):
+            break
+        key = node.operands[earlier[0]]
+    return key, trace.specs[key].shape.index(None)
+
+
+def resized(spec: Spec, samples: int, wanted: int) -> Spec:
+    """The spec for another size of batch. An array may have several rows a sample."""
+    if not spec.shape:
+        return spec
+    rows = spec.shape[0] or 0
+    each = rows if not samples or rows % samples else rows // samples
+    return Spec((max(each, 1) * wanted, *spec.shape[1:]), spec.dtype)
+
+
+def _are_equal(one: Any, other: Any) -> bool:
+    to_numpy = ops.convert_to_numpy
+    return one is other or np.array_equal(to_numpy(one), to_numpy(other), True)
+
+
+def _value(trace: Trace, key: int) -> np.ndarray[Any, Any]:
+    try:
+        (value,) = trace.evaluate([key], {})
+    except KeyError:
+        raise Untraceable("counts by a shape that depends on the data") from None
+    return np.asarray(ops.convert_to_numpy(value), "float64")

@@ -1,0 +1,204 @@
+"""Reads a step's totals, and confirms the reading by numbers."""
+
+import functools
+import math
+from typing import Any
+
+import numpy as np
+import optree
+from keras import ops
+
+from gradient_accumulator._backends.traces import Spec, Untraceable
+from gradient_accumulator._engine import messages
+from gradient_accumulator._engine.analysis import harness
+from gradient_accumulator._engine.analysis.facts import Facts, Totals
+from gradient_accumulator._engine.analysis.made_up import shortened
+from gradient_accumulator._engine.analysis.reading import NETWORK, Reading, resized
+from gradient_accumulator._engine.analysis.sketch import on_host
+from gradient_accumulator._engine.step.protocol import Step
+from gradient_accumulator._engine.summing.objectives import CacheObjective
+from gradient_accumulator._engine.totals import traced
+from gradient_accumulator._engine.totals.objective import predicted
+from gradient_accumulator._engine.totals.program import Program
+from gradient_accumulator._engine.totals.rewiring import Rewired, bounds
+from gradient_accumulator._engine.window import join, size_of
+from gradient_accumulator._keras import Sandbox, call_with, losses
+from gradient_accumulator._kernel import Tensor
+
+# Made-up samples of up to this many numbers cost no memory to speak of.
+_FEW = 2**22
+
+
+def with_totals(facts: Facts, step: Step, batches: list[Any]) -> Facts:
+    """Takes a micro-batch for each local replica. All processes come to one answer."""
+    totals, why = None, None
+    try:
+        with step.replicas.scope():
+            totals = _find(facts, step, batches)
+    except Exception as error:
+        if harness.is_fatal(error) or isinstance(error, Warning):
+            raise
+        why = why_untraceable(error)
+    why = next(filter(None, step.replicas.exchange("the totals", why)), None)
+    return facts._replace(totals=None if why else totals, why_no_totals=why)
+
+
+def why_untraceable(error: BaseException) -> str:
+    """Keras wraps an error from inside a layer in another, with a longer message."""
+    cause: BaseException | None = error
+    while cause and not isinstance(cause, Untraceable):
+        cause = cause.__cause__ or cause.__context__
+    if cause:
+        return messages.summary(cause).partition(": ")[2]
+    return f"can't be traced ({messages.summary(error)})"
+
+
+def _find(facts: Facts, step: Step, batches: list[Any]) -> Totals:
+    assert facts.dry_run is not None
+    objective, batch = CacheObjective(step, facts.dry_run), batches[0]
+    program = Program(objective, facts.has_totals_in_network)
+
+    def outline() -> Any:
+        return harness.trace(
+            step, lambda batch, _: traced.specs_of(predicted(objective, batch)), batches
+        )
+
+    specs, samples = traced.specs_of(program.inputs(batch, outline)), size_of(batch)
+    reading = program.read(specs, samples)
+    _confirm(program, reading, specs, samples)
+    example = traced.at_two_sizes(specs, samples)[0]
+    return Totals(reading, program.has_network, example)
+
+
+def _confirm(program: Program, reading: Reading, specs: Any, samples: int) -> None:
+    """Tries short samples, and real sizes only if the reading leaves a doubt."""
+    leaves, structure = optree.tree_flatten(specs)
+    short = shortened(leaves)
+    size = sum(_elements(resized(x, samples, 3 * reading.unit)) for x in short)
+    is_cheap = size <= max(_FEW, sum(map(_elements, leaves)))
+    tries = [(short, 2)] * is_cheap + [(leaves, 1)] * reading.moves_rows
+    for number, (shapes, most) in enumerate(tries, 1):
+        try:
+            is_same = _adds_up(program, structure.unflatten(shapes), samples, most)
+        except Exception as error:
+            is_last = reading.moves_rows and number == len(tries)
+            if is_last or harness.is_fatal(error):
+                raise
+            continue
+        if not is_same:
+            raise Untraceable("depends on where a sample stands in its batch")
+        return
+
+
+def _elements(spec: Spec) -> int:
+    return math.prod(size or 1 for size in spec.shape)
+
+
+def _adds_up(program: Program, specs: Any, samples: int, most: int) -> bool:
+    """Whether two parts give what they give as one batch. One is `most` times larger."""
+    reading = call_with(harness.comparable(), program.read, specs, samples)
+    compare = functools.partial(_both_ways, program, reading)
+    run = harness.compiled(program.step, compare, is_compared=True)
+    tolerance = 5e-2 if program.objective.is_narrow else 1e-4
+    generator = np.random.default_rng(0)
+    # Large values of either sign reach the other side of a margin, or of a clip.
+    for low, high in ((0.1, 0.9), (-30, 30)):
+        made = functools.partial(_made_up, generator, low, high, samples)
+        sizes = reading.unit, most * reading.unit
+        parts = [optree.tree_map(functools.partial(made, n), specs) for n in sizes]
+        # What has no rows is the same for all samples.
+        parts[1] = optree.tree_map(lambda a, b: b if len(b.shape) else a, *parts)
+        by_total, by_result = optree.tree_map(on_host, run(parts))
+        if low > 0 and not all(np.isfinite(plain).all() for _, plain, _ in by_total):
+            raise Untraceable("gives NaN for made-up samples")
+        for ours, plain, scale in by_total + by_result:
+            is_finite = np.isfinite(plain)
+            if not np.all(abs(ours - plain) <= tolerance * scale, where=is_finite):
+                return False
+    return True
+
+
+def _made_up(
+    generator: Any, low: float, high: float, samples: int, size: int, spec: Spec
+) -> Tensor:
+    """Zeros and ones suit labels and masks, of which each sample has its own share."""
+    shape = resized(spec, samples, size).shape
+    values = generator.random(shape, "float32")
+    if spec.is_float:
+        return ops.cast(np.asarray(low + (high - low) * values), spec.dtype)
+    shares = generator.uniform(0.3, 0.9, [*shape[:1], *[1] * len(shape[1:])])
+    is_set = np.array(values < shares)
+    is_set.flat[0] = True
+    return ops.cast(is_set, spec.dtype)
+
+
+def _both_ways(program: Program, reading: Reading, parts: list[Any]) -> list[Any]:
+    """Each total and result from the parts and from the whole, with its magnitude."""
+    dtype, whole = program.objective.dtype, join(parts)
+    batches, starts = [*parts, whole], bounds(reading)
+    rewired = [
+        Rewired(program.trace(traced.specs_of(x)), reading, dtype) for x in batches
+    ]
+    totals = expected = magnitudes = ops.zeros((starts[-1],), dtype)
+    for level in (*reading.data_levels, NETWORK):
+        pairs = zip(rewired, batches, strict=True)
+        *added, at_once = (x.run((), batch, totals, [level])[1] for x, batch in pairs)
+        if at_once is not None:
+            totals, expected = totals + sum(added), expected + at_once
+            magnitudes += sum(map(ops.abs, added))
+    spans = map(slice, starts, starts[1:])
+    by_total = [(totals[x], expected[x], ops.max(magnitudes[x])) for x in spans]
+    first = rewired[0].traced
+    wanted = first.results.loss, first.results.logs, [key for _, key in first.state]
+    ours = optree.tree_leaves(rewired[0].run(wanted, (), totals)[0])
+    with Sandbox() as sandbox:
+        results = program(whole)
+        state = [sandbox.get_current_value(variable) for variable, _ in first.state]
+    by_result = []
+    for pair in zip(
+        ours, optree.tree_leaves((results.loss, results.logs, state)), strict=True
+    ):
+        value, plain = (ops.cast(x, dtype) for x in pair)
+        # A difference of totals may be near zero, and still round as they do.
+        by_result.append((value, plain, ops.max(ops.abs(plain)) + 1))
+    return [by_total, by_result]
+
+
+def with_summed_add_losses(facts: Facts, step: Step, batch: Any) -> Facts:
+    """Finds the calls of `add_loss` that take a plain sum. The others count as means.
+
+    This is for a step whose user vouches that it is one or the other.
+    """
+    assert facts.dry_run is not None
+    program = Program(CacheObjective(step, facts.dry_run), has_network=True)
+
+    def added(batch: Any) -> list[Tensor]:
+        values: list[Tensor] = []
+
+        def note(_: Any, value: Tensor) -> Tensor:
+            values.append(ops.sum(value) if len(value.shape) else value)
+            return value
+
+        call_with(
+            [losses.on_add_loss(note), *harness.comparable()], step.predict, batch
+        )
+        return values
+
+    def is_sum(first: traced.Traced, second: traced.Traced, key: int) -> bool:
+        try:
+            reading = first.read(second, key, ())
+        except Untraceable:
+            return False
+        parts = {(total.part, total.level) for total in reading.totals}
+        return reading.is_linear and parts == {("sum", NETWORK)}
+
+    try:
+        sizes = traced.at_two_sizes(traced.specs_of(batch), size_of(batch))
+        with step.replicas.scope():
+            first, second = (traced.trace(added, x, program.variables) for x in sizes)
+    except Exception as error:
+        if harness.is_fatal(error):
+            raise
+        return facts._replace(summed_add_losses=())
+    are_sums = tuple(is_sum(first, second, key) for key in first.results)
+    return facts._replace(summed_add_losses=are_sums)

@@ -1,0 +1,251 @@
+"""A window's sweeps on the route totals."""
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any, final
+
+import numpy as np
+import optree
+from keras import ops
+
+from gradient_accumulator._backends import backend
+from gradient_accumulator._backends.traces import Spec, Untraceable
+from gradient_accumulator._engine import messages
+from gradient_accumulator._engine.analysis import harness
+from gradient_accumulator._engine.analysis.dry_run import DryRun
+from gradient_accumulator._engine.analysis.facts import Totals
+from gradient_accumulator._engine.analysis.reading import NETWORK
+from gradient_accumulator._engine.step.forward_pass import ForwardPass, WindowContext
+from gradient_accumulator._engine.step.prediction import Prediction
+from gradient_accumulator._engine.step.protocol import Step
+from gradient_accumulator._engine.summing.objectives import Objective, Outcome
+from gradient_accumulator._engine.summing.plan import Contribution, MicroBatch, Plan
+from gradient_accumulator._engine.summing.sweeper import Sweeper, WindowResult
+from gradient_accumulator._engine.totals import traced
+from gradient_accumulator._engine.totals.program import Program
+from gradient_accumulator._engine.totals.rewiring import Rewired, Use, bounds
+from gradient_accumulator._engine.update.sums import Sums
+from gradient_accumulator._engine.window import Window, shows_padding, size_of
+from gradient_accumulator._keras import Sandbox, call_with
+from gradient_accumulator._keras.variables import assign
+from gradient_accumulator._kernel import Logs, Tensor
+
+
+@final
+class TotalsObjective(Objective):
+    """The user's own loss, with the window's totals in the place of its sums.
+
+    Its methods `find_data`, `find_network` and `finish` are a window's stages.
+    """
+
+    takes_window = has_window_loss = True
+
+    def __init__(
+        self, step: Step, dry_run: DryRun, totals: Totals, warn: Callable[[str], None]
+    ) -> None:
+        super().__init__(step, dry_run)
+        self._program, self._warn = Program(self, totals.has_network), warn
+        self._reading, self._specs = totals.reading, totals.specs
+        self._is_ahead = step.needs_gradients and not self._reading.is_linear
+        # Otherwise the loss is known only from the totals, once the window has run.
+        self._has_loss = step.needs_gradients or self._reading.is_linear
+        # Eager code may change between windows, so its traces last for one. A compiled
+        # function keeps its own, which may refer to tensors in it.
+        self._is_eager = not backend.compiling.is_traced(step.mode)
+        self._traces: dict[Any, Rewired] = {}
+        self._outlines = functools.lru_cache(256)(self._trace_network)
+
+    def forward(self, batch: Any) -> Any:
+        return self.predict(batch)
+
+    def _rewired(self, inputs: Any) -> Rewired:
+        specs = traced.specs_of(inputs)
+        key = _key(specs)
+        if not (self._is_eager and key in self._traces):
+            made = self._program.trace(specs)
+            self._traces[key] = Rewired(made, self._reading, self.dtype)
+        if self._is_eager:
+            self._specs = specs
+            return self._traces[key]
+        return self._traces.pop(key)
+
+    # The totals of the data.
+
+    def find_data(self, sweeper: Sweeper, window: Window, plan: Plan) -> Plan:
+        self._traces.clear()
+        unit, replicas = self._reading.unit, self.step.replicas
+        if unit > 1 and replicas.most(any(size % unit for size in window.sizes)):
+            raise Untraceable(f"takes its samples in groups of {unit}")
+        totals = np.zeros(bounds(self._reading)[-1], self.dtype)
+        for level in self._reading.data_levels:
+            find = sweeper.compiled(self._data_parts, level, is_pure=True)
+            parts = find(window.micro_batches, plan.context._replace(totals=totals))
+            totals = self._added(totals, parts)
+            if level == 1 and window.has_uneven_targets():
+                self._check_padding(window, parts)
+        return plan.with_context(totals=totals)
+
+    def _data_parts(
+        self, level: int, batch: Any, context: WindowContext
+    ) -> Tensor | None:
+        if _is_empty(batch):
+            return None
+        kept = self.kept_positions(batch, context)
+        inputs = self._program.inputs(batch, lambda: self._outline(batch), kept)
+        return self._rewired(inputs).run((), inputs, context.totals, [level])[1]
+
+    def _outline(self, batch: Any) -> Prediction:
+        """A prediction whose masks and shapes are right, with no pass if possible."""
+        # A compiled function drops the network by itself, as nothing needs its values.
+        made = self._outlines(*_key(traced.specs_of(batch))) if self._is_eager else None
+        if made is None:
+            return predicted(self, batch)
+        specs = made.trace.specs
+        keys = optree.tree_leaves(made.results)
+        masks = made.evaluate({x: x for x in keys if specs[x].dtype == "bool"}, batch)
+        prediction: Any = optree.tree_map(
+            lambda x: masks.get(x, specs[x]), made.results
+        )
+        return Prediction(*prediction)
+
+    def _trace_network(self, specs: Sequence[Spec], structure: Any) -> Any:
+        def predict(batch: Any) -> Prediction:
+            return call_with(harness.comparable(), predicted, self, batch)
+
+        try:
+            return traced.trace(
+                predict, structure.unflatten(specs), self._program.variables
+            )
+        except Exception as error:
+            if harness.is_fatal(error):
+                raise
+            # The network may read a value in Python, and must then run for real.
+            return None
+
+    def _added(self, totals: Tensor, parts: Sequence[Tensor | None]) -> Tensor:
+        present = [part for part in parts if part is not None]
+        own = backend.buffers.add_up(present) if present else 0 * totals
+        return ops.add(totals, self.step.replicas.over_workers(own))
+
+    def _check_padding(self, window: Window, parts: Sequence[Tensor | None]) -> None:
+        """Warns if the loss divides by positions, of which some are padding."""
+        starts = [bounds(self._reading)[i] for i in self._reading.loss_counts]
+        if not (
+            starts and self.step.needs_gradients and shows_padding(window.filled())
+        ):
+            return
+        present = backend.buffers.to_host([x for x in parts if x is not None])
+        sizes = filter(None, window.sizes)
+        each = [part[starts] / n for part, n in zip(present, sizes, strict=True)]
+        if not np.allclose(each, each[0]):
+            self._warn(messages.reads_padding())
+
+    # The totals of the network.
+
+    def find_network(self, sweeper: Sweeper, window: Window, plan: Plan) -> Plan:
+        if not self._is_ahead:
+            return plan
+        parts, plan = sweeper.replay(self._network_parts, plan)
+        return plan.with_context(totals=self._added(plan.context.totals, parts))
+
+    def _network_parts(self, batch: MicroBatch, context: WindowContext) -> Any:
+        objective: Any = self.starting_at(batch.boundary)
+
+        def run() -> Any:
+            return objective.run(batch.data, context, False, "value")[1]
+
+        return self.as_part(batch.data, context, run)
+
+    def run(
+        self, batch: Any, context: WindowContext, with_results: bool, use: Use
+    ) -> tuple[Any, Tensor | None, Prediction | None, ForwardPass]:
+        """One micro-batch's results, its parts of the totals, and its forward pass."""
+        seen, prediction = ForwardPass(self.samples(batch), None, context), None
+        if not self._program.has_network:
+            y_pred, seen = self.watch(self.predict, batch, context)
+            prediction = self.prediction(y_pred, seen)
+        if _is_empty(batch):
+            return None, None, None, seen
+        kept = self.kept_positions(batch, context)
+        inputs = self._program.inputs(batch, lambda: prediction, kept)
+        rewired = self._rewired(inputs)
+        results, seeds = rewired.traced.results, rewired.traced.seeds
+        if not self._has_loss:
+            results = results._replace(scalar=None, loss=None)
+        wanted = results._replace(logs={}) if with_results else None
+        (results, drawn), parts = rewired.run(
+            (wanted, [key for _, key in seeds]),
+            inputs,
+            context.totals,
+            [] if use == "gradient" else [NETWORK],
+            use,
+            seen.inverse_share(),
+        )
+        assign([variable for variable, _ in seeds], drawn)
+        return results, parts, prediction, seen
+
+    def scalar(
+        self, batch: MicroBatch, context: WindowContext
+    ) -> tuple[Tensor, Outcome]:
+        use: Use = "gradient" if self._is_ahead else "estimate"
+        results, parts, prediction, seen = self.run(batch.data, context, True, use)
+        value, loss = ops.zeros((), self.dtype), None
+        if results is not None:
+            if self._has_loss:
+                value, loss = self.scaled(results.scalar), results.loss
+            prediction = Prediction(
+                prediction.outputs if prediction else results.outputs, {}
+            )
+        prediction = prediction if self._program.stock_metrics else None
+        outcome = Outcome(seen.samples, seen.moments, loss, prediction, parts)
+        return seen.through_moments(value), outcome
+
+    def update_metrics(self, batch: Any, y_pred: Any) -> Logs:
+        hooks = self._program.without_own_metrics()
+        return call_with(hooks, self.step.update_metrics, batch, y_pred)
+
+    # The window's end.
+
+    def finish(
+        self, sweeper: Sweeper, window: Window, result: WindowResult
+    ) -> WindowResult:
+        """Moves the metrics, and any state that the loss keeps, once for the window."""
+        context = result.context
+        if not self._is_ahead:
+            context = context._replace(totals=self._added(context.totals, result.kept))
+        sums = sweeper.sums
+        whole = sweeper.once(
+            self._finish, context, fixed=(sums,), writes=sums.variables
+        )
+        self._traces.clear()
+        return result.with_whole(whole)
+
+    def _finish(self, sums: Sums, context: WindowContext) -> Contribution:
+        rewired, count = self._rewired(self._specs), len(self.variables)
+        results, state = rewired.traced.results, rewired.traced.state
+        loss = None if self._has_loss else results.loss
+        wanted = loss, results.logs, [key for _, key in state]
+        (loss, logs, values), _ = rewired.run(wanted, (), context.totals)
+        variables = [variable for variable, _ in state]
+        self.as_part(None, context, lambda: assign(variables, values))
+        share = context.samples / self.step.replicas.total
+        sums.add([(count, loss)], share, may_be_zero=False, counts=0)
+        return Contribution.of(logs, set(), count)
+
+
+def predicted(objective: Objective, batch: Any) -> Prediction:
+    """The network's prediction, from a pass that changes nothing."""
+    with Sandbox():
+        y_pred, seen = objective.watch(objective.step.predict, batch)
+        return objective.prediction(y_pred, seen)
+
+
+def _key(specs: Any) -> tuple[tuple[Spec, ...], Any]:
+    leaves, structure = optree.tree_flatten(specs)
+    return tuple(leaves), structure
+
+
+def _is_empty(batch: Any) -> bool:
+    """Keras takes other steps for a batch with no samples, which adds nothing anyway."""
+    size = size_of(batch)
+    return isinstance(size, int) and not size

@@ -1,0 +1,151 @@
+"""The part of a step whose totals are read: the loss, and the metrics of the user's."""
+
+import functools
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import keras
+import optree
+from keras import ops
+
+from gradient_accumulator._backends.traces import Untraceable
+from gradient_accumulator._engine.analysis.reading import Reading
+from gradient_accumulator._engine.slicing.slicer import whole_batch_norm
+from gradient_accumulator._engine.step.packing import pack_all
+from gradient_accumulator._engine.step.prediction import Prediction
+from gradient_accumulator._engine.step.trimmed import for_loss
+from gradient_accumulator._engine.summing.objectives import Objective
+from gradient_accumulator._engine.totals import traced
+from gradient_accumulator._engine.totals.traced import Traced
+from gradient_accumulator._engine.window import size_of
+from gradient_accumulator._keras import Hook, attributes, call_with, losses
+from gradient_accumulator._kernel import Logs, Tensor, Variable
+from gradient_accumulator.normalization import _windowed as windowed
+
+
+class Inputs(NamedTuple):
+    data: Any
+    # As `Objective.kept_positions` gives it.
+    kept: Tensor
+    # None where the program runs the network itself.
+    prediction: Prediction | None = None
+
+
+class Results(NamedTuple):
+    # Keras differentiates the sum of an unreduced loss, and logs its mean.
+    scalar: Tensor
+    loss: Tensor
+    logs: Logs
+    # Where the program runs the network, its packed outputs, for Keras's own metrics.
+    outputs: Any = None
+
+
+class Program:
+    """With `has_network` it starts from the batch, and else from the prediction.
+
+    Keras's own metrics add up over micro-batches as they are, so they are left out.
+    """
+
+    def __init__(self, objective: Objective, has_network: bool) -> None:
+        self.objective, self.has_network = objective, has_network
+        self.step = step = objective.step
+        self._own_metrics = step.opaque_metrics()
+        own = set(map(id, self._own_metrics))
+        others = [metric for metric in step.metrics() if id(metric) not in own]
+        self.stock_metrics = [] if step.has_own_metrics else others
+
+    @property
+    def variables(self) -> list[Variable]:
+        listed = [*self.step.function(None).state, *self.objective.dry_run.written]
+        return list({id(variable): variable for variable in listed}.values())
+
+    def inputs(
+        self, batch: Any, predict: Callable[[], Any], kept: Tensor | None = None
+    ) -> Inputs:
+        kept = ops.ones((), self.objective.dtype) if kept is None else kept
+        if self.has_network:
+            return Inputs(batch, kept)
+        x, y, weight = for_loss(batch)
+        needs_x = self.step.has_own_loss or self.step.has_own_metrics
+        return Inputs((x if needs_x else None, y, weight), kept, predict())
+
+    def __call__(self, inputs: Inputs) -> Results:
+        """Runs it as the large batch does."""
+        hooks = [
+            *losses.as_on_one_device(),
+            *whole_batch_norm(self.step.batch_norm_mode),
+            losses.scalar_before_weights(),
+            # Unlike in `as_part`, a mean counts what it gets as the whole batch's.
+            losses.weighting_means(list, None, None, inputs.kept),
+            *map(losses.no_update, self.stock_metrics),
+        ]
+        return call_with(hooks, self._run, inputs)
+
+    def without_own_metrics(self) -> list[Hook]:
+        return list(map(losses.no_update, self._own_metrics))
+
+    def _run(self, inputs: Inputs) -> Results:
+        step, (data, _, prediction) = self.step, inputs
+        if prediction is None:
+            y_pred = step.predict(data)
+            loss = step.loss(data, y_pred)
+        else:
+            prediction = _with_means(prediction, size_of(inputs))
+            y_pred, loss = prediction.y_pred(), self.objective.loss(data, prediction)
+        logs = {}
+        if step.has_own_metrics or self._own_metrics:
+            logs = step.update_metrics(data, y_pred)
+        # A metric's result is read once, when the window ends.
+        known = self.objective.dry_run.metric_logs
+        logs = {key: value for key, value in logs.items() if key not in known}
+        outputs = pack_all(y_pred) if self.has_network and self.stock_metrics else None
+        if not len(loss.shape):
+            return Results(loss, loss, logs, outputs)
+        return Results(ops.sum(loss), ops.mean(loss), logs, outputs)
+
+    def trace(self, specs: Any) -> Traced:
+        metrics, before = self._own_metrics, self._held()
+
+        def run() -> Traced:
+            result = traced.trace(self, specs, self.variables)
+            if [*map(id, self._held())] != [*map(id, before)]:
+                raise Untraceable("has a metric that keeps its tensors in Python")
+            return result
+
+        return attributes.Replay(metrics)(run)
+
+    def _check_state(self, written: list[Variable]) -> None:
+        """Every replica writes these variables once, when the window ends."""
+        step = self.step
+        if self.has_network and windowed.declared(step.model):
+            raise Untraceable("has a layer that gathers its own state over a window")
+        metrics = set(map(id, step.model.metrics_variables))
+        summed = (v for v in written if v.aggregation == "sum" and id(v) not in metrics)
+        if step.replicas.total > 1 and (variable := next(summed, None)) is not None:
+            raise Untraceable(f"adds to {variable.path!r} on each replica")
+
+    def _held(self) -> list[Tensor]:
+        held = (x for metric in self._own_metrics for x in attributes.held(metric))
+        return list(filter(attributes.is_tensor, held))
+
+    def read(self, specs: Any, samples: int) -> Reading:
+        """Takes the specs of the inputs for a batch of `samples`."""
+        first, second = map(self.trace, traced.at_two_sizes(specs, samples))
+        self._check_state([variable for variable, _ in first.state])
+        results = first.results
+        others = results.loss, results.logs, [key for _, key in first.state]
+        # A mask comes from the data, though the network hands it on.
+        outputs = optree.tree_map_with_accessor(
+            lambda path, key: None if getattr(path[-1], "field", "") == "mask" else key,
+            first.inputs.prediction,
+        )
+        return first.read(second, results.scalar, others, outputs)
+
+
+def _with_means(prediction: Prediction, samples: Any) -> Prediction:
+    """Writes each `add_loss` as the mean over samples that Keras's own layers make."""
+    spread = functools.partial(ops.broadcast_to, shape=(samples,))
+    added = keras.tree.map_structure(
+        lambda x: ops.mean(spread(x)), prediction.added_losses
+    )
+    return prediction._replace(added_losses=added)

@@ -1,0 +1,118 @@
+"""Traces Keras code, with its variables as inputs and its writes as outputs."""
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import optree
+from keras import ops
+
+from gradient_accumulator._backends import backend
+from gradient_accumulator._backends.traces import Node, Spec, Trace, Untraceable
+from gradient_accumulator._engine.analysis import reading
+from gradient_accumulator._engine.analysis.reading import SAMPLES, Reading
+from gradient_accumulator._keras import Sandbox, call_with, random
+from gradient_accumulator._keras.variables import current
+from gradient_accumulator._kernel import Tensor, Variable
+
+
+class Traced(NamedTuple):
+    trace: Trace
+    variables: Sequence[Variable]
+    # The function's inputs and its results, with a key in the place of each tensor.
+    inputs: Any
+    results: Any
+    # The variables that it writes, each with the key of its new value.
+    seeds: list[tuple[Variable, int]]
+    state: list[tuple[Variable, int]]
+
+    def evaluate(
+        self,
+        wanted: Any,
+        inputs: Any = (),
+        nodes: Sequence[Node] | None = None,
+        others: dict[int, Tensor] | None = None,
+    ) -> Any:
+        """Gives a value for each key in `wanted`, a structure of any form.
+
+        An input that those don't need may be a `Spec`. `others` go with other `nodes`.
+        """
+        trace = self.trace
+        values = dict(zip(trace.inputs, optree.tree_leaves(inputs), strict=False))
+        readers: dict[int, Callable[[], Tensor]] = {
+            key: functools.partial(lambda x: x, value)
+            for key, value in (values | (others or {})).items()
+        }
+        for variable, key in zip(self.variables, self._variable_keys, strict=True):
+            readers[key] = functools.partial(_value_of, variable)
+        keys, structure = optree.tree_flatten(wanted)
+        return structure.unflatten(trace.evaluate(keys, readers, nodes))
+
+    @property
+    def _variable_keys(self) -> list[int]:
+        return self.trace.inputs[len(self.trace.inputs) - len(self.variables) :]
+
+    def read(self, twin: "Traced", loss: int, others: Any, live: Any = ()) -> Reading:
+        """As `reading.read`, with the `twin` for twice the samples."""
+        pairs = zip(self.variables, self._variable_keys, strict=True)
+        trained = [key for v, key in pairs if v.trainable or random.is_seed(v)]
+        return reading.read(
+            [self.trace, twin.trace],
+            loss,
+            optree.tree_leaves(others),
+            batch=optree.tree_leaves(self.inputs),
+            live=[*trained, *optree.tree_leaves(live)],
+        )
+
+
+def _value_of(variable: Variable) -> Tensor:
+    return ops.convert_to_tensor(current(variable))
+
+
+def specs_of(inputs: Any) -> Any:
+    def spec_of(leaf: Any) -> Spec:
+        if not (isinstance(leaf, Spec) or backend.slices.is_dense(leaf)):
+            raise Untraceable("takes a sparse or ragged tensor")
+        return Spec.of(leaf)
+
+    return optree.tree_map(spec_of, inputs)
+
+
+def at_two_sizes(specs: Any, samples: int) -> list[Any]:
+    """The specs of a batch of `samples`, for the two traces that a reading takes."""
+    resize = functools.partial(reading.resized, samples=samples)
+    sizes = SAMPLES, 2 * SAMPLES
+    return [optree.tree_map(functools.partial(resize, wanted=n), specs) for n in sizes]
+
+
+def trace(
+    function: Callable[[Any], Any], specs: Any, variables: Sequence[Variable]
+) -> Traced:
+    """Traces `function(inputs)`, for inputs that are nested as `specs` are."""
+    leaves, structure = optree.tree_flatten(specs)
+    written: list[Variable] = []
+    forms: list[Any] = []
+
+    def refuse_draw(*_: Any, **__: Any) -> None:
+        raise Untraceable("draws from Python's or NumPy's generator")
+
+    def flat(tensors: list[Tensor]) -> list[Tensor]:
+        inputs = structure.unflatten(tensors[: len(leaves)])
+        with Sandbox(zip(variables, tensors[len(leaves) :], strict=True)) as sandbox:
+            results = call_with(random.on_python_draw(refuse_draw), function, inputs)
+            outputs, form = optree.tree_flatten(results)
+            outputs = list(map(ops.convert_to_tensor, outputs))
+        written[:], forms[:] = (variable for variable, _ in sandbox.writes), [form]
+        return [*outputs, *(value for _, value in sandbox.writes)]
+
+    made = backend.trace(flat, [*leaves, *(Spec.of(current(v)) for v in variables)])
+    count = forms[0].num_leaves
+    writes = list(zip(written, made.outputs[count:], strict=True))
+    return Traced(
+        made,
+        variables,
+        structure.unflatten(made.inputs[: len(leaves)]),
+        forms[0].unflatten(made.outputs[:count]),
+        seeds=[pair for pair in writes if random.is_seed(pair[0])],
+        state=[pair for pair in writes if not random.is_seed(pair[0])],
+    )
