@@ -6,7 +6,7 @@ in it has a number, its key.
 
 import dataclasses
 import itertools
-from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Hashable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, Literal, NamedTuple
 
 import keras
@@ -71,6 +71,8 @@ class Node(NamedTuple):
     axes: Sequence[Collection[int]] = ()
     # The positions of the operands that only give the result's shape.
     sizes: Collection[int] = ()
+    # Equal for nodes that give the same for the same operands. None is equal to none.
+    signature: Hashable = None
 
 
 @dataclasses.dataclass
@@ -84,6 +86,8 @@ class Trace:
     specs: list[Spec] = dataclasses.field(default_factory=list)
     # The numbers and tensors that the function has brought along.
     constants: dict[int, Any] = dataclasses.field(default_factory=dict)
+    # Equal for constants that are known to be equal.
+    signatures: dict[int, Hashable] = dataclasses.field(default_factory=dict)
     # The keys that only a real pass can give a value: a torch module's weights, which
     # want a gradient, and draws that the next pass must repeat.
     live: set[int] = dataclasses.field(default_factory=set)
@@ -95,6 +99,22 @@ class Trace:
     def new_constant(self, value: Any, spec: Spec) -> int:
         self.constants[key := self.new_key(spec)] = value
         return key
+
+    def without_repeats(self, nodes: Iterable[Node]) -> Iterator[Node]:
+        """Has a node hand on an earlier one's results, if it would give the same.
+
+        A loss and its metric often do the same work, which compilers see by themselves.
+        """
+        same = dict(self.signatures)
+        earlier: dict[Hashable, tuple[int, ...]] = {}
+        for node in nodes:
+            work = node.signature, tuple(same.get(key, key) for key in node.operands)
+            first = earlier.setdefault(work, node.results)
+            if node.signature is None or first is node.results:
+                yield node
+            else:
+                same.update(zip(node.results, first, strict=True))
+                yield node._replace(operands=first, run=lambda *results: results)
 
     def evaluate(
         self,

@@ -129,6 +129,10 @@ def _instead_of_slicing(facts: Facts, why_slice: str) -> Route:
         # No weight depends on it, and Keras itself runs it on each replica's share.
         warnings = () if facts.replicas > 1 else (messages.test_by_parts(why_not),)
         return Route("sum", "its `test_step` can't be sliced", warnings=warnings)
+    if facts.size_error and facts.obstacle:
+        # A stateful RNN's batches follow on from one another, and have no large batch.
+        cause = messages.fixed_batch_size(facts.model, facts.size_error)
+        return Route("sum", "the model takes only one size of batch", warnings=(cause,))
     is_for_loss = not (facts.has_own_step or facts.obstacle or facts.has_shared_output)
     if is_for_loss and facts.dry_run and not facts.size_error:
         return _cached(facts, why_slice)

@@ -236,6 +236,14 @@ def only_one_size(samples: int, error: str) -> str:
     )
 
 
+def fixed_batch_size(model: keras.Model, error: str) -> str:
+    return (
+        f"`{type(model).__name__}` takes only one size of batch, so it runs on each "
+        "batch by itself. Write it for the large batch, and pass batches of that size "
+        f"with `micro_batch_size`. At another size, it raised: {error}"
+    )
+
+
 def unjoinable() -> str:
     return (
         "its batches differ in shape, or hold an array without a row for each sample, "

@@ -7,7 +7,7 @@ as eager Keras, so a function can be traced again for each window.
 import contextlib
 import functools
 import math
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Hashable, Sequence
 from typing import Any
 
 import keras
@@ -110,7 +110,8 @@ class _Recorder(TorchDispatchMode):
         self._stale: set[int] = set()
         self._computed: set[int] = set()
         # The small constants that the function has made, and not brought along.
-        self._made: list[Any] = []
+        # Each is held under its id, with the call that it came from if that says all.
+        self._made: dict[int, tuple[Any, Hashable]] = {}
 
     def note(self, tensor: Tensor) -> int:
         self._keys[id(tensor)] = tensor, (key := self.trace.new_key(_spec(tensor)))
@@ -120,7 +121,9 @@ class _Recorder(TorchDispatchMode):
     def key_of(self, value: Any) -> int:
         trace = self.trace
         if not torch.is_tensor(value):
-            return trace.new_constant(value, Spec((), type(value).__name__))
+            key = trace.new_constant(value, Spec((), type(value).__name__))
+            trace.signatures[key] = repr(value)
+            return key
         if id(value) in self._stale:
             raise Untraceable("writes to a tensor through a view of it")
         if id(value) not in self._keys:
@@ -128,6 +131,8 @@ class _Recorder(TorchDispatchMode):
                 raise Untraceable("keeps a tensor from one batch for the next")
             key = trace.new_constant(value, _spec(value))
             self._keys[id(value)] = value, key
+            if id(value) in self._made:
+                trace.signatures[key] = "made", self._made[id(value)][1]
             trace.live.update([key] if value.requires_grad else [])
         return self._keys[id(value)][1]
 
@@ -143,8 +148,9 @@ class _Recorder(TorchDispatchMode):
             not (is_computed or is_random or op._schema.is_mutable)
             and _is_small(op, arguments, tensors)
         ):
-            self._made.append(op(*args, **kwargs or {}))
-            return self._made[-1]
+            made = op(*args, **kwargs or {})
+            self._made[id(made)] = made, id(made) if tensors else repr((op, arguments))
+            return made
         # torch turns off forward-mode gradients inside an `autograd.Function`.
         if not (torch._C._is_fwd_grad_enabled() or torch.is_inference_mode_enabled()):
             raise Untraceable("has a custom gradient")
@@ -181,13 +187,14 @@ class _Recorder(TorchDispatchMode):
         kind = "other" if arguments.get("rounding_mode") else _KINDS.get(name, "other")
         axes = _axes(op, name, arguments, [self.trace.specs[x] for x in operands])
         keys = tuple(map(self.note, made))
-        self.trace.nodes.append(Node(name, kind, operands, keys, run, axes))
+        signature = None if is_random else (op, structure, repr(fixed), torch.is_grad_enabled())
+        self.trace.nodes.append(Node(name, kind, operands, keys, run, axes, (), signature))
         self.trace.live.update(keys if is_random else ())
         return results
 
     def _written(self, target: Tensor, made: list[Tensor]) -> Tensor:
         """A write in place gives its tensor a new key, and outdates that one's views."""
-        is_own = id(target) in self._computed or any(target is x for x in self._made)
+        is_own = id(target) in self._computed or id(target) in self._made
         if len(made) != 1 or made[0].shape != target.shape or not is_own:
             raise Untraceable("changes its own state, or a tensor's shape, in place")
         self._stale |= self._sharing.get(id(target), set()) - {id(target)}

@@ -33,3 +33,12 @@ def shortened(specs: Sequence[Spec]) -> list[Spec]:
         return Spec(tuple(shape), spec.dtype)
 
     return list(map(cut, specs))
+
+
+def resized(spec: Spec, samples: int, wanted: int) -> Spec:
+    """The spec for another size of batch. An array may have several rows a sample."""
+    if not spec.shape:
+        return spec
+    rows = spec.shape[0] or 0
+    each = rows if not samples or rows % samples else rows // samples
+    return Spec((max(each, 1) * wanted, *spec.shape[1:]), spec.dtype)

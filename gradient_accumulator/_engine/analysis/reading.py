@@ -21,14 +21,11 @@ from keras import ops
 
 from gradient_accumulator._backends.traces import (
     Node,
-    Spec,
     Trace,
     Untraceable,
     needed_for,
 )
 
-# The samples of the first trace. Code may pair them, or take groups of 3, 4 or 8.
-SAMPLES = 24
 # The level of a total that needs the network. A total of the data has a level from 1
 # on, and needs only those of lower levels.
 NETWORK = 0
@@ -97,22 +94,25 @@ def read(
     others: Collection[int],
     batch: Collection[int],
     live: Collection[int],
+    samples: int,
 ) -> Reading:
     """Raises `Untraceable` unless the keys `loss` and `others` are functions of totals.
 
     `batch` has the inputs that are no variables, and `live` those that come from the
-    network or are trained.
+    network or are trained. The first trace is for so many `samples`.
     """
     first, second = traces
     steps = ([(x.name, x.operands) for x in trace.nodes] for trace in traces)
     if next(steps) != next(steps) or first.outputs != second.outputs:
         raise Untraceable("does other things for another size of batch")
-    return _Reader(first, second, set(batch), {*live, *first.live}).read(loss, others)
+    return _Reader(first, second, set(batch), {*live, *first.live}, samples).read(
+        loss, others
+    )
 
 
 class _Reader:
     def __init__(
-        self, first: Trace, second: Trace, batch: set[int], live: set[int]
+        self, first: Trace, second: Trace, batch: set[int], live: set[int], samples: int
     ) -> None:
         self._trace, self._second, self._batch, self._live = first, second, batch, live
         self._families = by_family(first)
@@ -124,7 +124,7 @@ class _Reader:
         self._origins: dict[int, _Origin] = {}
         # Each total, with the first result of its operation.
         self._totals: list[tuple[Total, int]] = []
-        self._unit, self._moves_rows = 1, False
+        self._samples, self._unit, self._moves_rows = samples, 1, False
 
     def read(self, loss: int, others: Collection[int]) -> Reading:
         wanted = [loss, *others]
@@ -181,7 +181,8 @@ class _Reader:
         if size is not None:
             if doubled != 2 * size:
                 raise Untraceable("treats some positions in the batch differently")
-            self._unit = math.lcm(self._unit, SAMPLES // math.gcd(SAMPLES, size))
+            unit = self._samples // math.gcd(self._samples, size)
+            self._unit = math.lcm(self._unit, unit)
         return axes[0]
 
     def _visit(self, node: Node, results: list[int]) -> None:
@@ -301,15 +302,6 @@ def size_source(trace: Trace, key: int) -> tuple[int, int] | None:
             break
         key = node.operands[earlier[0]]
     return key, trace.specs[key].shape.index(None)
-
-
-def resized(spec: Spec, samples: int, wanted: int) -> Spec:
-    """The spec for another size of batch. An array may have several rows a sample."""
-    if not spec.shape:
-        return spec
-    rows = spec.shape[0] or 0
-    each = rows if not samples or rows % samples else rows // samples
-    return Spec((max(each, 1) * wanted, *spec.shape[1:]), spec.dtype)
 
 
 def _are_equal(one: Any, other: Any) -> bool:

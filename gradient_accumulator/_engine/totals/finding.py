@@ -12,8 +12,8 @@ from gradient_accumulator._backends.traces import Spec, Untraceable
 from gradient_accumulator._engine import messages
 from gradient_accumulator._engine.analysis import harness
 from gradient_accumulator._engine.analysis.facts import Facts, Totals
-from gradient_accumulator._engine.analysis.made_up import shortened
-from gradient_accumulator._engine.analysis.reading import NETWORK, Reading, resized
+from gradient_accumulator._engine.analysis.made_up import resized, shortened
+from gradient_accumulator._engine.analysis.reading import NETWORK, Reading
 from gradient_accumulator._engine.analysis.sketch import on_host
 from gradient_accumulator._engine.step.protocol import Step
 from gradient_accumulator._engine.summing.objectives import CacheObjective
@@ -64,9 +64,8 @@ def _find(facts: Facts, step: Step, batches: list[Any]) -> Totals:
         )
 
     specs, samples = traced.specs_of(program.inputs(batch, outline)), size_of(batch)
-    reading = program.read(specs, samples)
+    reading, example = program.read(specs, samples)
     _confirm(program, reading, specs, samples)
-    example = traced.at_two_sizes(specs, samples)[0]
     return Totals(reading, program.has_network, example)
 
 
@@ -96,7 +95,7 @@ def _elements(spec: Spec) -> int:
 
 def _adds_up(program: Program, specs: Any, samples: int, most: int) -> bool:
     """Whether two parts give what they give as one batch. One is `most` times larger."""
-    reading = call_with(harness.comparable(), program.read, specs, samples)
+    reading, _ = call_with(harness.comparable(), program.read, specs, samples)
     compare = functools.partial(_both_ways, program, reading)
     run = harness.compiled(program.step, compare, is_compared=True)
     tolerance = 5e-2 if program.objective.is_narrow else 1e-4
@@ -184,21 +183,21 @@ def with_summed_add_losses(facts: Facts, step: Step, batch: Any) -> Facts:
         )
         return values
 
-    def is_sum(first: traced.Traced, second: traced.Traced, key: int) -> bool:
+    def is_sum(key: int) -> bool:
         try:
-            reading = first.read(second, key, ())
+            reading = twins.read(key)
         except Untraceable:
             return False
         parts = {(total.part, total.level) for total in reading.totals}
         return reading.is_linear and parts == {("sum", NETWORK)}
 
     try:
-        sizes = traced.at_two_sizes(traced.specs_of(batch), size_of(batch))
+        make = functools.partial(traced.trace, added, variables=program.variables)
         with step.replicas.scope():
-            first, second = (traced.trace(added, x, program.variables) for x in sizes)
+            twins = traced.Twins.of(make, traced.specs_of(batch), size_of(batch))
     except Exception as error:
         if harness.is_fatal(error):
             raise
         return facts._replace(summed_add_losses=())
-    are_sums = tuple(is_sum(first, second, key) for key in first.results)
+    are_sums = tuple(map(is_sum, twins.first.results))
     return facts._replace(summed_add_losses=are_sums)

@@ -128,9 +128,13 @@ class Program:
         held = (x for metric in self._own_metrics for x in attributes.held(metric))
         return list(filter(attributes.is_tensor, held))
 
-    def read(self, specs: Any, samples: int) -> Reading:
-        """Takes the specs of the inputs for a batch of `samples`."""
-        first, second = map(self.trace, traced.at_two_sizes(specs, samples))
+    def read(self, specs: Any, samples: int) -> tuple[Reading, Any]:
+        """Takes the specs of the inputs for a batch of `samples`, which may be none.
+
+        Also returns the specs of the batch that was read.
+        """
+        twins = traced.Twins.of(self.trace, specs, samples)
+        first = twins.first
         self._check_state([variable for variable, _ in first.state])
         results = first.results
         others = results.loss, results.logs, [key for _, key in first.state]
@@ -139,7 +143,8 @@ class Program:
             lambda path, key: None if getattr(path[-1], "field", "") == "mask" else key,
             first.inputs.prediction,
         )
-        return first.read(second, results.scalar, others, outputs)
+        example = optree.tree_map(first.trace.specs.__getitem__, first.inputs)
+        return twins.read(results.scalar, others, outputs), example
 
 
 def _with_means(prediction: Prediction, samples: Any) -> Prediction:

@@ -48,7 +48,8 @@ class Rewired:
         for position, total in enumerate(reading.totals):
             node = families[total.family][total.number]
             self._positions.setdefault(node.results, []).append(position)
-        self._nodes = functools.cache(lambda use: list(self._rewired(use)))
+        distinct = traced.trace.without_repeats
+        self._nodes = functools.cache(lambda use: list(distinct(self._rewired(use))))
 
     def run(
         self,

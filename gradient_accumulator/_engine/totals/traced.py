@@ -10,7 +10,8 @@ from keras import ops
 from gradient_accumulator._backends import backend
 from gradient_accumulator._backends.traces import Node, Spec, Trace, Untraceable
 from gradient_accumulator._engine.analysis import reading
-from gradient_accumulator._engine.analysis.reading import SAMPLES, Reading
+from gradient_accumulator._engine.analysis.made_up import resized
+from gradient_accumulator._engine.analysis.reading import Reading
 from gradient_accumulator._keras import Sandbox, call_with, random
 from gradient_accumulator._keras.variables import current
 from gradient_accumulator._kernel import Tensor, Variable
@@ -43,26 +44,14 @@ class Traced(NamedTuple):
             key: functools.partial(lambda x: x, value)
             for key, value in (values | (others or {})).items()
         }
-        for variable, key in zip(self.variables, self._variable_keys, strict=True):
+        for variable, key in zip(self.variables, self.variable_keys, strict=True):
             readers[key] = functools.partial(_value_of, variable)
         keys, structure = optree.tree_flatten(wanted)
         return structure.unflatten(trace.evaluate(keys, readers, nodes))
 
     @property
-    def _variable_keys(self) -> list[int]:
+    def variable_keys(self) -> list[int]:
         return self.trace.inputs[len(self.trace.inputs) - len(self.variables) :]
-
-    def read(self, twin: "Traced", loss: int, others: Any, live: Any = ()) -> Reading:
-        """As `reading.read`, with the `twin` for twice the samples."""
-        pairs = zip(self.variables, self._variable_keys, strict=True)
-        trained = [key for v, key in pairs if v.trainable or random.is_seed(v)]
-        return reading.read(
-            [self.trace, twin.trace],
-            loss,
-            optree.tree_leaves(others),
-            batch=optree.tree_leaves(self.inputs),
-            live=[*trained, *optree.tree_leaves(live)],
-        )
 
 
 def _value_of(variable: Variable) -> Tensor:
@@ -78,11 +67,41 @@ def specs_of(inputs: Any) -> Any:
     return optree.tree_map(spec_of, inputs)
 
 
-def at_two_sizes(specs: Any, samples: int) -> list[Any]:
-    """The specs of a batch of `samples`, for the two traces that a reading takes."""
-    resize = functools.partial(reading.resized, samples=samples)
-    sizes = SAMPLES, 2 * SAMPLES
-    return [optree.tree_map(functools.partial(resize, wanted=n), specs) for n in sizes]
+class Twins(NamedTuple):
+    """The traces for some number of samples, and for twice that."""
+
+    first: Traced
+    second: Traced
+    samples: int
+
+    @classmethod
+    def of(cls, make: Callable[[Any], Traced], specs: Any, samples: int) -> "Twins":
+        """Takes the specs of the inputs for a batch of `samples`."""
+
+        def at(size: int) -> Traced:
+            return make(optree.tree_map(lambda x: resized(x, samples, size), specs))
+
+        try:
+            return cls(at(4), at(8), 4)
+        except Untraceable:
+            raise
+        except Exception:
+            # The code may take its samples in groups of three or eight.
+            return cls(at(24), at(48), 24)
+
+    def read(self, loss: int, others: Any = (), live: Any = ()) -> Reading:
+        """As `reading.read`. The weights and the seeds are `live` in any case."""
+        first = self.first
+        pairs = zip(first.variables, first.variable_keys, strict=True)
+        trained = [key for v, key in pairs if v.trainable or random.is_seed(v)]
+        return reading.read(
+            [first.trace, self.second.trace],
+            loss,
+            optree.tree_leaves(others),
+            batch=optree.tree_leaves(first.inputs),
+            live=[*trained, *optree.tree_leaves(live)],
+            samples=self.samples,
+        )
 
 
 def trace(
