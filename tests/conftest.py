@@ -159,7 +159,7 @@ def launch():
 
 @pytest.fixture
 def no_budget(monkeypatch):
-    """Has every model count as too large to slice by default."""
+    """Has every model count as having large outputs."""
     monkeypatch.setattr("gradient_accumulator._engine.choose.BUDGET", 0)
 
 

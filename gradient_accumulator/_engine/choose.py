@@ -102,6 +102,7 @@ def _by_totals(facts: Facts, options: Options, why_slice: str | None) -> Route |
     is_for_network &= bool(why_slice)
     if is_ruled_out or not (is_for_network or facts.may_couple):
         return None
+    may_join = False
     if is_for_network and _why_unsliceable(facts):
         why = "the step can't be sliced"
     elif facts.is_divided is None and is_for_network:
@@ -111,16 +112,18 @@ def _by_totals(facts: Facts, options: Options, why_slice: str | None) -> Route |
         return None
     elif (facts.layer_bytes if is_for_network else facts.output_bytes) > BUDGET:
         why = "a window's outputs are large"
-    elif facts.join_failure or (facts.is_uneven and options.may_sum):
-        why = "the window's batches can't be joined"
-    elif facts.dry_run and facts.dry_run.has_hidden_output:
+    elif not (why_slice or facts.is_loss_separable):
         why = f"{facts.loss} reads a tensor that the model doesn't return"
+    elif facts.join_failure:
+        why = "the window's outputs can't be joined"
+    elif facts.is_uneven and options.may_sum and not facts.counts_padding:
+        why, may_join = "the window's batches differ in shape", not why_slice
     else:
         return None
     is_linear = facts.totals is None or facts.totals.reading.is_linear
     is_free = is_linear or not facts.needs_gradients
     notes = () if is_free else (messages.two_passes(facts.loss),)
-    return Route("totals", why, falls_back=True, notes=notes)
+    return Route("totals", why, falls_back=True, may_join=may_join, notes=notes)
 
 
 def _instead_of_slicing(facts: Facts, why_slice: str) -> Route:

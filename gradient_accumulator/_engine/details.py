@@ -103,8 +103,6 @@ def _why_no_trimming(facts: Facts, dry_run: DryRun) -> str | None:
         return f"the step changes {dry_run.layer_state[0].path!r}"
     if not facts.is_loss_separable or dry_run.calls_before_loss.terms:
         return "the loss can't run apart from the network"
-    if facts.totals and facts.totals.reading.unit > 1:
-        return "the loss takes its samples in groups"
     return facts.why_untrimmable
 
 

@@ -7,8 +7,10 @@ from typing import Any
 
 import keras
 
-COUPLED_REMEDY = "Use the model strategy, without `coupled_loss=False`."
-SLICING_REMEDY = "Use the model strategy on one device, without `coupled_loss=False`."
+COUPLED_REMEDY = "Use the model strategy, and leave `coupled_loss` at its default."
+SLICING_REMEDY = (
+    "Use the model strategy on one device, and leave `coupled_loss` at its default."
+)
 
 
 def names(layers: Iterable[Any]) -> str:
@@ -252,12 +254,12 @@ def unjoinable() -> str:
     )
 
 
-def joined_loss_failed(loss: str) -> str:
+def joined_loss_failed(loss: str, error: Exception) -> str:
     return (
-        f"The model strategy takes {loss} on each window's joined outputs, where this "
-        "was raised. If it is written for one size of batch, make that the window's, "
-        "and pass batches of that size with `micro_batch_size`. If it is a mean over "
-        "samples, you can pass `coupled_loss=False`, which sums it with no check."
+        f"On a window's joined outputs, {loss} or a metric has raised {summary(error)} "
+        "If it is written for one size of batch, make that the window's, and pass "
+        "batches of that size with `micro_batch_size`. If it is a mean over samples, "
+        "you can pass `coupled_loss=False`, which sums it with no check."
     )
 
 

@@ -26,6 +26,8 @@ class Route(NamedTuple):
     is_checked: bool = False
     # Whether an error is taken to say that the route is wrong, and isn't raised.
     falls_back: bool = False
+    # Whether the totals give way to a joined loss, if they count the padding.
+    may_join: bool = False
     # Whether a slice runs the code around a deep graph whole, to reach its batch norm.
     opens_backbones: bool = False
     # How exact batch norm runs on any route but slice.

@@ -76,7 +76,8 @@ class Planner:
             except Exception as error:
                 is_full = backend.devices.is_out_of_memory(error)
                 if not (is_full and self._step.finds_size):
-                    self._add_remedies(error, facts, is_full)
+                    if is_full and self.route and self.route.name in ("cache", "slice"):
+                        error.add_note(messages.out_of_memory_on(*self.route[:2]))
                     raise
                 self._halve(window, error)
                 facts = self._facts
@@ -165,15 +166,6 @@ class Planner:
                 step, facts.dry_run, route, self._warn, self._tell
             )
         return self._summed.run(route, facts, self._cut(window, step))
-
-    def _add_remedies(
-        self, error: Exception, facts: Facts | None, is_full: bool
-    ) -> None:
-        route = self.route
-        if is_full and route and route.name in ("cache", "slice"):
-            error.add_note(messages.out_of_memory_on(route.name, route.reason))
-        elif route and route.name == "cache" and facts and facts.join_failure:
-            error.add_note(messages.joined_loss_failed(facts.loss))
 
     def _slice(self, route: Route, facts: Facts, window: UncutWindow) -> Logs:
         executor, size = self._sliced, self._slice_size(window)

@@ -176,15 +176,17 @@ def _sequence_target(batch: Any) -> Tensor | None:
 
 def positions_of(batch: Any) -> Tensor:
     """The entries for each sample, in the first target that has several."""
-    return math.prod(ops.shape(_sequence_target(batch))[1:])
+    target = _sequence_target(batch)
+    return 1 if target is None else math.prod(ops.shape(target)[1:])
 
 
 def shows_padding(batches: list[Any]) -> bool:
-    """Whether some sample's tokens start or end with a zero."""
+    """Whether some tokens start or end with zeros, other than one that all have."""
     inputs = (keras.utils.unpack_x_y_sample_weight(batch)[0] for batch in batches)
     arrays = map(ops.convert_to_numpy, optree.tree_leaves(list(inputs)))
-    tokens = (x for x in arrays if x.ndim == 2 and x.dtype.kind == "i")
-    return not all(x[:, [0, -1]].all() for x in tokens)
+    zeros = (x == 0 for x in arrays if x.ndim == 2 and x.dtype.kind == "i")
+    edges = (edge for x in zeros for edge in (x[:, :2], x[:, :-3:-1]))
+    return any(x.all(1).any() or x[:, 0].any() != x[:, 0].all() for x in edges)
 
 
 def elements_of(batch: Any) -> int:

@@ -63,19 +63,27 @@ def on_term(handler: Callable[[Term, Tensor], Tensor]) -> Hook:
     return Hook(_module, "reduce_weighted_values", reduce).outside_jit()
 
 
-def scalar_before_weights() -> Hook:
-    """Has a loss that reduced itself multiplied by its weights' reduction.
+def plain_reductions() -> Hook:
+    """Writes two of Keras's reductions without their detours, to the same value.
 
-    Keras multiplies it by each weight and then reduces, which comes to the same.
+    Keras multiplies a loss that reduced itself by each weight, and then reduces again.
+    Under a mask, it multiplies by the number of positions, and then divides by that.
     """
 
     def reduce(original: Any, values: Tensor, **options: Any) -> Tensor:
         mask, weight = options.get("mask"), options.get("sample_weight")
         like = weight if mask is None else mask
-        if like is None or len(ops.shape(values)):
+        if like is None:
             return original(values, **options)
-        factor = original(ops.ones_like(like, options.get("dtype")), **options)
-        return ops.cast(values, factor.dtype) * factor
+        if not len(ops.shape(values)):
+            ones = ops.ones_like(like, options.get("dtype"))
+            factor = reduce(original, ones, **options)
+            return ops.cast(values, factor.dtype) * factor
+        is_mean = options.get("reduction") in ("mean", "sum_over_batch_size")
+        if mask is None or not is_mean or len(values.shape) != len(mask.shape):
+            return original(values, **options)
+        total = original(values, **options | {"reduction": "sum"})
+        return ops.divide_no_nan(total, ops.sum(ops.cast(mask, total.dtype)))
 
     return Hook(_module, "reduce_weighted_values", reduce)
 

@@ -1,12 +1,14 @@
 """The programs that `test_processes.py` runs on two processes, and plainly on one."""
 
 from typing import NamedTuple
+from unittest import mock
 
 import keras
 import numpy as np
 from keras import layers, ops
 
 import gradient_accumulator as ga
+from gradient_accumulator._engine import choose
 from tests.shared import own_losses
 from tests.shared.models import SPARSE, OwnLoss, Penalty, labelled, segmenter, two_heads
 from tests.shared.oracle import (
@@ -78,6 +80,8 @@ class Case(NamedTuple):
     metrics: object = None
     # The window that the large batch must leave out.
     skips: int | None = None
+    # The bytes up to which its outputs count as small.
+    budget: int = choose.BUDGET
 
     def _fit(self, model, batches, validation):
         callbacks = [ga.FlushWindow()] * (self.strategy == "optimizer")
@@ -90,7 +94,10 @@ class Case(NamedTuple):
         model = accumulating(self.strategy, *given, steps=STEPS, **dict(self.options))
         # Under the model strategy, the chief has nothing at all to validate on.
         has_none = self.strategy == "model" and not index
-        logs = self._fit(model, shares[index], [] if has_none else shares[1][:STEPS])
+        with mock.patch.object(choose, "BUDGET", self.budget):
+            logs = self._fit(
+                model, shares[index], [] if has_none else shares[1][:STEPS]
+            )
         return flat(model), flat(innermost(model.optimizer).variables), logs
 
     def reference(self):
@@ -178,6 +185,10 @@ CASES = {
     "failed_check": Case(data=late_marker, loss=over_unmarked),
     "own_compute_loss": Case(OwnLoss, tokens, None),
     "coupled_loss": Case(segmenter, labelled, "dice", metrics=["recall"]),
+    "totals": Case(segmenter, labelled, "dice", metrics=[own_losses.rmse], budget=0),
+    "totals_of_data": Case(
+        tagger, own_losses.text, own_losses.per_valid_token, budget=0
+    ),
     "exact_batch": Case(
         convolutional, labelled, "dice", options=options(normalization="exact_batch")
     ),

@@ -66,7 +66,7 @@ def refusals(index, folder):
         accumulating("model", micro_batch_size="auto")
     with pytest.raises(ValueError, match=r"`verify` .* several processes"):
         ga.verify(accumulating("model", steps=2), *regression(8))
-    with pytest.raises(ValueError, match=r"`OwnStep.train_step` .* several processes"):
+    with pytest.raises(ValueError, match=r"own `train_step`.*or processes"):
         fit(accumulating("model", OwnStep, steps=2), regression(8), 4)
     with pytest.raises(ValueError, match=r"same on all processes.*steps=\[2, 3\]"):
         fit(accumulating("model", steps=2 + index), regression(8), 4)

@@ -178,9 +178,9 @@ def test_comparisons_switch_tf32_off_and_training_does_not(allows_tf32):
         return gradients
 
     seen = []
-    model = accumulating("model", lambda: mlp(Penalty()), steps=3, coupled_loss=False)
+    model = accumulating("model", lambda: mlp(Penalty()), steps=3)
     fit(model, regression(12), 4)
-    # The first window's trial, and then the training.
+    # The probe, and then the training.
     assert False in seen
     assert seen[-1]
     seen.clear()

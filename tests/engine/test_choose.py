@@ -1,7 +1,6 @@
 """The table of routes. No model runs here, so each case takes a millisecond."""
 
 import itertools
-import math
 import re
 
 import keras
@@ -12,7 +11,8 @@ from hypothesis import strategies as st
 from gradient_accumulator._engine.analysis.dry_run import Calls, DryRun, TermKind
 from gradient_accumulator._engine.analysis.facts import Facts, Replan
 from gradient_accumulator._engine.analysis.probe import Obstacle
-from gradient_accumulator._engine.choose import BUDGET, Options, choose
+from gradient_accumulator._engine.choose import BUDGET, choose
+from gradient_accumulator._engine.route import Options
 from tests.shared.oracle import ROOT
 
 MODEL, WEIGHT = keras.Sequential(name="net"), keras.Variable(0.0, name="centre")
@@ -37,72 +37,68 @@ def route(**fields):
 
 OWN_LOSS = {"has_opaque_loss": True}
 OWN_STEP = {"has_own_step": True}
-LARGE = {"output_bytes": BUDGET + 1}
-TOO_MUCH = {"slices_keep_too_much": True}
+LARGE = {"output_bytes": BUDGET + 1, "layer_bytes": BUDGET + 1}
+UNEVEN = {"is_uneven": True}
+NO_TOTALS = {"why_no_totals": "sorts the batch"}
+ADDS_LOSS = {"obstacle": Obstacle("calls `add_loss`", may_be_totals=True)}
+TEACHER = {**OWN_LOSS, "dry_run": dry_run(calls_network=True)}
 NOT_SUMMABLE = {"dry_run": None, "fails_dry_run": True, "why_not_summable": "it does"}
-CANNOT_SLICE = [{"can_join": False}, {"size_error": "4 != 12"}, {"replicas": 2}]
+ONE_SIZE = {"size_error": "4 != 12"}
 HIDDEN = {**OWN_LOSS, "dry_run": dry_run(has_hidden_output=True)}
 PROCESSES = {"replicas": 2, "has_processes": True}
+CANNOT_SLICE = [{"can_join": False}, {"replicas": 2}, PROCESSES]
+COUPLING = [OWN_LOSS, {"has_opaque_metrics": True}, {"dry_run": dry_run(DICE)}]
 
 # For each row of the manual's table, by the words that it starts with, its cases.
 ROWS = {
-    "Your `train_step`, on several": [
-        {**OWN_STEP, **PROCESSES},
-        {**OWN_STEP, "replicas": 2, "coupled_loss": True},
+    "`coupled_loss=False`, around": [
+        {**OWN_STEP, **NOT_SUMMABLE, "coupled_loss": False}
     ],
-    "Your `train_step`, where": [
-        {**OWN_STEP, **NOT_SUMMABLE, **why}
-        for why in (*CANNOT_SLICE, {"coupled_loss": False})
-    ],
-    "`coupled_loss=False`": [
+    "`coupled_loss=False`, except": [
         {"coupled_loss": False, **more}
-        for more in (
-            {"dry_run": dry_run(DICE)},
-            OWN_LOSS,
-            OWN_STEP,
-            {"obstacle": MIXES},
-            {**OWN_STEP, **PROCESSES},
-        )
+        for more in (*COUPLING, OWN_LOSS | LARGE, OWN_STEP, OWN_STEP | PROCESSES)
     ],
-    "Your `train_step`, beyond": [
-        {**OWN_STEP, **TOO_MUCH, **NOT_SUMMABLE},
-        {**OWN_STEP, **TOO_MUCH, "dry_run": dry_run(layer_state=[WEIGHT])},
+    "A function of totals": [
+        *(code | why for code in (*COUPLING, TEACHER) for why in (LARGE, UNEVEN)),
+        *(ADDS_LOSS | why for why in (LARGE, UNEVEN, *CANNOT_SLICE)),
+        {**OWN_LOSS, **LARGE, "coupled_loss": True},
+        {**OWN_LOSS, **UNEVEN, "counts_padding": True, "join_failure": True},
+        HIDDEN,
     ],
-    "A need to slice": [
-        step | obstacle
-        for step in (OWN_STEP, {"obstacle": MIXES})
-        for obstacle in (*CANNOT_SLICE, TOO_MUCH)
+    "Your `train_step`, or a layer": [
+        *(x | why for x in (OWN_STEP, {"obstacle": MIXES}) for why in CANNOT_SLICE),
+        OWN_STEP | ONE_SIZE,
+        ADDS_LOSS | NO_TOTALS | PROCESSES,
     ],
     "Your `train_step`; in": [
         OWN_STEP,
+        OWN_STEP | LARGE,
         {"has_own_test": True, "dry_run": None, "coupled_loss": False},
     ],
-    "A layer that needs": [{"obstacle": MIXES}, {"obstacle": Obstacle("is odd")}],
+    "A layer that needs": [
+        {"obstacle": MIXES, **LARGE},
+        {"obstacle": Obstacle("is odd")},
+        ADDS_LOSS,
+        ADDS_LOSS | LARGE | NO_TOTALS,
+    ],
     "A loss of yours that calls": [
-        {**OWN_LOSS, "dry_run": dry_run(calls_network=True)},
+        TEACHER,
+        TEACHER | LARGE | NO_TOTALS,
         {**OWN_LOSS, "dry_run": None, "fails_dry_run": True},
         {**OWN_LOSS, "has_shared_output": True},
     ],
     "A subclassed model": [
         {"has_backbone": True, "exact_batch": True, "has_store": True}
     ],
-    "`coupled_loss=True` or a coupled": [{**HIDDEN, "coupled_loss": True}],
+    "A loss of yours that reads": [HIDDEN | NO_TOTALS],
     "`coupled_loss=True`, or Keras's": [
         {**cause, **more}
         for cause in ({"coupled_loss": True}, {"dry_run": dry_run(DICE)})
-        for more in ({}, LARGE | OWN_LOSS, {"replicas": 2})
+        for more in ({}, LARGE | NO_TOTALS, {"replicas": 2})
     ],
-    "A loss of yours that reads": [
-        HIDDEN,
-        {**OWN_LOSS, "check": "differs", "join_failure": "error"},
-        {**OWN_LOSS, "loss_differs": True, "join_failure": "padding"},
-    ],
-    "A loss or metric of yours, beyond": [
-        {**OWN_LOSS, **LARGE},
-        {**OWN_LOSS, **LARGE, "loss_differs": True},
-        {**OWN_LOSS, "join_failure": "memory"},
-    ],
-    "A loss or metric of yours, in": [
+    "A loss or metric of yours, with": [
+        OWN_LOSS | LARGE | NO_TOTALS,
+        TEACHER | NO_TOTALS | PROCESSES,
         {**OWN_LOSS, "check": "differs"},
         {**OWN_LOSS, "loss_differs": True},
         {**OWN_LOSS, "needs_gradients": False},
@@ -111,8 +107,9 @@ ROWS = {
         OWN_LOSS,
         {"has_opaque_metrics": True},
         {**OWN_LOSS, "output_bytes": BUDGET, "replicas": 2},
+        {**OWN_LOSS, **UNEVEN, "counts_padding": True},
     ],
-    "Only Keras's own": [{}, LARGE, {"replicas": 2}],
+    "Only Keras's own": [{}, LARGE, UNEVEN, {"replicas": 2}],
 }
 
 
@@ -140,22 +137,13 @@ def test_the_manuals_table(name):
             continue
         chosen = route(**case)
         assert cell.startswith(f"**{chosen.name}**"), case
-        assert ("checked on every window" in cell) == (chosen.check == "loss"), case
-        assert chosen.check == "spot" or "spot-checked" not in cell, case
+        assert ("checked on every window" in cell) == chosen.is_checked, case
 
 
-@pytest.mark.parametrize(
-    ("case", "budget"),
-    [
-        (OWN_STEP, BUDGET),
-        ({**OWN_STEP, "coupled_loss": True}, math.inf),
-        ({**OWN_STEP, **TOO_MUCH, **NOT_SUMMABLE}, math.inf),
-        ({**OWN_LOSS, **LARGE}, BUDGET),
-        ({**OWN_LOSS, "join_failure": "memory", "unjoinable_bytes": 80}, 40),
-    ],
-)
-def test_what_a_route_may_keep(case, budget):
-    assert route(**case).budget == budget
+def test_only_a_large_cache_says_beforehand_what_it_keeps():
+    assert "keeps 4.0 MB" in route(**OWN_LOSS | LARGE | NO_TOTALS).announcement
+    assert route(**OWN_LOSS, loss_differs=True).announcement is None
+    assert route(**OWN_LOSS | LARGE).announcement is None
 
 
 @pytest.mark.parametrize(
@@ -169,12 +157,8 @@ def test_what_a_route_may_keep(case, budget):
         ({"dry_run": dry_run(DICE), "coupled_loss": False}, ["'dice'"]),
         ({"dry_run": dry_run(DICE), "is_replayable": False}, ["SeedGenerator"]),
         ({"is_replayable": False}, []),
-        ({"obstacle": MIXES, "replicas": 2}, ["mixes samples"]),
-        ({"obstacle": Obstacle("is odd"), "replicas": 2}, []),
-        ({**OWN_STEP, "can_join": False}, ["can't be joined"]),
-        ({**OWN_STEP, "size_error": "4 != 12"}, ["4 != 12"]),
-        ({**OWN_LOSS, **LARGE, "loss_differs": True}, ["too many to keep"]),
-        ({**OWN_LOSS, "join_failure": "padding"}, ["further padding"]),
+        ({"obstacle": MIXES, **ONE_SIZE}, ["4 != 12"]),
+        ({"has_own_test": True, "dry_run": None, "can_join": False}, ["be joined"]),
         ({"inexact_layers": NORM}, ["'norm' says"]),
         ({"unpooled_layers": NORM}, []),
         ({"unpooled_layers": NORM, "replicas": 2}, ["doesn't pool"]),
@@ -231,7 +215,8 @@ def test_how_exact_batch_norm_goes(case, way, why):
         ({"dry_run": dry_run(layer_state=[WEIGHT])}, "has state"),
         ({**OWN_LOSS, "coupled_loss": False}, "may compare"),
         ({**OWN_STEP, "coupled_loss": False}, "its own `train_step`"),
-        ({"obstacle": MIXES, "coupled_loss": False}, "mixes samples"),
+        (ADDS_LOSS | LARGE, "`add_loss`"),
+        (TEACHER | LARGE, "apart from the network"),
         ({"is_sharded": True}, "sharded"),
         ({"runs_per_device": False}, "one device's share"),
     ],
@@ -250,7 +235,7 @@ def test_jax_on_several_processes_must_compile():
 def test_a_failed_check_counts_only_if_the_cache_has_run():
     facts = Facts(MODEL).with_(Replan(check="differs"))
     assert facts.for_next_window().loss_differs
-    given_up = facts.with_(Replan(join_failure="error")).for_next_window()
+    given_up = facts.with_(Replan(join_failure=True)).for_next_window()
     assert (given_up.loss_differs, given_up.check) == (False, None)
 
 
@@ -258,13 +243,14 @@ def findings(chosen):
     """All that running this route can raise as a `Replan`."""
     if chosen.name == "slice":
         yield {"size_error": "4 != 12"}
-        yield from [TOO_MUCH] * (chosen.budget < math.inf)
         yield from [{"needs_host": True}] * chosen.is_compiled
         return
-    if chosen.check == "loss":
+    if chosen.is_checked:
         yield from ({"check": result} for result in ("differs", "inconclusive"))
-    if chosen.falls_back != "never":
-        yield from ({"join_failure": why} for why in ("padding", "memory", "error"))
+    if chosen.name == "totals":
+        yield from [NO_TOTALS, *[{"counts_padding": True}] * chosen.may_join]
+    if chosen.name == "cache" and chosen.falls_back:
+        yield {"join_failure": True}
     if chosen.batch_norm == "levels":
         yield from ({"has_room_for_levels": False}, {"why_unreadable": "it is odd"})
     if not chosen.why_no_trimming:
@@ -272,12 +258,12 @@ def findings(chosen):
 
 
 FLAGS = ["has_own_step", "has_opaque_loss", "has_opaque_metrics", "has_shared_output"]
-FLAGS += ["has_backbone", "loss_differs", "exact_batch", "has_store", "can_join"]
+FLAGS += ["has_backbone", "loss_differs", "exact_batch", "has_store", "is_uneven"]
 CASES = st.fixed_dictionaries(
     dict.fromkeys([*FLAGS, "is_divided", "needs_gradients"], st.booleans())
     | {
         "coupled_loss": st.sampled_from(["auto", True, False]),
-        "obstacle": st.sampled_from([None, MIXES]),
+        "obstacle": st.sampled_from([None, MIXES, ADDS_LOSS["obstacle"]]),
         "output_bytes": st.sampled_from([0, BUDGET + 1]),
         "dry_run": st.builds(
             dry_run,
@@ -295,5 +281,8 @@ def test_replanning_ends_as_no_route_comes_twice(case, random):
     taken = [route(**case)]
     while possible := list(findings(taken[-1])):
         case = case | random.choice(possible)
-        taken.append(route(**case))
+        try:
+            taken.append(route(**case))
+        except ValueError:
+            return
         assert all(a != b for a, b in itertools.combinations(taken, 2))

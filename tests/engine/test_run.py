@@ -27,6 +27,7 @@ from tests.shared.oracle import (
 )
 from tests.shared.own_losses import mean_square, rmse
 from tests.shared.padded import trimmed
+from tests.shared.totals import Hiding
 from tests.shared.trainers import DATA, Trainer, contrast, framework, net, wrapped
 
 EAGER = {"run_eagerly": True}
@@ -45,6 +46,7 @@ ROUTES = {
         "loss": "dice",
     },
     "cache, as the loss 'rmse' is no sum": {"loss": rmse},
+    "totals, as the loss in `Hiding": {"build": Hiding, "loss": None},
     "slice, as a layer mixes": {"build": centring},
     "slice, as `OwnStep` has": {"build": OwnStep},
     "sum, as nothing in the step is known to couple the samples; exact batch norm": {
@@ -112,9 +114,8 @@ def limited(most, error):
 @pytest.mark.parametrize(("most", "error"), [(4, AssertionError), (8, KeyError("No."))])
 def test_a_limit_on_the_size_is_found_whatever_its_error_says(most, error):
     model = accumulating("model", limited(most, error), compiling=EAGER, steps=3)
-    with pytest.warns(ga.InexactWarning, match="only one size of batch.*Error"):
+    with pytest.raises(ValueError, match="only one size of batch.*Error"):
         fit(model, regression(12), 4)
-    assert accumulation_of(model).route().name == "sum"
 
 
 def test_an_error_at_every_size_gets_no_advice_about_sizes():
@@ -158,4 +159,4 @@ def test_a_window_that_fails_on_every_route_teaches_nothing():
         fit(model, (x, odd), 4)
     assert np.array_equal(flat(model), before)
     fit(model, (x, y), 4)
-    assert accumulation_of(model).route().check == "loss"
+    assert accumulation_of(model).route().is_checked

@@ -213,11 +213,11 @@ def watching():
         routes.append(planner.route.name)
         return logs
 
-    def on_shapes_alone(*args):
+    def on_shapes_alone(*args, **kwargs):
         # A trace for a reading computes nothing, whatever size it is for.
         count = len(rows)
         try:
-            return trace(*args)
+            return trace(*args, **kwargs)
         finally:
             del rows[count:]
 
@@ -301,8 +301,9 @@ def compare(
             size = most * backend.replicas(model).width if most else batch_size
             taken, widest = list(dict.fromkeys(routes)), max(seen, default=0)
             assert taken == keras.tree.flatten(route), f"The windows took {taken}."
-            # The probe needs two samples to see whether they mix.
-            assert widest <= (rows or max(2, size)), (
+            # The probe needs two samples, and three confirm a reading of totals.
+            least = 3 if "totals" in taken else 2
+            assert widest <= (rows or max(least, size)), (
                 f"A layer got {widest} rows at once."
             )
         if name == "model" and logs:

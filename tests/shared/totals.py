@@ -269,8 +269,8 @@ COUPLED = {
     "reversed": (lambda y, p: errors(y, p * ops.flip(p, 0)), "along the batch"),
     "differences": (lambda y, p: errors(y[1:], p[1:] - p[:-1]), "positions"),
     "halves": (halves, "where a sample stands"),
-    "by position": (by_position, "where a sample stands|batch's size"),
-    "by label": (by_label, "where a sample stands|batch's size"),
+    "by position": (by_position, "where a sample stands"),
+    "by label": (by_label, "where a sample stands|can't be traced"),
     "one less": (
         lambda y, p: ops.sum(errors(y, p)) / ops.cast(ops.shape(y)[0] - 0.5, "float32"),
         "batch's size",

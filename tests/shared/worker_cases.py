@@ -1,14 +1,17 @@
 """What two workers of TensorFlow train, and one device for comparison."""
 
+from unittest import mock
+
 import keras
 
 import gradient_accumulator as ga
+from gradient_accumulator._engine import choose
 from tests.shared.oracle import fit, fresh, sgd
 from tests.shared.padded import masked, texts
 
 
 def train_with_sweeps(scope, steps):
-    """Dice, exact batch norm and slices, with a last batch of one sample."""
+    """Dice by totals, exact batch norm and slices, with a last batch of one sample."""
     from examples.multi_worker import dataset, network
 
     with scope():
@@ -18,7 +21,8 @@ def train_with_sweeps(scope, steps):
             options = {"micro_batch_size": 2, "normalization": "exact_batch"}
             model = ga.get_accumulator("model", model, steps=steps, **options)
         model.compile(sgd(), "dice")
-    fit(model, dataset(25, 18 // steps).map(lambda x, y: (x, y * y)))
+    with mock.patch.object(choose, "BUDGET", 0):
+        fit(model, dataset(25, 18 // steps).map(lambda x, y: (x, y * y)))
     return model
 
 

@@ -409,5 +409,5 @@ def test_its_remedy_works_and_verify_names_it():
 
 def test_a_layer_that_wrongly_says_it_is_exact_is_found_out(monkeypatch):
     monkeypatch.setattr(Ghost, "accumulates_exactly", True)
-    with pytest.warns(ga.InexactWarning, match="'ghost'.*depend on the rest"):
-        fit(accumulating("model", haunted, steps=3), regression(), 4)
+    report = ga.verify(accumulating("model", haunted, steps=3), *regression(12))
+    assert "'ghost', or an operation" in report.causes[0]

@@ -93,16 +93,16 @@ def test_exact_runs(strategy, build, loss, data, options):
     ("strategy", "build", "loss", "data", "words"),
     [
         ("model", noisy, "mse", regression(12), ["'norm'", "exact_batch"]),
-        ("model", towers, contrastive, PAIRS, ["'contrastive'", "coupled_loss=True"]),
+        ("model", towers, contrastive, PAIRS, ["'contrastive'", "coupled_loss"]),
         ("model", centring, "mse", regression(12), ["'centring'", "coupled_loss"]),
         (
             "model",
             lambda: mlp(Drifting()),
             "mse",
             regression(12),
-            ["level", "coupled_loss=True"],
+            ["level", "coupled_loss"],
         ),
-        ("optimizer", segmenter, "dice", labelled(12), ["'dice'", "coupled_loss=True"]),
+        ("optimizer", segmenter, "dice", labelled(12), ["'dice'", "model strategy"]),
         ("optimizer", mlp, "mse", regression(14), ["sizes differ", "model strategy"]),
         ("optimizer", tagger, SPARSE, tokens(12), [SPARSE, "model strategy"]),
         (
@@ -128,11 +128,10 @@ def test_exact_runs(strategy, build, loss, data, options):
         ),
     ],
 )
-@pytest.mark.usefixtures("no_budget")
 def test_the_cause_and_its_remedy_are_named(strategy, build, loss, data, words):
-    report = ga.verify(
-        accumulating(strategy, build, loss=loss, steps=3), *data, batch_size=4
-    )
+    options = {"coupled_loss": False} if "coupled_loss" in words else {}
+    model = accumulating(strategy, build, loss=loss, steps=3, **options)
+    report = ga.verify(model, *data, batch_size=4)
     assert not report.exact
     assert not report.error <= 1e-4
     (cause,) = report.causes

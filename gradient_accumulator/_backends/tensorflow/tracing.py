@@ -17,7 +17,7 @@ from gradient_accumulator._backends.traces import (
     inner_axes,
     kinds_by_name,
 )
-from gradient_accumulator._keras import Hook, call_with
+from gradient_accumulator._keras import call_with, calls
 from gradient_accumulator._kernel import Tensor
 
 _KINDS = kinds_by_name(
@@ -120,7 +120,10 @@ def trace(
     function: Callable[[list[Tensor]], list[Tensor]], specs: Sequence[Spec]
 ) -> Trace:
     # Small tensors of ones would be constants, so the graph would change with the size.
-    hooks = [*inlining(), Hook(array_ops, "_constant_if_small", lambda *_, **__: None)]
+    hooks = [
+        *inlining(),
+        calls.on_function(array_ops, "_constant_if_small", lambda *_, **__: None),
+    ]
     compiled = tf.function(
         lambda *x: call_with(hooks, function, list(x)), autograph=False
     )

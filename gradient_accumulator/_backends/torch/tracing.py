@@ -187,8 +187,12 @@ class _Recorder(TorchDispatchMode):
         kind = "other" if arguments.get("rounding_mode") else _KINDS.get(name, "other")
         axes = _axes(op, name, arguments, [self.trace.specs[x] for x in operands])
         keys = tuple(map(self.note, made))
-        signature = None if is_random else (op, structure, repr(fixed), torch.is_grad_enabled())
-        self.trace.nodes.append(Node(name, kind, operands, keys, run, axes, (), signature))
+        signature = (
+            None if is_random else (op, structure, repr(fixed), torch.is_grad_enabled())
+        )
+        self.trace.nodes.append(
+            Node(name, kind, operands, keys, run, axes, (), signature)
+        )
         self.trace.live.update(keys if is_random else ())
         return results
 

@@ -77,6 +77,8 @@ class Facts(NamedTuple):
     loss_differs: bool = False
     # Whether the loss has failed on a window's joined outputs, or has read its padding.
     join_failure: bool = False
+    # Whether it divides by all the positions of batches that show padding.
+    counts_padding: bool = False
     has_sliced: bool = False
     # The error with which code that takes one size of batch has refused a window,
     # and that window's size.
@@ -99,6 +101,8 @@ class Facts(NamedTuple):
     # Whether its micro-batches differ in more than their number of samples.
     is_uneven: bool = False
     check: CheckResult | None = None
+    # Whether its totals have been read anew, as the code has changed.
+    is_read_anew: bool = False
     has_room_for_levels: bool = True
 
     @property
@@ -144,6 +148,7 @@ class Facts(NamedTuple):
             layer_bytes=0,
             is_uneven=False,
             check=None,
+            is_read_anew=False,
             has_room_for_levels=True,
         )
 

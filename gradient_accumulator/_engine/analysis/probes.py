@@ -31,7 +31,9 @@ class Probes:
         piece = Piece.of((id(layer), "outside"), layer, [layer], function, inputs)
         verdict = piece and self.of_piece(piece, size or 2)
         if isinstance(verdict, Traits) and verdict.has_state:
-            return Obstacle("moves its state at each call")
+            # A write to a weight, as in spectral norm, comes before its gradient.
+            is_plain = not any(variable.trainable for variable in verdict.written)
+            return Obstacle("moves its state at each call", may_be_totals=is_plain)
         return verdict
 
     def forget(self, piece: Piece) -> None:

@@ -59,8 +59,8 @@ class Reading(NamedTuple):
     unit: int
     # Whether rows are picked or rearranged, which only numbers can show to be right.
     moves_rows: bool
-    # The positions of the counts and sizes that the loss depends on.
-    loss_counts: tuple[int, ...]
+    # The positions of the totals of the data that the loss depends on.
+    in_loss: tuple[int, ...]
 
     @property
     def data_levels(self) -> range:
@@ -150,7 +150,7 @@ class _Reader:
             tuple(
                 position
                 for position, (total, key) in enumerate(self._totals)
-                if key in keys and total.part in ("size", "count")
+                if key in keys and total.level == 1
             ),
         )
 

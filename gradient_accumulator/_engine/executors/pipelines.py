@@ -1,7 +1,7 @@
 """Puts together the objective, the stages and the check that a route calls for."""
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -53,7 +53,7 @@ class _Parts:
         self.from_data: list[Stage] = [Denominators(objective)]
         self.from_network: list[Stage] = []
         if isinstance(objective, TotalsObjective):
-            self.from_data, self.check = [objective.find_data], objective.finish
+            self.from_data, self.check = [], objective.finish
             self.from_network = [objective.find_network]
         elif objective.is_cached:
             self.from_network = [OutputGradients(objective)]
@@ -81,7 +81,7 @@ class Pipelines:
         tell: Callable[[str], None],
     ) -> None:
         self._step, self._dry_run, self._warn, self._tell = step, dry_run, warn, tell
-        self._parts: dict[tuple[str, bool], _Parts] = {}
+        self._parts: dict[Hashable, _Parts] = {}
         is_cached = first_route.name == "cache" and not first_route.falls_back
         kind = CacheObjective if is_cached else LossObjective
         self.objective = (OwnStepObjective if step.has_own_step else kind)(
@@ -90,11 +90,16 @@ class Pipelines:
         self._levels = LevelByLevel(self.objective, tell)
 
     def of(self, route: Route, facts: Facts) -> Pipeline:
-        key = route.name, route.is_checked
+        reading = (
+            facts.totals.reading if facts.totals and route.name == "totals" else None
+        )
+        key = route.name, route.is_checked, reading
         if key not in self._parts:
             self._parts[key] = self._new_parts(route, facts)
         parts = self._parts[key]
         stages = list(parts.from_data)
+        if isinstance(parts.objective, TotalsObjective):
+            stages.append(functools.partial(parts.objective.find_data, route.may_join))
         if any(is_summed := facts.summed_add_losses or ()):
             flags = np.array(is_summed, self.objective.dtype)
             stages.append(lambda _, __, plan: plan.with_context(is_summed=flags))

@@ -26,8 +26,10 @@ from gradient_accumulator._engine.state import ReplicaState, Rollback
 from gradient_accumulator._engine.step.protocol import Step
 from gradient_accumulator._engine.summing.drift import Drift
 from gradient_accumulator._engine.summing.loss_check import NothingShown
+from gradient_accumulator._engine.summing.objectives import Objective
 from gradient_accumulator._engine.summing.sweeper import Sweeper, WindowResult
 from gradient_accumulator._engine.totals.finding import why_untraceable
+from gradient_accumulator._engine.totals.objective import CodeChanged, CountsPadding
 from gradient_accumulator._engine.update import noise
 from gradient_accumulator._engine.window import Window
 from gradient_accumulator._keras.batch_norm import moving_statistics
@@ -36,7 +38,15 @@ from gradient_accumulator._kernel import Logs, Tensor, is_float
 
 # What an error in a route that falls back may show. The processes all take the last of
 # these that any of them has found. "fatal" is no finding: the error is raised.
-_FINDINGS = ("inconclusive", "differs", "unjoinable", "no totals", "fatal")
+_FINDINGS = (
+    "inconclusive",
+    "differs",
+    "unjoinable",
+    "padding",
+    "changed",
+    "no totals",
+    "fatal",
+)
 
 
 class SumExecutor:
@@ -95,12 +105,12 @@ class SumExecutor:
     def run(self, route: Route, facts: Facts, window: Window) -> Callable[[], Logs]:
         """Sums the window's gradients. The function returned makes the update."""
         pipeline = self._pipelines.of(route, facts)
-        window = self._trimmed(route, window, pipeline.objective.takes_window)
+        window = self._trimmed(route, window, pipeline.objective)
         if route.counts_padding and window.has_uneven_targets():
             self._warn(messages.reads_padding())
         self._save_state(route)
         try:
-            result = self._sweep_or_replan(route, pipeline, window)
+            result = self._sweep_or_replan(route, facts, pipeline, window)
             self._check_noise(route)
         except BaseException as error:
             self._rollback.restore()
@@ -120,7 +130,7 @@ class SumExecutor:
         return pipeline.check(sweeper, window, result) if pipeline.check else result
 
     def _sweep_or_replan(
-        self, route: Route, pipeline: Pipeline, window: Window
+        self, route: Route, facts: Facts, pipeline: Pipeline, window: Window
     ) -> WindowResult:
         if not route.falls_back:
             return self._sweep(pipeline, window)
@@ -136,19 +146,23 @@ class SumExecutor:
             if finding == "fatal":
                 raise
         # This is outside the handler, whose traceback keeps the run's tensors alive.
-        if finding == "no totals":
+        if finding == "changed" and not facts.is_read_anew:
+            raise Replan(totals=None, is_read_anew=True)
+        if finding in ("changed", "no totals"):
             raise Replan(totals=None, why_no_totals=why)
+        if finding == "padding":
+            raise Replan(counts_padding=True)
         if finding == "unjoinable":
             raise Replan(join_failure=True)
         raise Replan(check=finding)
 
-    def _trimmed(self, route: Route, window: Window, takes_window: bool) -> Window:
+    def _trimmed(self, route: Route, window: Window, objective: Objective) -> Window:
         if route.why_no_trimming:
             return window
         if self._may_hint and window.is_divided:
             self._may_hint = False
             hint(self.step.model, window, self._tell)
-        return self._trimmer(window, takes_window) if self._trimmer else window
+        return self._trimmer(window, objective) if self._trimmer else window
 
     def _save_state(self, route: Route) -> None:
         self._rollback.drop()
@@ -226,7 +240,8 @@ def _finding(route: Route, error: Exception) -> str | None:
         return "fatal"
     # If the fault is in the data, the last route will raise the error again.
     if route.name == "totals":
-        return "no totals"
+        known = {CountsPadding: "padding", CodeChanged: "changed"}
+        return known.get(type(error), "no totals")
     if route.name == "cache":
         # The loss may read the padding, or take only one size of batch.
         return "unjoinable"

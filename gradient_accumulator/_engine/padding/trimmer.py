@@ -76,8 +76,8 @@ class Trimmer:
         self._checked: set[Hashable] = set()
         self._layouts: dict[Hashable, OutputAxes] = {}
 
-    def __call__(self, window: Window, is_joined: bool) -> Window:
-        """The window to run. `is_joined` says that the loss is the whole window's.
+    def __call__(self, window: Window, objective: Objective) -> Window:
+        """The window to run for this objective.
 
         Raises, on every worker, if trimming would change the window's result.
         """
@@ -104,7 +104,7 @@ class Trimmer:
             )
         if sequences is None or shares.min() == 1:
             return window
-        return self._arranged(window, sequences, shares, is_joined)
+        return self._arranged(window, sequences, shares, objective)
 
     def _read(self, batches: list[Any]) -> Sequences | None:
         if not batches:
@@ -145,10 +145,11 @@ class Trimmer:
         return shares
 
     def _arranged(
-        self, window: Window, sequences: Sequences, shares: Array, is_joined: bool
+        self, window: Window, sequences: Sequences, shares: Array, objective: Objective
     ) -> Window:
-        order = np.arange(len(shares))
-        if len(window.filled()) > 1 and max(window.sizes) > 1:
+        order, is_joined = np.arange(len(shares)), objective.takes_window
+        can_sort = len(window.filled()) > 1 and max(window.sizes) > 1
+        if can_sort and not objective.keeps_order:
             # The longest go first, so that memory runs out at once if it does at all.
             by_length = np.argsort(-shares, kind="stable")
             if is_joined or self._may_regroup(sequences, by_length):
@@ -179,8 +180,7 @@ class Trimmer:
             if not self._adds_up:
                 self._tell(
                     "Trimming without sorting: the loss or a metric depends on which "
-                    "samples share a micro-batch. To sort as well, leave out "
-                    "`coupled_loss=False`."
+                    "samples share a micro-batch."
                 )
         return self._adds_up
 

@@ -49,6 +49,8 @@ class Objective(ABC):
 
     # Whether the loss is the window's, however its samples are put into micro-batches.
     takes_window = False
+    # Whether it takes neighbouring samples together, so that they must not be sorted.
+    keeps_order = False
     # Whether no micro-batch has a loss of its own, and whether the outputs are kept.
     has_window_loss = is_cached = False
 

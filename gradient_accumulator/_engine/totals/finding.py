@@ -178,9 +178,10 @@ def with_summed_add_losses(facts: Facts, step: Step, batch: Any) -> Facts:
             values.append(ops.sum(value) if len(value.shape) else value)
             return value
 
-        call_with(
-            [losses.on_add_loss(note), *harness.comparable()], step.predict, batch
-        )
+        # A Keras loss is weighted where it is reduced, which leaves a mean.
+        as_mean = losses.on_term(lambda _, value: value / size_of(batch))
+        hooks = [losses.on_add_loss(note), as_mean, *harness.comparable()]
+        call_with(hooks, step.predict, batch)
         return values
 
     def is_sum(key: int) -> bool:

@@ -25,10 +25,23 @@ from gradient_accumulator._engine.totals import traced
 from gradient_accumulator._engine.totals.program import Program
 from gradient_accumulator._engine.totals.rewiring import Rewired, Use, bounds
 from gradient_accumulator._engine.update.sums import Sums
-from gradient_accumulator._engine.window import Window, shows_padding, size_of
+from gradient_accumulator._engine.window import (
+    Window,
+    positions_of,
+    shows_padding,
+    size_of,
+)
 from gradient_accumulator._keras import Sandbox, call_with
 from gradient_accumulator._keras.variables import assign
 from gradient_accumulator._kernel import Logs, Tensor
+
+
+class CodeChanged(Untraceable):
+    """Eager code no longer does what was read, as when a term is switched on."""
+
+
+class CountsPadding(Exception):
+    """The loss divides by positions, of which the large batch has more."""
 
 
 @final
@@ -46,6 +59,7 @@ class TotalsObjective(Objective):
         super().__init__(step, dry_run)
         self._program, self._warn = Program(self, totals.has_network), warn
         self._reading, self._specs = totals.reading, totals.specs
+        self.keeps_order = self._reading.unit > 1
         self._is_ahead = step.needs_gradients and not self._reading.is_linear
         # Otherwise the loss is known only from the totals, once the window has run.
         self._has_loss = step.needs_gradients or self._reading.is_linear
@@ -53,6 +67,7 @@ class TotalsObjective(Objective):
         # function keeps its own, which may refer to tensors in it.
         self._is_eager = not backend.compiling.is_traced(step.mode)
         self._traces: dict[Any, Rewired] = {}
+        self._forms: set[Any] = set()
         self._outlines = functools.lru_cache(256)(self._trace_network)
 
     def forward(self, batch: Any) -> Any:
@@ -63,15 +78,28 @@ class TotalsObjective(Objective):
         key = _key(specs)
         if not (self._is_eager and key in self._traces):
             made = self._program.trace(specs)
+            if self._is_eager:
+                self._check_unchanged(made, specs)
             self._traces[key] = Rewired(made, self._reading, self.dtype)
         if self._is_eager:
             self._specs = specs
             return self._traces[key]
         return self._traces.pop(key)
 
+    def _check_unchanged(self, made: traced.Traced, specs: Any) -> None:
+        """Reads the code again if it has run operations that are new, or in a new order."""
+        form = tuple((node.name, repr(node.axes)) for node in made.trace.nodes)
+        if form not in self._forms:
+            if self._program.read(specs, size_of(specs))[0] != self._reading:
+                raise CodeChanged("changes what it computes from batch to batch")
+            self._forms.add(form)
+
     # The totals of the data.
 
-    def find_data(self, sweeper: Sweeper, window: Window, plan: Plan) -> Plan:
+    def find_data(
+        self, may_join: bool, sweeper: Sweeper, window: Window, plan: Plan
+    ) -> Plan:
+        """With `may_join`, a loss that counts padding can take another route."""
         self._traces.clear()
         unit, replicas = self._reading.unit, self.step.replicas
         if unit > 1 and replicas.most(any(size % unit for size in window.sizes)):
@@ -81,8 +109,11 @@ class TotalsObjective(Objective):
             find = sweeper.compiled(self._data_parts, level, is_pure=True)
             parts = find(window.micro_batches, plan.context._replace(totals=totals))
             totals = self._added(totals, parts)
-            if level == 1 and window.has_uneven_targets():
-                self._check_padding(window, parts)
+            if level == 1 and self._counts_padding(window, parts):
+                if may_join:
+                    raise CountsPadding
+                if self.step.needs_gradients:
+                    self._warn(messages.reads_padding())
         return plan.with_context(totals=totals)
 
     def _data_parts(
@@ -127,18 +158,20 @@ class TotalsObjective(Objective):
         own = backend.buffers.add_up(present) if present else 0 * totals
         return ops.add(totals, self.step.replicas.over_workers(own))
 
-    def _check_padding(self, window: Window, parts: Sequence[Tensor | None]) -> None:
-        """Warns if the loss divides by positions, of which some are padding."""
-        starts = [bounds(self._reading)[i] for i in self._reading.loss_counts]
-        if not (
-            starts and self.step.needs_gradients and shows_padding(window.filled())
-        ):
-            return
+    def _counts_padding(self, window: Window, parts: Sequence[Tensor | None]) -> bool:
+        """Whether the data shows padding, and the loss counts all the positions.
+
+        The large batch would have more of them, so what is meant is ambiguous.
+        """
+        batches, in_loss = window.filled(), self._reading.in_loss
+        if not (in_loss and window.has_uneven_targets() and shows_padding(batches)):
+            return False
+        sizes, lengths = np.array([(size_of(x), positions_of(x)) for x in batches]).T
+        starts = [bounds(self._reading)[position] for position in in_loss]
         present = backend.buffers.to_host([x for x in parts if x is not None])
-        sizes = filter(None, window.sizes)
-        each = [part[starts] / n for part, n in zip(present, sizes, strict=True)]
-        if not np.allclose(each, each[0]):
-            self._warn(messages.reads_padding())
+        each = np.array(present)[:, starts] / (sizes * lengths)[:, None]
+        is_count = np.isclose(each, each[0]).all(0) & (each[0] != 0)
+        return bool(is_count.any() and len(set(lengths)) > 1)
 
     # The totals of the network.
 

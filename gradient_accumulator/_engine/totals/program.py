@@ -74,7 +74,7 @@ class Program:
         hooks = [
             *losses.as_on_one_device(),
             *whole_batch_norm(self.step.batch_norm_mode),
-            losses.scalar_before_weights(),
+            losses.plain_reductions(),
             # Unlike in `as_part`, a mean counts what it gets as the whole batch's.
             losses.weighting_means(list, None, None, inputs.kept),
             *map(losses.no_update, self.stock_metrics),

@@ -308,7 +308,7 @@ class Distilled(Tagger):
     ("build", "reason"),
     [
         (Fours, "can't be checked"),
-        (lambda: Tagger(Counting()), "a layer moves its state"),
+        (lambda: Tagger(Counting()), "the step changes"),
         (Distilled, "the loss can't run apart"),
     ],
 )

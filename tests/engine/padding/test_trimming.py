@@ -280,7 +280,7 @@ def test_a_loss_that_masks_by_hand(build, loss, cuts):
 @NOT_ON_JAX
 @pytest.mark.usefixtures("no_budget")
 def test_a_mean_beyond_the_budget_is_sorted(cuts):
-    trimmed(data=named()[:2], loss=mean_with_padding)
+    trimmed(data=named()[:2], loss=mean_with_padding, route="totals")
     assert cuts[0] == SORTED
 
 
@@ -311,11 +311,8 @@ def test_a_loss_gets_the_samples_in_their_order(loss, coupled, cuts):
 
 @pytest.mark.slow
 @NOT_ON_JAX
-@pytest.mark.usefixtures("no_budget")
-@pytest.mark.filterwarnings("ignore::gradient_accumulator.InexactWarning")
 def test_neighbours_stay_together_where_outputs_are_not_joined(cuts, capsys):
-    """The spot check takes the pairs apart and warns, but their sum is right."""
-    trimmed(Pooled, (named()[0], classes()), neighbours)
+    trimmed(Pooled, (named()[0], classes()), neighbours, coupled_loss=False)
     assert cuts[0] == [8, 16, 8]
     assert "Trimming without sorting" in capsys.readouterr().out
 

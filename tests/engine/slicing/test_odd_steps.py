@@ -179,14 +179,9 @@ def test_an_error_after_an_update_leaves_that_update_as_keras_would():
     np.testing.assert_allclose(flat(model), flat(goal), 1e-4, 1e-6)
 
 
-@pytest.mark.parametrize("why", ["the budget", "a fixed size"])
-def test_running_out_of_memory_on_the_way_to_summing_is_not_hidden(why, no_budget):
+def test_running_out_of_memory_while_a_size_is_tried_is_not_hidden():
     def step(self, data):
-        if data[0][0].shape[0] <= 4:
-            raise MemoryError
-        if why == "a fixed size":
-            raise ValueError("wrong shape")
-        return contrast(self, data)
+        raise MemoryError if data[0][0].shape[0] <= 4 else ValueError("wrong shape")
 
     with pytest.raises(MemoryError):
         fit(wrapped(lambda: Trainer(step, net=net(5, 2)), EAGER), DATA, 4)

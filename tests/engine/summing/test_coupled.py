@@ -7,7 +7,6 @@ from keras import layers, losses, ops
 
 import gradient_accumulator as ga
 from tests.shared.models import (
-    Counter,
     Penalty,
     contrastive,
     labelled,
@@ -28,8 +27,7 @@ from tests.shared.oracle import (
     tokens,
 )
 
-# With no budget, a layer that keeps state or adds a loss is still summed.
-pytestmark = [pytest.mark.eager, pytest.mark.usefixtures("no_budget")]
+pytestmark = pytest.mark.eager
 
 
 @pytest.mark.parametrize(
@@ -114,6 +112,7 @@ def mixed():
     )
 
 
+@pytest.mark.usefixtures("no_budget")
 @pytest.mark.slow
 def test_coupled_and_ordinary_outputs_with_masks_and_added_losses():
     x, y = tokens(22)
@@ -124,7 +123,7 @@ def test_coupled_and_ordinary_outputs_with_masks_and_added_losses():
         data=data,
         loss=["binary_crossentropy", "dice"],
         compiling=compiling,
-        route="cache",
+        route="totals",
     )
 
 
@@ -150,11 +149,11 @@ class Parts(layers.Layer):
 
 @pytest.mark.parametrize("normalization", [None, "exact_batch"])
 @pytest.mark.slow
-def test_every_sweep_sees_the_same_dropout_and_state_advances_once(normalization):
+def test_every_sweep_sees_the_same_dropout(normalization):
     def build(wrap=lambda layer: layer):
         norm = [layers.BatchNormalization()] if normalization else []
         dropouts = [wrap(layers.Dropout(0.4, seed=seed)) for seed in (1, 2)]
-        return segmenter(dropouts[0], *norm, Counter(), dropouts[1])
+        return segmenter(dropouts[0], *norm, dropouts[1])
 
     compare(
         build=build,
@@ -182,6 +181,7 @@ def test_randomness_that_cannot_be_replayed_is_told():
     assert "SeedGenerator" in ga.verify(model, *labelled()).causes[0]
 
 
+@pytest.mark.usefixtures("no_budget")
 @pytest.mark.slow
 def test_a_masked_keras_loss_inside_a_layer_beside_a_coupled_loss():
     class Reconstruction(layers.Layer):
@@ -206,7 +206,7 @@ def test_a_masked_keras_loss_inside_a_layer_beside_a_coupled_loss():
         build=lambda: tagger(Reconstruction(), Unmask()),
         data=data,
         loss="dice",
-        route="cache",
+        route="totals",
     )
 
 

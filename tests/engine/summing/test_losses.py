@@ -107,9 +107,12 @@ def test_an_all_masked_window_still_regularizes():
 
 
 @pytest.mark.parametrize("mode", [{}, {"run_eagerly": True}])
+@pytest.mark.parametrize("coupled_loss", [False, "auto"])
 @pytest.mark.usefixtures("no_budget")
 @pytest.mark.slow
-def test_outputs_with_different_denominators_weights_and_regularizers(mode):
+def test_outputs_with_different_denominators_weights_and_regularizers(
+    mode, coupled_loss
+):
     x, y = tokens(22)
     data = x, {"tags": y, "score": normal(22, 2)}
     compare(
@@ -118,6 +121,8 @@ def test_outputs_with_different_denominators_weights_and_regularizers(mode):
         loss={"tags": SPARSE, "score": "mse"},
         compiling={"loss_weights": {"tags": 0.7, "score": 2.0}, **mode},
         fitting=validated(data),
+        coupled_loss=coupled_loss,
+        route="totals" if coupled_loss else "sum",
     )
 
 
@@ -127,15 +132,18 @@ def test_outputs_with_different_denominators_weights_and_regularizers(mode):
     [ops.mean, ops.sum, lambda x: losses.MeanAbsoluteError("sum")(x * 0, x)],
     ids=["mean", "sum", "keras loss"],
 )
+@pytest.mark.parametrize("coupled_loss", [False, "auto"])
 @pytest.mark.usefixtures("no_budget")
 @pytest.mark.slow
-def test_add_loss_as_a_mean_or_a_sum(reduce, batch_size):
-    data = regression(14)
+def test_add_loss_as_a_mean_or_a_sum(reduce, batch_size, coupled_loss):
+    data = regression(18)
     compare(
         build=lambda: mlp(Penalty(reduce)),
         data=data,
         batch_size=batch_size,
         fitting=validated(data),
+        coupled_loss=coupled_loss,
+        route="totals" if coupled_loss else "sum",
     )
 
 
@@ -235,19 +243,12 @@ def spread(y, y_pred):
     [
         (normed, "mse", {}, "'norm'.*exact_batch"),
         (normed, "mse", {"normalization": "batch"}, "'norm'.*exact_batch"),
-        (mlp, "dice", {"coupled_loss": False}, "'dice'.*coupled_loss=True"),
-        (mlp, spread, {"coupled_loss": False}, "'spread'.*coupled_loss=True"),
-        (
-            SummingLoss,
-            None,
-            {"coupled_loss": False},
-            "SummingLoss.compute_loss.*coupled_loss=True",
-        ),
+        (mlp, "dice", {"coupled_loss": False}, "'dice'.*`coupled_loss` at its default"),
     ],
 )
 def test_an_inexact_run_warns_once_with_cause_and_remedy(build, loss, options, cause):
     model = accumulating("model", build, loss=loss, steps=3, **options)
-    data = tokens() if build is SummingLoss else regression(22)
+    data = regression(22)
     with pytest.warns(ga.InexactWarning, match=cause) as caught:
         fit(model, data, 4, epochs=2)
     assert sum(w.category is ga.InexactWarning for w in caught) == 1

@@ -1,4 +1,6 @@
-"""Where slicing can't be used, a step is summed or refused, and the user is told."""
+"""Where slicing can't be used, a step is refused, unless its user vouches for a sum."""
+
+import functools
 
 import keras
 import numpy as np
@@ -28,6 +30,7 @@ from tests.shared.oracle import (
     only_on,
     regression,
 )
+from tests.shared.own_losses import mean_square
 from tests.shared.trainers import (
     DATA,
     Trainer,
@@ -59,40 +62,37 @@ class Averaging(OwnStep):
 
 @pytest.mark.usefixtures("no_budget")
 class TestBeyondTheBudget:
-    @pytest.mark.parametrize("build", [OwnStep, lambda: mlp(Penalty(ops.sum))])
-    def test_a_step_that_allows_it_is_summed(self, build, capsys):
-        compare(build=build, data=regression(22))
-        assert capsys.readouterr().out.startswith("Summing: slicing would keep over")
-
     @pytest.mark.parametrize(
-        ("build", "cause"),
-        [
-            (Summing, "Summing.train_step"),
-            (MIXING["zero gate"], "rest of its batch"),
-            (MIXING["maximum"], "add_loss.*'penalty"),
-            (MIXING["moving state"], "changes.*level"),
-        ],
+        "build", [OwnStep, Summing, MIXING["zero gate"], MIXING["maximum"]]
     )
-    def test_a_difference_is_told_and_the_remedy_works(self, build, cause):
-        with pytest.warns(ga.InexactWarning, match=f"{cause}.*coupled_loss=True"):
-            fit(accumulating("model", build, steps=3), regression(12), 4)
-        compare(build=build, data=regression(12), coupled_loss=True, route="slice")
+    def test_a_step_is_sliced_at_any_size(self, build):
+        compare(build=build, data=regression(22), route="slice")
+
+    def test_the_error_for_too_little_memory_names_the_remedies(self):
+        def step(self, data):
+            if data[0][0].shape[0] > 4:
+                raise MemoryError
+            return contrast(self, data)
+
+        model = wrapped(lambda: Trainer(step, net=net(5, 2)), {"run_eagerly": True})
+        with pytest.raises(MemoryError, match="`compute_loss`.*`coupled_loss=False`"):
+            fit(model, DATA, 4)
 
     @pytest.mark.parametrize("build", [gan, averaged])
-    def test_any_other_is_still_sliced(self, build):
+    def test_so_is_one_with_several_updates(self, build):
         compare_steps(build, batches(DATA, 12)[0], most=8)
 
     @only_on("tensorflow", "torch", because="the step is written for these")
-    def test_a_hand_written_average_is_still_sliced(self):
+    def test_so_is_a_hand_written_average(self):
         compare(build=Averaging, data=regression(22), route="slice")
 
-    def test_an_own_test_step_gets_the_micro_batches(self):
+    def test_an_own_test_step_gets_the_large_batches(self):
         def build():
             return Tested(contrast, net=net(5, 2))
 
         options = {"verbose": 0, "return_dict": True}
         found = wrapped(build, micro_batch_size=4).evaluate(*DATA, 12, **options)
-        assert found == pytest.approx(plain(build).evaluate(*DATA, 4, **options), 1e-5)
+        assert found == pytest.approx(plain(build).evaluate(*DATA, 12, **options), 1e-5)
 
 
 @pytest.mark.parametrize(
@@ -109,7 +109,7 @@ def test_what_cannot_be_summed_is_refused_and_exact_without_the_option(
 ):
     model = accumulating("model", build, steps=3, coupled_loss=False, **options)
     before = flat(model)
-    with pytest.raises(ValueError, match=f"{cause}.*Leave that option out"):
+    with pytest.raises(ValueError, match=f"{cause}.*Leave out `coupled_loss=False`"):
         fit(model, regression(), 4)
     assert np.array_equal(flat(model), before)
     compare(build=build, data=regression(12), route="slice", **options)
@@ -134,17 +134,21 @@ def test_batches_of_different_shapes():
             net=critic,
         )
 
-    with pytest.raises(ValueError, match=r"can't sum.*differ in shape.*Pad them"):
+    with pytest.raises(ValueError, match="differ in shape.*Pad them"):
         fit(wrapped(build), data(), steps_per_epoch=3)
 
     class Extending(keras.Sequential):
         def train_step(self, *arguments):
             return super().train_step(*arguments)
 
-    model = accumulating(
-        "model", lambda: Extending([keras.Input((None, 5)), layers.Dense(2)]), steps=3
-    )
-    with pytest.warns(ga.InexactWarning, match="differ in shape.*Pad them"):
+    def extending(**options):
+        parts = keras.Input((None, 5)), layers.Dense(2)
+        return accumulating("model", lambda: Extending(list(parts)), steps=3, **options)
+
+    with pytest.raises(ValueError, match="Pad them.*`coupled_loss=False`"):
+        fit(extending(), data(), steps_per_epoch=3)
+    model = extending(coupled_loss=False)
+    with pytest.warns(ga.InexactWarning, match="differ in length"):
         fit(model, data(), steps_per_epoch=3)
     assert model.optimizer.iterations.numpy() == 1
 
@@ -170,32 +174,34 @@ def merged(size):
         yield (nodes.reshape(-1, 5), np.arange(2 * size, dtype="int32") ^ 1), y
 
 
-def test_an_own_loss_on_merged_graphs_is_said_to_be_unchecked():
-    def loss(y, y_pred):
-        return ops.mean(ops.square(y - y_pred), -1)
-
-    goal, model = (
-        large(Pairs, loss=loss),
-        accumulating("model", Pairs, loss=loss, steps=3),
-    )
+@pytest.mark.parametrize("build", [PairsWithStep, Pairs])
+def test_merged_graphs_are_never_joined(build):
+    goal = large(build)
     start = flat(goal)
     fit(goal, merged(6), steps_per_epoch=1)
-    with pytest.warns(ga.InexactWarning) as caught:
-        fit(model, merged(2), steps_per_epoch=3)
-    assert any("taken for means" in str(warning.message) for warning in caught)
+    with pytest.raises(ValueError, match="micro_batch_size.*coupled_loss=False"):
+        fit(accumulating("model", build, steps=3), merged(2), steps_per_epoch=3)
+    model = accumulating("model", build, steps=3, coupled_loss=False)
+    fit(model, merged(2), steps_per_epoch=3)
     assert_exact(model, goal, start)
-
-
-def test_merged_graphs_are_never_joined():
-    goal, model = large(PairsWithStep), accumulating("model", PairsWithStep, steps=3)
-    start = flat(goal)
-    fit(goal, merged(6), steps_per_epoch=1)
-    with pytest.warns(ga.InexactWarning, match="pass large.*micro_batch_size"):
-        fit(model, merged(2), steps_per_epoch=3)
-    assert_exact(model, goal, start)
-    model = accumulating("model", PairsWithStep, micro_batch_size=2)
+    model = accumulating("model", build, micro_batch_size=2)
     fit(model, merged(6), steps_per_epoch=1)
     assert_exact(model, goal, start)
+
+
+def test_a_user_who_vouches_for_a_sum_has_nothing_tried(monkeypatch):
+    for name in (
+        "analysis.probes.probe",
+        "totals.finding.with_totals",
+        "summing.loss_check.LossCheck.__call__",
+    ):
+        monkeypatch.setattr(f"gradient_accumulator._engine.{name}", None)
+    layer = functools.partial(layers.Lambda, ops.sin, (4,))
+    compare(
+        build=lambda: mlp(layer(), Penalty(ops.sum)),
+        loss=mean_square,
+        coupled_loss=False,
+    )
 
 
 def test_noise_for_the_size_of_a_batch_and_not_of_the_window():
@@ -207,7 +213,7 @@ def test_noise_for_the_size_of_a_batch_and_not_of_the_window():
 
     model = wrapped(build)
     before = flat(model)
-    with pytest.raises(ValueError, match=r"one batch of 12.*`micro_batch_size`"):
+    with pytest.raises(ValueError, match=r"for 12 samples.*`micro_batch_size`"):
         fit(model, DATA, 4)
     assert np.array_equal(flat(model), before)
 
@@ -231,20 +237,12 @@ def test_an_error_of_the_users_own_comes_through():
 
 
 @only_on("tensorflow", because="jax slices on several devices")
-def test_on_several_replicas(mirrored):
+@pytest.mark.parametrize("build", [OwnStep, MIXING["zero gate"]])
+def test_on_several_replicas(build, mirrored):
     with mirrored.scope():
-        two_optimizers, mixing = (
-            wrapped(gan),
-            accumulating("model", MIXING["zero gate"]),
-        )
-    with pytest.raises(ValueError, match=r"another optimizer.*Train on one device"):
-        fit(two_optimizers, DATA, 4)
-    with pytest.warns(ga.InexactWarning, match="rest of its batch.*on one device"):
-        fit(mixing, regression(8), 4)
-    with mirrored.scope():
-        coupled = accumulating("model", OwnStep, coupled_loss=True)
-    with pytest.raises(ValueError, match=r"several replicas. Train on one device"):
-        fit(coupled, regression(8), 4)
+        model = accumulating("model", build)
+    with pytest.raises(ValueError, match=r"several replicas.*Train on one device"):
+        fit(model, regression(8), 4)
 
 
 @only_on("jax", because="only its devices share one program")

@@ -345,7 +345,7 @@ def test_a_stateless_loop_takes_weights_and_runs_the_update_once_per_window():
     ("build", "data", "loss", "cause"),
     [
         (normed, regression(), "mse", "'norm'.*exact_batch"),
-        (mlp, regression(), "dice", "'dice'.*coupled_loss=True"),
+        (mlp, regression(), "dice", "'dice'.*model strategy"),
         (mlp, regression(46), "mse", "sizes differ.*model strategy"),
         (mlp, regression(), keras.losses.MeanSquaredError("sum"), 'reduction="sum"'),
         (
