@@ -20,6 +20,7 @@ CallHandler = Callable[[keras.Layer, Callable[..., Any], Any], Any]
 
 _CallContext = imported("layers.layer:CallContext")
 _output_spec = imported("backend:compute_output_spec")
+_Cond = imported("ops.core:Cond")
 _ENTRIES = ("__call__", "stateless_call")
 
 
@@ -46,6 +47,15 @@ def on_call(handler: CallHandler) -> list[Hook]:
         return call_with(hooks, _apply, original, (layer, *args), kwargs)
 
     return [Hook(keras.Layer, x, functools.partial(enter, x)) for x in _ENTRIES]
+
+
+def instead_of_cond(handler: Callable[[Any, Any, Any], Any]) -> Hook:
+    """Has `handler(condition, if_true, if_false)` stand in for `keras.ops.cond`."""
+
+    def call(_: Any, __: Any, pred: Any, true_fn: Any, false_fn: Any) -> Any:
+        return handler(pred, true_fn, false_fn)
+
+    return Hook(_Cond, "call", call)
 
 
 def no_remat(only: keras.Layer | None = None) -> Hook:

@@ -1,9 +1,12 @@
 """Each change to a private part of Keras stops training with one clear error."""
 
+import functools
 import inspect
+import pickle
 import re
 import runpy
 import sys
+import tempfile
 import textwrap
 import types
 
@@ -25,7 +28,7 @@ from keras.src.utils.tracking import Tracker
 import gradient_accumulator as ga
 from gradient_accumulator._keras import compiled, guards, loop
 from gradient_accumulator._keras import variables as variables_of
-from tests.shared.models import Penalty, labelled, segmenter
+from tests.shared.models import Extending, Penalty, labelled, segmenter
 from tests.shared.oracle import (
     ROOT,
     accumulating,
@@ -39,7 +42,7 @@ from tests.shared.oracle import (
     sgd,
 )
 from tests.shared.totals import Hiding
-from tests.shared.updates import scaled
+from tests.shared.updates import OwnEvaluate, scaled
 
 pytestmark = pytest.mark.filterwarnings("ignore::gradient_accumulator.InexactWarning")
 SOURCES = sorted((ROOT / "gradient_accumulator" / "_keras").glob("*.py"))
@@ -128,6 +131,67 @@ def functional():
     return keras.Model(inputs, layers.BatchNormalization()(inputs))
 
 
+def two_outputs():
+    inputs = keras.Input((5,))
+    return keras.Model(inputs, [layers.Dense(2)(inputs) for _ in range(2)])
+
+
+def own_test_step(mirrored):
+    with mirrored.scope():
+        model = accumulating("model", lambda: Extending(mlp().layers), steps=2)
+    model.evaluate(*DATA, verbose=0)
+
+
+def verifying():
+    ga.verify(accumulating("model", steps=2), *DATA)
+
+
+def with_metric():
+    fit(
+        accumulating("model", compiling={**EAGER, "metrics": ["mae"]}, steps=2), DATA, 4
+    )
+
+
+def pickling():
+    pickle.dumps(accumulating("model", steps=2))
+
+
+def reloading():
+    model = ga.get_accumulator("layer", normed(), steps=2)
+    with tempfile.TemporaryDirectory() as folder:
+        model.save_weights(f"{folder}/a.weights.h5")
+        model.load_weights(f"{folder}/a.weights.h5")
+
+
+def regrouping():
+    """As if other processes trained too."""
+    model = accumulating("model", steps=2)
+    vars(model)["_has_own_data"] = lambda: True
+    fit(model, DATA, 4)
+
+
+def old_norm():
+    ga.AccumBatchNormalization()(DATA[0])
+
+
+plain = training()
+exact = training(build=normed, normalization="exact_batch")
+swept = training(
+    build=normed, normalization=ga.get_normalization("exact_batch", store=None)
+)
+in_layer = training("optimizer", lambda: ga.get_accumulator("layer", normed(), steps=2))
+flushing = training("optimizer", OwnEvaluate, fitting={"callbacks": [ga.FlushWindow()]})
+by_weight = training(
+    data=(*DATA, DATA[0][:, 0] ** 2), loss=losses.Huber(1.0, "mean_with_sample_weight")
+)
+overflow = training(
+    data=(DATA[0], DATA[1] * 1e38), optimizer=scaled, skip_nonfinite=True
+)
+adding = functools.partial(training, build=lambda: mlp(Penalty(keras.ops.sum)))
+coupled = training(
+    build=lambda: mlp(layers.ActivityRegularization(1.0)), coupled_loss=True
+)
+monitoring = training("optimizer", monitor="gradient_norm")
 with_totals = training(build=Hiding, loss=None)
 TRAINER = defining(keras.Model, "fit")
 (ITERATOR,) = (

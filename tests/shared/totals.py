@@ -89,6 +89,18 @@ def picked(y, y_pred):
     return per_token(y, y_pred).mean(where=y > 0)
 
 
+def guarded(y, y_pred):
+    """With `no_boxes`, one window takes each branch."""
+    total, count = ops.sum(y * ops.square(y_pred - 1)), ops.sum(y)
+    background = 0.1 * ops.mean(ops.square(y_pred))
+    return background + ops.cond(count > 0, lambda: total / count, lambda: 0.0)
+
+
+def no_boxes():
+    x, y = boxes()
+    return x, y * (np.arange(24) >= 12)[:, None].astype("float32")
+
+
 class Distiller(Net):
     def prepare(self):
         self.teacher = layers.Dense(2, trainable=False)
@@ -209,6 +221,7 @@ LINEAR = {
     "each token": {"build": tagger, "data": tokens(), "loss": per_token},
     "background": {"data": boxes(), "loss": per_positive},
     "per box": {"data": boxes(), "loss": per_box},
+    "guarded": {"data": no_boxes(), "loss": guarded},
     "balanced": {"data": boxes(), "loss": balanced},
     "missing labels": {"data": missing(), "loss": without_missing},
     "own __call__": {"loss": Summing()},

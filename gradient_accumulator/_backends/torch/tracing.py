@@ -176,11 +176,14 @@ class _Recorder(TorchDispatchMode):
         fixed = {key: x for key, x in arguments.items() if key not in numeric}
         results = _abstract(op, arguments, tensors)
         made = list(filter(torch.is_tensor, optree.tree_leaves(results)))
+        first = next(iter(arguments.values()), None)
+        if "out" in arguments:
+            raise Untraceable("writes a result to `out`")
         if op._schema.is_mutable:
-            results = self._written(tensors[0], made)
+            results = self._written(first, made)
             made = [results]
         elif op.is_view:
-            shared = self._sharing.setdefault(id(tensors[0]), {id(tensors[0])})
+            shared = self._sharing.setdefault(id(first), {id(first)})
             shared.update(map(id, made))
             self._sharing.update(dict.fromkeys(map(id, made), shared))
         run = _runner(op, list(chosen), structure, _for_any_pick(fixed))
@@ -314,7 +317,7 @@ def _runner(
                 # A real tensor may have other strides than its symbol had.
                 return [operands[0].reshape(fixed["size"])]
             if is_mutable:
-                arguments["self"] = arguments["self"].clone()
+                arguments[names[0]] = arguments[names[0]].clone()
             return list(optree.tree_leaves(op(**arguments, **fixed)))
 
     return run

@@ -20,6 +20,8 @@ class Totals(NamedTuple):
     has_network: bool
     # The specs of some batch's inputs to that.
     specs: Any
+    # Whether it calls `keras.ops.cond`.
+    has_branches: bool
 
 
 class Facts(NamedTuple):

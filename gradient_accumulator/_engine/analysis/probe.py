@@ -220,7 +220,9 @@ def _has_linear_gradient(runs: ProbeRuns, parts: tuple[slice, slice]) -> bool:
             whole = runs.gradients(slice(None), high, with_inputs) / high
             summed = sum(runs.gradients(rows, low, with_inputs) for rows in parts) / low
             gap = np.linalg.norm(whole - summed)
-            return not gap > runs.tolerance * np.linalg.norm(whole)
+            # Rounding moves a deep network's gradient by percents, as it tips kinks
+            # such as ReLU's. Between these scales, a clip moves it by its whole size.
+            return not gap > 0.1 * np.linalg.norm(whole)
     return True
 
 

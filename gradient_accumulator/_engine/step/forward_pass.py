@@ -49,6 +49,9 @@ class WindowContext(NamedTuple):
     moment_gradients: list[Tensor | None] | None = None
     # On the route totals, those that are known, in one vector.
     totals: Tensor | None = None
+    # Each condition's outcome. They are the one key of a dict, which is how they get
+    # into a trace as they are.
+    outcomes: dict[tuple[bool, ...], None] | None = None
     # If the targets differ in length, a sample's positions once they are padded alike.
     positions: Tensor | None = None
 

@@ -64,9 +64,9 @@ def _find(facts: Facts, step: Step, batches: list[Any]) -> Totals:
         )
 
     specs, samples = traced.specs_of(program.inputs(batch, outline)), size_of(batch)
-    reading, example = program.read(specs, samples)
-    _confirm(program, reading, specs, samples)
-    return Totals(reading, program.has_network, example)
+    totals = program.read(specs, samples)
+    _confirm(program, totals.reading, specs, samples)
+    return totals
 
 
 def _confirm(program: Program, reading: Reading, specs: Any, samples: int) -> None:
@@ -95,7 +95,7 @@ def _elements(spec: Spec) -> int:
 
 def _adds_up(program: Program, specs: Any, samples: int, most: int) -> bool:
     """Whether two parts give what they give as one batch. One is `most` times larger."""
-    reading, _ = call_with(harness.comparable(), program.read, specs, samples)
+    reading = call_with(harness.comparable(), program.read, specs, samples).reading
     compare = functools.partial(_both_ways, program, reading)
     run = harness.compiled(program.step, compare, is_compared=True)
     tolerance = 5e-2 if program.objective.is_narrow else 1e-4

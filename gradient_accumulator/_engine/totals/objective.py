@@ -59,6 +59,7 @@ class TotalsObjective(Objective):
         super().__init__(step, dry_run)
         self._program, self._warn = Program(self, totals.has_network), warn
         self._reading, self._specs = totals.reading, totals.specs
+        self._has_branches = totals.has_branches and step.needs_gradients
         self.keeps_order = self._reading.unit > 1
         self._is_ahead = step.needs_gradients and not self._reading.is_linear
         # Otherwise the loss is known only from the totals, once the window has run.
@@ -73,11 +74,11 @@ class TotalsObjective(Objective):
     def forward(self, batch: Any) -> Any:
         return self.predict(batch)
 
-    def _rewired(self, inputs: Any) -> Rewired:
+    def _rewired(self, inputs: Any, outcomes: Sequence[bool] = ()) -> Rewired:
         specs = traced.specs_of(inputs)
-        key = _key(specs)
+        key = _key(specs), outcomes
         if not (self._is_eager and key in self._traces):
-            made = self._program.trace(specs)
+            made = self._program.trace(specs, outcomes)
             if self._is_eager:
                 self._check_unchanged(made, specs)
             self._traces[key] = Rewired(made, self._reading, self.dtype)
@@ -90,7 +91,7 @@ class TotalsObjective(Objective):
         """Reads the code again if it has run operations that are new, or in a new order."""
         form = tuple((node.name, repr(node.axes)) for node in made.trace.nodes)
         if form not in self._forms:
-            if self._program.read(specs, size_of(specs))[0] != self._reading:
+            if self._program.read(specs, size_of(specs)).reading != self._reading:
                 raise CodeChanged("changes what it computes from batch to batch")
             self._forms.add(form)
 
@@ -176,10 +177,18 @@ class TotalsObjective(Objective):
     # The totals of the network.
 
     def find_network(self, sweeper: Sweeper, window: Window, plan: Plan) -> Plan:
-        if not self._is_ahead:
-            return plan
-        parts, plan = sweeper.replay(self._network_parts, plan)
-        return plan.with_context(totals=self._added(plan.context.totals, parts))
+        if self._is_ahead:
+            parts, plan = sweeper.replay(self._network_parts, plan)
+            plan = plan.with_context(totals=self._added(plan.context.totals, parts))
+        if self._has_branches:
+            conditions = sweeper.once(self._conditions, plan.context.totals)
+            outcomes = tuple(map(bool, backend.buffers.to_host(conditions)))
+            plan = plan.with_context(outcomes={outcomes: None})
+        return plan
+
+    def _conditions(self, totals: Tensor) -> Any:
+        rewired = self._rewired(self._specs)
+        return rewired.run(rewired.traced.results.conditions, (), totals)[0]
 
     def _network_parts(self, batch: MicroBatch, context: WindowContext) -> Any:
         objective: Any = self.starting_at(batch.boundary)
@@ -201,11 +210,15 @@ class TotalsObjective(Objective):
             return None, None, None, seen
         kept = self.kept_positions(batch, context)
         inputs = self._program.inputs(batch, lambda: prediction, kept)
-        rewired = self._rewired(inputs)
+        rewired = self._rewired(inputs, *context.outcomes or ())
         results, seeds = rewired.traced.results, rewired.traced.seeds
         if not self._has_loss:
             results = results._replace(scalar=None, loss=None)
-        wanted = results._replace(logs={}) if with_results else None
+        wanted = (
+            results._replace(logs={}, conditions=(), either=())
+            if with_results
+            else None
+        )
         (results, drawn), parts = rewired.run(
             (wanted, [key for _, key in seeds]),
             inputs,

@@ -1,7 +1,7 @@
 """The part of a step whose totals are read: the loss, and the metrics of the user's."""
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import keras
@@ -9,16 +9,17 @@ import optree
 from keras import ops
 
 from gradient_accumulator._backends.traces import Untraceable
-from gradient_accumulator._engine.analysis.reading import Reading
+from gradient_accumulator._engine.analysis.facts import Totals
 from gradient_accumulator._engine.slicing.slicer import whole_batch_norm
 from gradient_accumulator._engine.step.packing import pack_all
 from gradient_accumulator._engine.step.prediction import Prediction
 from gradient_accumulator._engine.step.trimmed import for_loss
 from gradient_accumulator._engine.summing.objectives import Objective
 from gradient_accumulator._engine.totals import traced
+from gradient_accumulator._engine.totals.branches import Branches
 from gradient_accumulator._engine.totals.traced import Traced
 from gradient_accumulator._engine.window import size_of
-from gradient_accumulator._keras import Hook, attributes, call_with, losses
+from gradient_accumulator._keras import Hook, attributes, call_with, calls, losses
 from gradient_accumulator._kernel import Logs, Tensor, Variable
 from gradient_accumulator.normalization import _windowed as windowed
 
@@ -38,6 +39,9 @@ class Results(NamedTuple):
     logs: Logs
     # Where the program runs the network, its packed outputs, for Keras's own metrics.
     outputs: Any = None
+    # As in `Branches`.
+    conditions: Any = ()
+    either: Any = ()
 
 
 class Program:
@@ -69,9 +73,11 @@ class Program:
         needs_x = self.step.has_own_loss or self.step.has_own_metrics
         return Inputs((x if needs_x else None, y, weight), kept, predict())
 
-    def __call__(self, inputs: Inputs) -> Results:
-        """Runs it as the large batch does."""
+    def __call__(self, inputs: Inputs, outcomes: Sequence[bool] = ()) -> Results:
+        """Runs it as the large batch does. `outcomes` are as for `Branches`."""
+        branches = Branches(outcomes)
         hooks = [
+            calls.instead_of_cond(branches),
             *losses.as_on_one_device(),
             *whole_batch_norm(self.step.batch_norm_mode),
             losses.plain_reductions(),
@@ -79,7 +85,8 @@ class Program:
             losses.weighting_means(list, None, None, inputs.kept),
             *map(losses.no_update, self.stock_metrics),
         ]
-        return call_with(hooks, self._run, inputs)
+        results: Results = call_with(hooks, self._run, inputs)
+        return results._replace(conditions=branches.conditions, either=branches.either)
 
     def without_own_metrics(self) -> list[Hook]:
         return list(map(losses.no_update, self._own_metrics))
@@ -103,11 +110,11 @@ class Program:
             return Results(loss, loss, logs, outputs)
         return Results(ops.sum(loss), ops.mean(loss), logs, outputs)
 
-    def trace(self, specs: Any) -> Traced:
+    def trace(self, specs: Any, outcomes: Sequence[bool] = ()) -> Traced:
         metrics, before = self._own_metrics, self._held()
 
         def run() -> Traced:
-            result = traced.trace(self, specs, self.variables)
+            result = traced.trace(lambda x: self(x, outcomes), specs, self.variables)
             if [*map(id, self._held())] != [*map(id, before)]:
                 raise Untraceable("has a metric that keeps its tensors in Python")
             return result
@@ -128,23 +135,22 @@ class Program:
         held = (x for metric in self._own_metrics for x in attributes.held(metric))
         return list(filter(attributes.is_tensor, held))
 
-    def read(self, specs: Any, samples: int) -> tuple[Reading, Any]:
-        """Takes the specs of the inputs for a batch of `samples`, which may be none.
-
-        Also returns the specs of the batch that was read.
-        """
+    def read(self, specs: Any, samples: int) -> Totals:
+        """Takes the specs of the inputs for a batch of `samples`, which may be none."""
         twins = traced.Twins.of(self.trace, specs, samples)
         first = twins.first
         self._check_state([variable for variable, _ in first.state])
         results = first.results
-        others = results.loss, results.logs, [key for _, key in first.state]
+        state = [key for _, key in first.state]
+        others = results.loss, results.logs, results.conditions, state
         # A mask comes from the data, though the network hands it on.
         outputs = optree.tree_map_with_accessor(
             lambda path, key: None if getattr(path[-1], "field", "") == "mask" else key,
             first.inputs.prediction,
         )
         example = optree.tree_map(first.trace.specs.__getitem__, first.inputs)
-        return twins.read(results.scalar, others, outputs), example
+        reading = twins.read(results.scalar, others, outputs)
+        return Totals(reading, self.has_network, example, bool(results.conditions))
 
 
 def _with_means(prediction: Prediction, samples: Any) -> Prediction:

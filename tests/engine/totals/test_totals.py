@@ -182,14 +182,17 @@ def test_how_often_a_window_multiplies_by_the_weights(build, data, loss, passes)
     fit(model, first, 4)
     with framework.profiler.profile() as profile:
         fit(model, first, 4)
-    events = [x for x in profile.events() if x.name == "aten::mm"]
 
-    def is_forward(event):
-        # The mode that makes a trace calls an operation on shapes alone.
-        other = re.search("Backward|PythonDispatchMode", event.name)
-        return not other and (not event.cpu_parent or is_forward(event.cpu_parent))
+    def is_in(event, name):
+        return event and (name in event.name or is_in(event.cpu_parent, name))
 
-    assert sum(map(is_forward, events)) == passes
+    def is_real_and_forward(event):
+        # A trace's operation calls a mode, which works on shapes alone.
+        is_traced = any(is_in(x, "Mode") for x in (event, *event.cpu_children))
+        return not (is_traced or is_in(event, "Backward"))
+
+    products = [x for x in profile.events() if x.name == "aten::mm"]
+    assert sum(map(is_real_and_forward, products)) == passes
 
 
 def padded_to_longest(size, padding):
@@ -219,23 +222,17 @@ def test_batches_that_are_each_padded_to_their_longest(padding, monkeypatch):
         "model", build, loss=loss, compiling={"metrics": metrics}, steps=3
     )
     start = flat(goal)
-    wanted = fit(goal, padded_to_longest(12, padding), steps_per_epoch=2)
-    logs = fit(model, padded_to_longest(4, padding), steps_per_epoch=6)
+
+    def train(model, size):
+        data, validation = (padded_to_longest(size, padding) for _ in range(2))
+        steps = dict.fromkeys(("steps_per_epoch", "validation_steps"), 24 // size)
+        logs = fit(model, data, validation_data=validation, **steps)
+        # Keras's training step on jax gives its metrics no mask.
+        return {k: x for k, x in logs.items() if (BACKEND, k) != ("jax", "accuracy")}
+
+    assert_same_logs(train(model, 4), train(goal, 12))
     assert distance(model, goal, start) <= EXACT
     assert accumulation_of(model).route().name == "totals"
-    if padding or BACKEND != "jax":  # Keras's step on jax gives its metrics no mask.
-        assert_same_logs(logs, wanted)
-    assert_same_logs(
-        *(
-            x.evaluate(
-                padded_to_longest(n, padding),
-                steps=24 // n,
-                verbose=0,
-                return_dict=True,
-            )
-            for x, n in ((model, 4), (goal, 12))
-        )
-    )
 
 
 @pytest.mark.parametrize("store", ["auto", pytest.param(None, marks=pytest.mark.slow)])
@@ -359,7 +356,7 @@ def with_own_gradient(y, y_pred):
 
 def with_a_branch(y, y_pred):
     error = mean_square(y, y_pred)
-    return ops.cond(ops.sum(y) > 0, lambda: error, lambda: 2 * error)
+    return ops.cond(y[0, 0] > 0, lambda: error, lambda: 2 * error)
 
 
 @pytest.mark.slow
