@@ -70,6 +70,9 @@ def _add(trace: Trace, closed: Any, inputs: Sequence[int]) -> list[int]:
 
     for equation in jaxpr.eqns:
         name, operands = equation.primitive.name, tuple(map(key_of, equation.invars))
+        # It may clip, and a micro-batch's gradient is larger than its part in the whole.
+        if "custom_vjp" in name:
+            raise Untraceable("has a custom gradient")
         if name in _CALLS:
             (inner,) = (x for x in equation.params.values() if hasattr(x, "jaxpr"))
             results = _add(trace, inner, operands)
