@@ -88,11 +88,18 @@ def jobs(suite: str, backends: list[str], quick: bool) -> list[Job]:
             for what in ["time", *peaks, "compiling"]
         ]
     if suite == "losses":
-        peaks = ["mean", "sliced"]
+        peaks = ["mean", "cached"]
         return [
             Job(backend, suite, {"what": what}, what in peaks)
             for backend in backends
             for what in ["convolution", "transformer", *peaks]
+        ]
+    if suite == "totals":
+        return [
+            Job(backend, suite, {"case": case, "what": what}, what in PEAKS)
+            for backend in backends
+            for case in ("Dice", "Hand-masked")
+            for what in ["time", *PEAKS]
         ]
     if suite.startswith("levels"):
         return _levels(suite, backends)[: 1 if quick else None]

@@ -1,4 +1,4 @@
-"""What a loss of the user's costs: a mean that is checked, and one that is sliced."""
+"""What a loss of the user's costs: a mean, and one that must be cached."""
 
 import functools
 from typing import Any
@@ -27,14 +27,20 @@ def squared_error(y: Any, y_pred: Any) -> Any:
     return ops.mean(ops.square(y - y_pred))
 
 
-def root_of_squared_error(y: Any, y_pred: Any) -> Any:
-    return ops.sqrt(squared_error(y, y_pred))
+def with_spread(mean: Any) -> Any:
+    """A variance over the batch centres the outputs, so it has to be cached."""
+
+    def loss(y: Any, y_pred: Any) -> Any:
+        firsts = ops.reshape(y_pred, (ops.shape(y_pred)[0], -1))[:, :1]
+        return ops.mean(mean(y, y_pred)) + ops.var(firsts)
+
+    return loss
 
 
 # Each mean computes what its workload's stock loss does.
 LOSSES = {
-    "convolution": {"mean": squared_error, "sliced": root_of_squared_error},
-    "transformer": {"mean": per_token, "sliced": per_valid_token},
+    "convolution": {"mean": squared_error, "cached": with_spread(squared_error)},
+    "transformer": {"mean": per_token, "cached": with_spread(per_token)},
 }
 
 
@@ -64,7 +70,7 @@ def memory(kind: str, quick: bool) -> dict[str, Any]:
 
     def loss(y: Any, y_pred: Any) -> Any:
         squares = ops.square(ops.mean(y_pred, -1) - y)
-        return ops.mean(squares) if kind == "mean" else ops.sqrt(ops.mean(squares))
+        return ops.mean(squares) if kind == "mean" else ops.var(squares)
 
     network = keras.Sequential([keras.Input((2,)), layers.Dense(width)])
     model = ga.get_accumulator("model", network, steps=samples // 4)

@@ -152,17 +152,35 @@ def levels_exactness(rows: Rows) -> dict[str, Table]:
 
 
 def losses(rows: Rows) -> dict[str, Table]:
-    kinds = {"mean": "A mean", "sliced": "Sliced"}
+    kinds = {"mean": "A mean", "cached": "Cached"}
     columns = ["convolution", "transformer", "copies"]
     table: Table = [["Backend", "Loss", *(name.capitalize() for name in columns)]]
     for start in range(0, len(rows), 4):
-        *timed, mean, sliced = rows[start : start + 4]
-        for (kind, label), held in zip(kinds.items(), (mean, sliced), strict=True):
+        *timed, mean, cached = rows[start : start + 4]
+        for (kind, label), held in zip(kinds.items(), (mean, cached), strict=True):
             costs = [
                 f"{ratios(row, kind, 'stock', 'seconds')[1]:.2f}×" for row in timed
             ]
             table.append([held["backend"], label, *costs, f"{held['copies']:.1f}"])
     return {"losses": table}
+
+
+def totals(rows: Rows) -> dict[str, Table]:
+    header = [
+        "Loss",
+        "Backend",
+        "Distance",
+        "The built-in's",
+        "Time over the built-in's",
+    ]
+    table: Table = [[*header, "Peak, MB", "Built-in", "Large batch"]]
+    for start in range(0, len(rows), 4):
+        row, *peaks = rows[start : start + 4]
+        low, median, high = ratios(row, "model", "built-in", "seconds")
+        cells = [row["case"], row["backend"], *(f"{x:.0e}" for x in row["distances"])]
+        cells.append(f"**{median:.2f}** ±{(high - low) / 2:.2f}")
+        table.append([*cells, *(f"{x['peak']:.0f}" for x in peaks)])
+    return {"totals": table}
 
 
 def monitor(rows: Rows) -> dict[str, Table]:
@@ -276,6 +294,6 @@ SUITES = {
     f.__name__: f
     for f in (
         *(models, exactness, speed, memory, scaling, losses, slicing, padding, monitor),
-        *(levels, levels_memory, levels_exactness, sweeps, processes, soak),
+        *(totals, levels, levels_memory, levels_exactness, sweeps, processes, soak),
     )
 }

@@ -21,8 +21,8 @@ from gradient_accumulator._engine.details import with_details
 from gradient_accumulator._engine.route import Options, Route
 from gradient_accumulator._engine.update import noise
 
-# Up to this many bytes, a window's outputs are small. A check of the loss on all of them
-# takes about eight times as much, which is no more than compiling leaves behind.
+# Up to this many bytes, a window's outputs are small. A check of the loss on all of
+# them takes about eight times as much, which is what compiling leaves behind.
 BUDGET = 4 * 2**20
 
 _VOUCHED = "`coupled_loss=False` has it summed"

@@ -147,10 +147,10 @@ def unchecked(model: keras.Model, error: Exception) -> str:
 def hidden_output(model: keras.Model, why_no_totals: str | None = None) -> str:
     also = f", and {why_no_totals}" if why_no_totals else ""
     return (
-        f"The loss of `{type(model).__name__}` reads a tensor that the forward pass has "
-        f"put aside{also}. So it needs the whole window's, where only one micro-batch's "
-        "is there. Return that tensor from the model. If the loss is a mean over "
-        "samples, you can pass `coupled_loss=False` instead."
+        f"The loss of `{type(model).__name__}` reads a tensor that the forward pass "
+        f"has put aside{also}. So it needs the whole window's, where only one "
+        "micro-batch's is there. Return that tensor from the model. If the loss is a "
+        "mean over samples, you can pass `coupled_loss=False` instead."
     )
 
 
@@ -211,9 +211,9 @@ def own_step(model: keras.Model, is_training: bool) -> str:
 
 def unsliceable(why_slice: str, why_not: str) -> str:
     return (
-        f"To be exact, the step must run once on each whole window, as {why_slice}. But "
-        f"{why_not} If the step makes one update from a mean over samples, you can pass "
-        "`coupled_loss=False` instead, which sums it with no check."
+        f"To be exact, the step must run once on each whole window, as {why_slice}. "
+        f"But {why_not} If the step makes one update from a mean over samples, you can "
+        "pass `coupled_loss=False` instead, which sums it with no check."
     )
 
 
@@ -232,9 +232,9 @@ def on_several_devices() -> str:
 
 def only_one_size(samples: int, error: str) -> str:
     return (
-        f"it takes only one size of batch, and for {samples} samples it raised: {error} "
-        "Write it for the window's size, and pass batches of that size with "
-        "`micro_batch_size`."
+        f"it takes only one size of batch, and for {samples} samples it raised "
+        f"{error!r}. Write it for the window's size, and pass batches of that size "
+        "with `micro_batch_size`."
     )
 
 
@@ -256,19 +256,20 @@ def unjoinable() -> str:
 
 def joined_loss_failed(loss: str, error: Exception) -> str:
     return (
-        f"On a window's joined outputs, {loss} or a metric has raised {summary(error)} "
-        "If it is written for one size of batch, make that the window's, and pass "
-        "batches of that size with `micro_batch_size`. If it is a mean over samples, "
-        "you can pass `coupled_loss=False`, which sums it with no check."
+        f"On a window's joined outputs, {loss} or a metric has raised "
+        f"{summary(error)!r}. If it is written for one size of batch, make that the "
+        "window's, and pass batches of that size with `micro_batch_size`. If it is a "
+        "mean over samples, you can pass `coupled_loss=False`, which sums it unchecked."
     )
 
 
 def out_of_memory_on(route: str, why: str) -> str:
     return (
-        f"The route {route} keeps outputs for the whole window, and was taken as {why}. "
-        "Use fewer `steps`. Or write the loss with only sums and means over the batch, "
-        "for `compile` or in `compute_loss`, and drop any `train_step`: nothing is then "
-        "kept. If it is a mean over samples, `coupled_loss=False` keeps nothing either."
+        f"The route {route} keeps outputs for the whole window, and was taken as "
+        f"{why}. Use fewer `steps`. Or write the loss with only sums and means over "
+        "the batch, for `compile` or in `compute_loss`, and drop any `train_step`: "
+        "nothing is then kept. If it is a mean over samples, `coupled_loss=False` "
+        "keeps nothing either."
     )
 
 

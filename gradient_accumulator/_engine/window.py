@@ -114,7 +114,7 @@ class Window:
 
     def padded_positions(self, replicas: Replicas) -> int | None:
         """`positions_of` the large batch, if that would have to pad some targets."""
-        targets = [_sequence_target(batch) for batch in self.micro_batches]
+        targets: list[Any] = [_sequence_target(batch) for batch in self.micro_batches]
         if self._plain or targets[0] is None or None in tuple(targets[0].shape):
             return None
         own = np.array([tuple(target.shape)[1:] for target in targets])

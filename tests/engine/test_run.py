@@ -114,7 +114,7 @@ def limited(most, error):
 @pytest.mark.parametrize(("most", "error"), [(4, AssertionError), (8, KeyError("No."))])
 def test_a_limit_on_the_size_is_found_whatever_its_error_says(most, error):
     model = accumulating("model", limited(most, error), compiling=EAGER, steps=3)
-    with pytest.raises(ValueError, match="only one size of batch.*Error"):
+    with pytest.raises(ValueError, match=r"only one size of batch.*Error"):
         fit(model, regression(12), 4)
 
 

@@ -159,7 +159,7 @@ def test_a_loss_that_takes_only_the_users_batch_size(budget, monkeypatch):
         return lambda y, y_pred: mean_square(ops.eye(size), y_pred @ ops.transpose(y))
 
     monkeypatch.setattr(choose, "BUDGET", budget)
-    with pytest.raises(ValueError, match="one size of batch.*`micro_batch_size`"):
+    with pytest.raises(ValueError, match=r"one size of batch.*`micro_batch_size`"):
         fit(accumulating("model", loss=for_size(4), steps=3), regression(24), 4)
     remedy = {"batch_size": 12, "micro_batch_size": 4, "coupled_loss": True}
     compare(data=regression(24), loss=for_size(12), route="slice", **remedy)
@@ -380,7 +380,7 @@ def test_a_cache_that_runs_out_of_memory_names_the_remedies():
         return own_losses.pearson(y, y_pred)
 
     model = accumulating("model", loss=loss, compiling={"run_eagerly": True}, steps=3)
-    with pytest.raises(MemoryError, match="route cache.*fewer `steps`.*only sums"):
+    with pytest.raises(MemoryError, match=r"route cache.*fewer `steps`.*only sums"):
         fit(model, regression(24), 4)
 
 

@@ -70,7 +70,7 @@ def _add(trace: Trace, closed: Any, inputs: Sequence[int]) -> list[int]:
 
     for equation in jaxpr.eqns:
         name, operands = equation.primitive.name, tuple(map(key_of, equation.invars))
-        # It may clip, and a micro-batch's gradient is larger than its part in the whole.
+        # It may clip, and a micro-batch's gradient is larger than the large batch's.
         if "custom_vjp" in name:
             raise Untraceable("has a custom gradient")
         if name in _CALLS:

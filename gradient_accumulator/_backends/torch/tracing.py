@@ -6,7 +6,6 @@ as eager Keras, so a function can be traced again for each window.
 
 import contextlib
 import functools
-import math
 from collections.abc import Callable, Collection, Hashable, Sequence
 from typing import Any
 
@@ -16,6 +15,14 @@ import torch
 from torch._decomp import decomposition_table
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from gradient_accumulator._backends.torch.symbols import (
+    Symbol,
+    abstract,
+    argument_names,
+    is_picked,
+    spec_of,
+    symbols_for,
+)
 from gradient_accumulator._backends.traces import (
     Node,
     Spec,
@@ -56,52 +63,13 @@ _BY_ELEMENT = frozenset(
     ]
 )
 _VIEWS = aten.view.default, aten._unsafe_view.default
-# A mask is taken to pick a multiple of this, so that each size which this divides is
-# known to depend on the data.
-_PICKED = 100_003
 # Up to this many elements, an operation on constants is done at once.
 _SMALL = 16
 
 
-class _Symbol(torch.Tensor):
-    """It claims a real device, so that code does just what it would for real data."""
-
-    __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
-
-    @classmethod
-    def __torch_dispatch__(cls, *_: Any, **__: Any) -> Any:  # type: ignore[override]
-        raise RuntimeError(
-            "This tensor is left from a trace of the loss, and has no value. Return "
-            "it from the model, or log it with a metric."
-        )
-
-    def __repr__(self, **_: Any) -> str:
-        return f"Symbol(shape={tuple(self.shape)}, dtype={self.dtype})"
-
-
-def _symbol(layout: Any, device: Any) -> _Symbol:
-    shape, strides, dtype = layout
-    make: Any = torch.Tensor._make_wrapper_subclass
-    symbol: _Symbol = make(_Symbol, shape, strides, dtype=dtype, device=device)
-    return symbol
-
-
-def _layout(tensor: Tensor) -> Any:
-    return tuple(tensor.shape), tensor.stride(), tensor.dtype
-
-
-def _spec(tensor: Tensor) -> Spec:
-    shape = tuple(None if _is_picked(size) else size for size in tensor.shape)
-    return Spec(shape, str(tensor.dtype).removeprefix("torch."))
-
-
-def _is_picked(number: Any) -> bool:
-    return isinstance(number, int) and number != 0 and number % _PICKED == 0
-
-
 class _Recorder(TorchDispatchMode):
     def __init__(self) -> None:
-        super().__init__()  # type: ignore[no-untyped-call]
+        super().__init__()
         self.trace = Trace()
         # By its id, each tensor with its latest key. Holding it keeps its id unique.
         self._keys: dict[int, tuple[Tensor, int]] = {}
@@ -114,7 +82,7 @@ class _Recorder(TorchDispatchMode):
         self._made: dict[int, tuple[Any, Hashable]] = {}
 
     def note(self, tensor: Tensor) -> int:
-        self._keys[id(tensor)] = tensor, (key := self.trace.new_key(_spec(tensor)))
+        self._keys[id(tensor)] = tensor, (key := self.trace.new_key(spec_of(tensor)))
         self._computed.add(id(tensor))
         return key
 
@@ -127,9 +95,9 @@ class _Recorder(TorchDispatchMode):
         if id(value) in self._stale:
             raise Untraceable("writes to a tensor through a view of it")
         if id(value) not in self._keys:
-            if isinstance(value, _Symbol):
+            if isinstance(value, Symbol):
                 raise Untraceable("keeps a tensor from one batch for the next")
-            key = trace.new_constant(value, _spec(value))
+            key = trace.new_constant(value, spec_of(value))
             self._keys[id(value)] = value, key
             if id(value) in self._made:
                 trace.signatures[key] = "made", self._made[id(value)][1]
@@ -139,7 +107,7 @@ class _Recorder(TorchDispatchMode):
     def __torch_dispatch__(
         self, op: Any, types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
-        names = _names(op)
+        names = argument_names(op)
         arguments = dict(zip(names, args, strict=False)) | (kwargs or {})
         tensors = list(filter(torch.is_tensor, optree.tree_leaves(arguments)))
         is_computed = any(id(x) in self._computed or x.requires_grad for x in tensors)
@@ -174,7 +142,7 @@ class _Recorder(TorchDispatchMode):
         leaves, structure = optree.tree_flatten(list(chosen.values()))
         operands = tuple(map(self.key_of, leaves))
         fixed = {key: x for key, x in arguments.items() if key not in numeric}
-        results = _abstract(op, arguments, tensors)
+        results = abstract(op, arguments, tensors)
         made = list(filter(torch.is_tensor, optree.tree_leaves(results)))
         first = next(iter(arguments.values()), None)
         if "out" in arguments:
@@ -187,7 +155,9 @@ class _Recorder(TorchDispatchMode):
             shared.update(map(id, made))
             self._sharing.update(dict.fromkeys(map(id, made), shared))
         run = _runner(op, list(chosen), structure, _for_any_pick(fixed))
-        kind = "other" if arguments.get("rounding_mode") else _KINDS.get(name, "other")
+        kind: Any = (
+            "other" if arguments.get("rounding_mode") else _KINDS.get(name, "other")
+        )
         axes = _axes(op, name, arguments, [self.trace.specs[x] for x in operands])
         keys = tuple(map(self.note, made))
         signature = (
@@ -200,17 +170,12 @@ class _Recorder(TorchDispatchMode):
         return results
 
     def _written(self, target: Tensor, made: list[Tensor]) -> Tensor:
-        """A write in place gives its tensor a new key, and outdates that one's views."""
+        """A write in place gives its tensor a new key, and outdates its views."""
         is_own = id(target) in self._computed or id(target) in self._made
         if len(made) != 1 or made[0].shape != target.shape or not is_own:
             raise Untraceable("changes its own state, or a tensor's shape, in place")
         self._stale |= self._sharing.get(id(target), set()) - {id(target)}
         return target
-
-
-@functools.cache
-def _names(op: Any) -> list[str]:
-    return [argument.name for argument in op._schema.arguments]
 
 
 @functools.cache
@@ -228,7 +193,7 @@ def _is_small(op: Any, arguments: dict[str, Any], tensors: list[Tensor]) -> bool
 def _simpler(op: Any, arguments: dict[str, Any]) -> Callable[..., Any] | None:
     """A function that does the same, with its sums and picks as operations."""
     name, like = op.overloadpacket.__name__, arguments.get("self", ())
-    if _KINDS.get(name) == "shape" and not any(map(_is_picked, like.shape)):
+    if _KINDS.get(name) == "shape" and not any(map(is_picked, like.shape)):
         value = arguments.get("fill_value", int("ones" in name))
         options = {x: arguments.get(x) or getattr(like, x) for x in ("dtype", "device")}
         size = list(arguments.get("size", like.shape))
@@ -238,7 +203,7 @@ def _simpler(op: Any, arguments: dict[str, Any]) -> Callable[..., Any] | None:
     if op is aten.index.Tensor and any(map(_is_mask, arguments["indices"])):
         return lambda x, indices: aten.index(x, _as_positions(indices))
     # torch's losses take a mean by default, which is the reduction number 1.
-    is_loss = "reduction" in _names(op) and arguments.get("reduction", 1) != 0
+    is_loss = "reduction" in argument_names(op) and arguments.get("reduction", 1) != 0
     is_loss |= op is aten.nll_loss_forward.default
     return decomposition_table.get(op) if is_loss else None
 
@@ -252,50 +217,13 @@ def _as_positions(indices: Sequence[Any]) -> list[Any]:
     return [positions for part in each for positions in part]
 
 
-def _abstract(op: Any, arguments: dict[str, Any], tensors: list[Tensor]) -> Any:
-    """What the operation would return, with a symbol for each tensor."""
-    device = arguments.get("device") or next(
-        (x.device for x in tensors if not x.is_cpu), "cpu"
-    )
-    if op is aten.nonzero.default:
-        (mask,) = tensors
-        # This is out of proportion to the batch, so it is never taken for a count.
-        shape = (1 + math.isqrt(mask.numel())) * _PICKED, mask.dim()
-        return _symbol((shape, (mask.dim(), 1), torch.int64), device)
-    leaves, structure = optree.tree_flatten(arguments, none_is_leaf=True)
-    # Python's 1, 1.0 and True are equal, but give results of different dtypes.
-    described = tuple(
-        _layout(x) if torch.is_tensor(x) else (type(x), x) for x in leaves
-    )
-    layouts, result = _result_layouts(op, described, structure)
-    return result.unflatten(_symbol(layout, device) for layout in layouts)
-
-
-@functools.lru_cache(maxsize=2**14)
-def _result_layouts(op: Any, described: Any, structure: Any) -> tuple[list[Any], Any]:
-    """torch works out many shapes in Python, which is slow, so they are remembered."""
-    arguments = structure.unflatten(
-        x[1] if len(x) == 2 else torch.empty_strided(*x[:2], dtype=x[2], device="meta")
-        for x in described
-    )
-    if "device" in _names(op):
-        arguments["device"] = "meta"
-    try:
-        results, result = optree.tree_flatten(op(**arguments))
-    except NotImplementedError as error:
-        raise Untraceable(f"calls `{op}`, whose shapes depend on the data") from error
-    if not all(map(torch.is_tensor, results)):
-        raise Untraceable("reads a tensor's value in Python")
-    return list(map(_layout, results)), result
-
-
 def _for_any_pick(fixed: dict[str, Any]) -> dict[str, Any]:
     """Has torch work out a size that depends on how much a mask has picked."""
-    if not any(map(_is_picked, optree.tree_leaves(fixed))):
+    if not any(map(is_picked, optree.tree_leaves(fixed))):
         return fixed
-    if fixed.keys() != {"size"} or sum(map(_is_picked, fixed["size"])) != 1:
+    if fixed.keys() != {"size"} or sum(map(is_picked, fixed["size"])) != 1:
         raise Untraceable("counts in Python what a mask has picked")
-    return {"size": [-1 if _is_picked(size) else size for size in fixed["size"]]}
+    return {"size": [-1 if is_picked(size) else size for size in fixed["size"]]}
 
 
 def _runner(
@@ -356,12 +284,7 @@ def _axes(
 def trace(
     function: Callable[[list[Tensor]], list[Tensor]], specs: Sequence[Spec]
 ) -> Trace:
-    recorder, device = _Recorder(), keras.ops.zeros(()).device
-    like = (
-        torch.empty(x.shape, dtype=getattr(torch, x.dtype), device="meta")
-        for x in specs
-    )  # type: ignore[arg-type]
-    inputs = [_symbol(_layout(tensor), device) for tensor in like]
+    recorder, inputs = _Recorder(), symbols_for(specs)
     result = recorder.trace
     result.inputs = list(map(recorder.note, inputs))
     # Recording stays on, so that a `no_grad` in the trace is the user's own.

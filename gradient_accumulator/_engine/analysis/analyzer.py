@@ -148,8 +148,8 @@ class Analyzer:
         return facts._replace(runs_per_device=True, is_divided=None)
 
     def with_window(self, facts: Facts, window: Window) -> Facts:
-        assert facts.dry_run is not None
         facts = facts._replace(is_divided=window.is_divided)
+        assert facts.dry_run is not None
         is_sized = facts.may_couple or facts.obstacle or facts.has_backbone
         if not (window.is_divided and (is_sized or self._coupled_loss is True)):
             return facts

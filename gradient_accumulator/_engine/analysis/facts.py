@@ -16,7 +16,7 @@ class Totals(NamedTuple):
     """What the route totals must know of a step."""
 
     reading: Reading
-    # Whether the reading is of the whole step, and not only of what follows the network.
+    # Whether the whole step was read, and not only what follows the network.
     has_network: bool
     # The specs of some batch's inputs to that.
     specs: Any

@@ -60,7 +60,7 @@ class ProbeResult(NamedTuple):
 
 
 class ProbeRuns:
-    """Has `count` samples like `specs`, with `length` for any axis whose size isn't known."""
+    """Has `count` samples like `specs`, with `length` for any size that isn't known."""
 
     def __init__(
         self, piece: Piece, count: int, specs: Sequence[Spec], length: int

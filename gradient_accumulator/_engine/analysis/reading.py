@@ -169,7 +169,7 @@ class _Reader:
         return self._origins[key]
 
     def _axis(self, key: int) -> int | None:
-        """The axis of a tensor's rows. One whose size depends on the data counts too."""
+        """The axis of a tensor's rows, or one whose size depends on the data."""
         shapes = (trace.specs[key].shape for trace in (self._trace, self._second))
         sizes = list(zip(*shapes, strict=True))
         axes = [i for i, (a, b) in enumerate(sizes) if a != b or a is None]
@@ -238,7 +238,7 @@ class _Reader:
         pairs = ((specs[x].shape, self._axis(x)) for x in (*node.operands, *results))
         rows = [(shape, axis) for shape, axis in pairs if axis is not None]
         if node.kind == "reshape":
-            # Samples stay in one piece if the axes ahead of theirs are left as they are.
+            # Samples stay in one piece if the axes ahead of theirs keep their size.
             layouts = {math.prod(x or 1 for x in shape[:axis]) for shape, axis in rows}
         else:
             layouts = {shape[axis] or 0 for shape, axis in rows}

@@ -30,7 +30,7 @@ from gradient_accumulator._engine.window import Window
 
 # A stage finds something that depends on the whole window, and adds it to the plan.
 Stage = Callable[[Sweeper, Window, Plan], Plan]
-# A check completes the result from what the last sweep has kept, before any weight changes.
+# A check completes the result from what the last sweep has kept, ahead of the update.
 Check = Callable[[Sweeper, Window, WindowResult], WindowResult]
 
 

@@ -148,7 +148,7 @@ class Objective(ABC):
         return call_with(hooks, function, batch), seen
 
     def kept_positions(self, batch: Any, context: WindowContext) -> Tensor | None:
-        """The micro-batch's share of the positions that the large batch's targets have."""
+        """The micro-batch's share of the positions in the large batch's targets."""
         if context.positions is None:
             return share_of(batch)
         return ops.cast(positions_of(batch), self.dtype) / context.positions

@@ -94,7 +94,7 @@ def _elements(spec: Spec) -> int:
 
 
 def _adds_up(program: Program, specs: Any, samples: int, most: int) -> bool:
-    """Whether two parts give what they give as one batch. One is `most` times larger."""
+    """Whether two parts give what one batch does. One is `most` times the other."""
     reading = call_with(harness.comparable(), program.read, specs, samples).reading
     compare = functools.partial(_both_ways, program, reading)
     run = harness.compiled(program.step, compare, is_compared=True)
@@ -141,6 +141,7 @@ def _both_ways(program: Program, reading: Reading, parts: list[Any]) -> list[Any
     totals = expected = magnitudes = ops.zeros((starts[-1],), dtype)
     for level in (*reading.data_levels, NETWORK):
         pairs = zip(rewired, batches, strict=True)
+        added: list[Any]
         *added, at_once = (x.run((), batch, totals, [level])[1] for x, batch in pairs)
         if at_once is not None:
             totals, expected = totals + sum(added), expected + at_once

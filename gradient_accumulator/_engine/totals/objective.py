@@ -88,7 +88,7 @@ class TotalsObjective(Objective):
         return self._traces.pop(key)
 
     def _check_unchanged(self, made: traced.Traced, specs: Any) -> None:
-        """Reads the code again if it has run operations that are new, or in a new order."""
+        """Reads the code again if its operations are new, or in a new order."""
         form = tuple((node.name, repr(node.axes)) for node in made.trace.nodes)
         if form not in self._forms:
             if self._program.read(specs, size_of(specs)).reading != self._reading:
@@ -292,6 +292,6 @@ def _key(specs: Any) -> tuple[tuple[Spec, ...], Any]:
 
 
 def _is_empty(batch: Any) -> bool:
-    """Keras takes other steps for a batch with no samples, which adds nothing anyway."""
+    """Keras takes other steps for a batch with no samples, which adds nothing."""
     size = size_of(batch)
     return isinstance(size, int) and not size

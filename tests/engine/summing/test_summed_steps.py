@@ -75,7 +75,7 @@ class TestBeyondTheBudget:
             return contrast(self, data)
 
         model = wrapped(lambda: Trainer(step, net=net(5, 2)), {"run_eagerly": True})
-        with pytest.raises(MemoryError, match="`compute_loss`.*`coupled_loss=False`"):
+        with pytest.raises(MemoryError, match=r"`compute_loss`.*`coupled_loss=False`"):
             fit(model, DATA, 4)
 
     @pytest.mark.parametrize("build", [gan, averaged])
@@ -134,7 +134,7 @@ def test_batches_of_different_shapes():
             net=critic,
         )
 
-    with pytest.raises(ValueError, match="differ in shape.*Pad them"):
+    with pytest.raises(ValueError, match=r"differ in shape.*Pad them"):
         fit(wrapped(build), data(), steps_per_epoch=3)
 
     class Extending(keras.Sequential):
@@ -145,7 +145,7 @@ def test_batches_of_different_shapes():
         parts = keras.Input((None, 5)), layers.Dense(2)
         return accumulating("model", lambda: Extending(list(parts)), steps=3, **options)
 
-    with pytest.raises(ValueError, match="Pad them.*`coupled_loss=False`"):
+    with pytest.raises(ValueError, match=r"Pad them.*`coupled_loss=False`"):
         fit(extending(), data(), steps_per_epoch=3)
     model = extending(coupled_loss=False)
     with pytest.warns(ga.InexactWarning, match="differ in length"):
@@ -179,7 +179,7 @@ def test_merged_graphs_are_never_joined(build):
     goal = large(build)
     start = flat(goal)
     fit(goal, merged(6), steps_per_epoch=1)
-    with pytest.raises(ValueError, match="micro_batch_size.*coupled_loss=False"):
+    with pytest.raises(ValueError, match=r"micro_batch_size.*coupled_loss=False"):
         fit(accumulating("model", build, steps=3), merged(2), steps_per_epoch=3)
     model = accumulating("model", build, steps=3, coupled_loss=False)
     fit(model, merged(2), steps_per_epoch=3)
@@ -226,7 +226,7 @@ def test_a_stateful_rnn_that_is_built_for_the_batch_trains_and_is_told():
         )
 
     model = accumulating("model", build, steps=3)
-    with pytest.warns(ga.InexactWarning, match="only one size.*`micro_batch_size`"):
+    with pytest.warns(ga.InexactWarning, match=r"only one size.*`micro_batch_size`"):
         fit(model, (normal(24, 3, 2), normal(24, 2)), 4)
     assert model.optimizer.iterations.numpy() == 2
 

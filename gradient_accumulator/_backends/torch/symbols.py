@@ -1,0 +1,106 @@
+"""Tensors that have a shape and no storage, and what operations make of them."""
+
+import functools
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import keras
+import optree
+import torch
+
+from gradient_accumulator._backends.traces import Spec, Untraceable
+from gradient_accumulator._kernel import Tensor
+
+# A mask is taken to pick a multiple of this, so that each size which this divides is
+# known to depend on the data.
+_PICKED = 100_003
+
+
+class Symbol(torch.Tensor):
+    """It claims a real device, so that code does just what it would for real data."""
+
+    __torch_function__ = torch._C._disabled_torch_function_impl
+
+    @classmethod
+    def __torch_dispatch__(cls, *_: Any, **__: Any) -> Any:
+        raise RuntimeError(
+            "This tensor is left from a trace of the loss, and has no value. Return "
+            "it from the model, or log it with a metric."
+        )
+
+    def __repr__(self, **_: Any) -> str:
+        return f"Symbol(shape={tuple(self.shape)}, dtype={self.dtype})"
+
+
+def _symbol(layout: Any, device: Any) -> Symbol:
+    shape, strides, dtype = layout
+    make: Any = torch.Tensor._make_wrapper_subclass
+    symbol: Symbol = make(Symbol, shape, strides, dtype=dtype, device=device)
+    return symbol
+
+
+def _layout(tensor: Tensor) -> Any:
+    return tuple(tensor.shape), tensor.stride(), tensor.dtype
+
+
+def spec_of(tensor: Tensor) -> Spec:
+    shape = tuple(None if is_picked(size) else size for size in tensor.shape)
+    return Spec(shape, str(tensor.dtype).removeprefix("torch."))
+
+
+def is_picked(number: Any) -> bool:
+    return isinstance(number, int) and number != 0 and number % _PICKED == 0
+
+
+def abstract(op: Any, arguments: dict[str, Any], tensors: list[Tensor]) -> Any:
+    """What the operation would return, with a symbol for each tensor."""
+    device = arguments.get("device") or next(
+        (x.device for x in tensors if not x.is_cpu), "cpu"
+    )
+    if op is torch.ops.aten.nonzero.default:
+        (mask,) = tensors
+        # This is out of proportion to the batch, so it is never taken for a count.
+        shape = (1 + math.isqrt(mask.numel())) * _PICKED, mask.dim()
+        return _symbol((shape, (mask.dim(), 1), torch.int64), device)
+    leaves, structure = optree.tree_flatten(arguments, none_is_leaf=True)
+    # Python's 1, 1.0 and True are equal, but give results of different dtypes.
+    described: Any = tuple(
+        _layout(x) if torch.is_tensor(x) else (type(x), x) for x in leaves
+    )
+    layouts, result = _result_layouts(op, described, structure)
+    return result.unflatten(_symbol(layout, device) for layout in layouts)
+
+
+@functools.lru_cache(maxsize=2**14)
+def _result_layouts(op: Any, described: Any, structure: Any) -> tuple[list[Any], Any]:
+    """torch works out many shapes in Python, which is slow, so they are remembered."""
+    arguments = structure.unflatten(
+        x[1] if len(x) == 2 else torch.empty_strided(*x[:2], dtype=x[2], device="meta")
+        for x in described
+    )
+    if "device" in argument_names(op):
+        arguments["device"] = "meta"
+    try:
+        results, result = optree.tree_flatten(op(**arguments))
+    except NotImplementedError as error:
+        raise Untraceable(f"calls `{op}`, whose shapes depend on the data") from error
+    if not all(map(torch.is_tensor, results)):
+        raise Untraceable("reads a tensor's value in Python")
+    return list(map(_layout, results)), result
+
+
+@functools.cache
+def argument_names(op: Any) -> list[str]:
+    return [argument.name for argument in op._schema.arguments]
+
+
+def symbols_for(specs: Sequence[Spec]) -> list[Tensor]:
+    """They are on the device where Keras puts its tensors."""
+    device = keras.ops.zeros(()).device
+
+    def symbol_for(shape: Any, dtype: str) -> Tensor:
+        like = torch.empty(shape, dtype=getattr(torch, dtype), device="meta")
+        return _symbol(_layout(like), device)
+
+    return [symbol_for(spec.shape, spec.dtype) for spec in specs]
