@@ -192,6 +192,9 @@ def _cached(facts: Facts, why: str) -> Route:
         raise ValueError(messages.hidden_output(facts.model, facts.why_no_totals))
     if facts.dry_run.has_hidden_output:
         return Route("sum", "the window is a single micro-batch")
+    if facts.size_error:
+        why = messages.only_one_size(facts.refused_samples, facts.size_error)
+        raise ValueError(messages.loss_for_one_size(facts.loss, why))
     if facts.why_no_totals:
         code = f"{facts.loss} or a metric" if facts.has_opaque_metrics else facts.loss
         why = f"{code} {facts.why_no_totals}"

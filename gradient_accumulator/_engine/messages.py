@@ -254,12 +254,11 @@ def unjoinable() -> str:
     )
 
 
-def joined_loss_failed(loss: str, error: Exception) -> str:
+def loss_for_one_size(loss: str, why: str) -> str:
     return (
-        f"On a window's joined outputs, {loss} or a metric has raised "
-        f"{summary(error)!r}. If it is written for one size of batch, make that the "
-        "window's, and pass batches of that size with `micro_batch_size`. If it is a "
-        "mean over samples, you can pass `coupled_loss=False`, which sums it unchecked."
+        f"To be exact, {loss} and the metrics must run on each whole window. But {why} "
+        "If it is a mean over samples, you can pass `coupled_loss=False` instead, "
+        "which sums it with no check."
     )
 
 

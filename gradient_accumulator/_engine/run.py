@@ -165,7 +165,15 @@ class Planner:
             self._summed = SumExecutor(
                 step, facts.dry_run, route, self._warn, self._tell
             )
-        return self._summed.run(route, facts, self._cut(window, step))
+        try:
+            return self._summed.run(route, facts, self._cut(window, step))
+        except Exception as error:
+            is_last = route.name == "cache" and not route.falls_back
+            is_own = is_last and facts.may_couple and facts.replicas == 1
+            size = self._slice_size(window)
+            if is_own and size and not _is_final(error):
+                self._check_size(route, window, size, error)
+            raise
 
     def _slice(self, route: Route, facts: Facts, window: UncutWindow) -> Logs:
         executor, size = self._sliced, self._slice_size(window)
@@ -173,8 +181,7 @@ class Planner:
         try:
             logs = executor.run(route, batch, size)
         except Exception as error:
-            is_final = is_fatal(error) or isinstance(error, Warning)
-            if is_final or not size or facts.has_sliced or executor.has_changed:
+            if _is_final(error) or not size or facts.has_sliced or executor.has_changed:
                 raise
             self._check_size(route, window, size, error)
             raise
@@ -229,3 +236,7 @@ class Planner:
             error.add_note(messages.out_of_memory_at_one())
             raise error
         step.halve_micro_batches(largest)
+
+
+def _is_final(error: Exception) -> bool:
+    return is_fatal(error) or isinstance(error, Warning)

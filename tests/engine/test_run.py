@@ -146,15 +146,15 @@ def test_trying_a_size_leaves_torchs_own_state_alone():
 def test_a_window_that_fails_on_every_route_teaches_nothing():
     def loss(y, y_pred):
         # Keras builds the loss on jax by tracing it.
-        if "Tracer" not in type(y).__name__ and ops.max(y) > 100:
+        if has_started and ops.max(y) > 100:
             raise KeyError("An odd label.")
         return mean_square(y, y_pred)
 
-    (x, y), odd = regression(12), normal(12, 2)
+    (x, y), odd, has_started = regression(12), normal(12, 2), False
     odd[-1] = 1000
     model = accumulating("model", loss=loss, compiling=EAGER, steps=3)
     fit(model, (x, y), 4)
-    before = flat(model)
+    before, has_started = flat(model), True
     with pytest.raises(Exception, match="An odd label"):
         fit(model, (x, odd), 4)
     assert np.array_equal(flat(model), before)

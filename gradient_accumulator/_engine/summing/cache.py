@@ -11,7 +11,6 @@ from keras import ops
 from gradient_accumulator._backends import backend
 from gradient_accumulator._backends.protocols import Grads
 from gradient_accumulator._engine import messages
-from gradient_accumulator._engine.analysis import harness
 from gradient_accumulator._engine.step.forward_pass import WindowContext
 from gradient_accumulator._engine.step.prediction import Prediction
 from gradient_accumulator._engine.summing import joining
@@ -72,14 +71,7 @@ class WindowLoss:
             )
             return *differentiated, step.update_metrics(data, whole.y_pred())
 
-        try:
-            loss, gradients, by_output, logs = objective.as_part(None, context, run)
-        except Exception as error:
-            is_own = objective.dry_run.has_opaque_loss or step.has_opaque_metrics()
-            if not is_own or harness.is_fatal(error) or isinstance(error, Warning):
-                raise
-            message = messages.joined_loss_failed(step.opaque_loss_name(), error)
-            raise ValueError(message) from error
+        loss, gradients, by_output, logs = objective.as_part(None, context, run)
         # These are the gradients of weights that the loss itself reads. They count
         # towards the divisor only if no sweep is going to count the samples.
         counts, share = not step.needs_gradients, weight / step.replicas.total

@@ -448,7 +448,7 @@ def test_bad_data_raises_its_own_error_and_leaves_the_route():
     )
     fit(model, (x, y), 4)
     before = flat(model)
-    with pytest.raises(ValueError, match="out of bounds"):
+    with pytest.raises(IndexError, match="out of bounds"):
         fit(model, (x, y + 5), 4)
     assert np.array_equal(flat(model), before)
     fit(model, (x, y), 4)
