@@ -41,6 +41,9 @@ def refuse_draw(*args: Any, **kwargs: Any) -> NoReturn:
 class Slices(ABC):
     """What slicing asks of a framework."""
 
+    # Whether code can change a gradient with no call that `on_custom_gradient` sees.
+    hides_gradients: bool = False
+
     # Whether a gradient stops at `assign`, and then counts as the variable's own.
     assign_cuts_gradients = True
 
@@ -105,10 +108,9 @@ class Slices(ABC):
         """Replaces the framework's commonest draws by values that all samples share."""
         return []
 
+    @abstractmethod
     def on_custom_gradient(self, notify: Callable[[], None]) -> list[Hook]:
         """Tells when eager code may have defined a gradient of its own."""
-        notify()
-        return []
 
     def refusing_hidden(self, run: Callable[[], T], reads: dict[int, Variable]) -> T:
         """Raises `Unsliceable` if `run` does what its results needn't show.

@@ -37,6 +37,9 @@ class _CustomGradient(torch.autograd.Function):
 
 
 class TorchSlices(slices.TapedSlices):
+    # Code may put a hook on any tensor, or on any node of the graph.
+    hides_gradients = True
+
     def _as_called(self, body: Body) -> Body:
         for autocast in devices.autocasts():
             body = autocast()(body)  # type: ignore[operator]
@@ -137,6 +140,14 @@ class TorchSlices(slices.TapedSlices):
     def no_dropout(self, notify: Callable[[], None]) -> list[Hook]:
         # Keras's own dropout comes here too, unless it was given a seed.
         return [random.no_dropout(torch.nn.functional, notify)]
+
+    def on_custom_gradient(self, notify: Callable[[], None]) -> list[Hook]:
+        def note(_: str, original: Any, *args: Any) -> Any:
+            notify()
+            return original(*args)
+
+        # Each `autograd.Function` calls this as it is applied.
+        return [calls.on_function(torch._functorch.utils, "unwrap_dead_wrappers", note)]
 
     def no_draws(self) -> list[Hook]:
         def constant(_: str, draw: Any, *args: Any, **kwargs: Any) -> Tensor:

@@ -178,7 +178,11 @@ def _compare(runs: ProbeRuns) -> Traits | Obstacle:
         spared = (x[row] if r else x for x, r in zip(run.values, is_row, strict=False))
         if any(map(_has_nan, spared)):
             return _MIXES
-    if whole.has_custom_gradient and not _has_linear_gradient(runs, (first, second)):
+    # Rounding tips kinks such as ReLU's, which moves a deep network's gradient by some
+    # percent. So where no custom gradient was seen, only a gross difference counts.
+    limit = tolerance if whole.has_custom_gradient else 0.1
+    may_be_custom = whole.has_custom_gradient or backend.slices.hides_gradients
+    if may_be_custom and not _has_linear_gradient(runs, (first, second), limit):
         return Obstacle("has a custom gradient that isn't linear", is_inexact=True)
     if whole.adds_loss:
         return Obstacle("calls `add_loss`", may_be_totals=True)
@@ -207,7 +211,9 @@ def _has_several_rows(whole: Any, part: Any, count: int) -> bool:
     return is_alike and len(whole) not in (len(part), count)
 
 
-def _has_linear_gradient(runs: ProbeRuns, parts: tuple[slice, slice]) -> bool:
+def _has_linear_gradient(
+    runs: ProbeRuns, parts: tuple[slice, slice], tolerance: float
+) -> bool:
     """Whether the parts' gradients add up to the whole's, at another scale as well.
 
     A micro-batch's gradient is larger than its part in the large batch's, which matters
@@ -220,9 +226,7 @@ def _has_linear_gradient(runs: ProbeRuns, parts: tuple[slice, slice]) -> bool:
             whole = runs.gradients(slice(None), high, with_inputs) / high
             summed = sum(runs.gradients(rows, low, with_inputs) for rows in parts) / low
             gap = np.linalg.norm(whole - summed)
-            # Rounding moves a deep network's gradient by percents, as it tips kinks
-            # such as ReLU's. Between these scales, a clip moves it by its whole size.
-            return not gap > 0.1 * np.linalg.norm(whole)
+            return not gap > tolerance * np.linalg.norm(whole)
     return True
 
 
