@@ -139,6 +139,8 @@ def _instead_of_slicing(facts: Facts, why_slice: str) -> Route:
     is_for_loss = not (facts.has_own_step or facts.obstacle or facts.has_shared_output)
     if is_for_loss and facts.dry_run and not facts.size_error:
         return _cached(facts, why_slice)
+    if facts.why_no_totals:
+        why_slice += f", and the step {facts.why_no_totals}"
     raise ValueError(messages.unsliceable(why_slice, why_not))
 
 

@@ -108,6 +108,7 @@ def test_uneven_and_empty_shares(batch_size, mirrored):
         *("model", two_heads, data, sgd, {"tags": SPARSE, "score": "mse"}, batch_size),
         fitting=lambda: {"validation_data": data},
         scope=mirrored.scope,
+        route="totals",
     )
 
 
@@ -117,7 +118,8 @@ def test_uneven_and_empty_shares(batch_size, mirrored):
 )
 @pytest.mark.slow
 def test_a_models_own_loss_and_step(build, data, mirrored):
-    compare(build=build, data=data, loss=None, batch_size=3, scope=mirrored.scope)
+    options = {"coupled_loss": "auto" if build is OwnLoss else False}
+    compare("model", build, data, sgd, None, 3, scope=mirrored.scope, **options)
 
 
 class OwnTestStep(keras.Sequential):

@@ -30,8 +30,9 @@ from gradient_accumulator._backends.traces import (
 # on, and needs only those of lower levels.
 NETWORK = 0
 
-# An operation's name and its result's dtype.
-Family = tuple[str, str]
+# An operation's name, its result's dtype, and whether any input's value reaches it.
+# What a trace does with shapes alone differs with how many of them it knows.
+Family = tuple[str, str, bool]
 
 
 class Total(NamedTuple):
@@ -82,9 +83,11 @@ class _Origin(NamedTuple):
 
 
 def by_family(trace: Trace) -> dict[Family, list[Node]]:
-    families = collections.defaultdict(list)
+    families, fed = collections.defaultdict(list), set(trace.inputs)
     for node in needed_for(trace.outputs, trace.nodes):
-        families[node.name, trace.specs[node.results[0]].dtype].append(node)
+        is_fed = node.kind != "shape" and not fed.isdisjoint(node.operands)
+        fed.update(node.results if is_fed else ())
+        families[node.name, trace.specs[node.results[0]].dtype, is_fed].append(node)
     return families
 
 

@@ -75,14 +75,15 @@ class Program:
 
     def __call__(self, inputs: Inputs, outcomes: Sequence[bool] = ()) -> Results:
         """Runs it as the large batch does. `outcomes` are as for `Branches`."""
-        branches = Branches(outcomes)
+        branches, trackers = Branches(outcomes), self.step.output_loss_trackers
+        samples = ops.cast(size_of(inputs), self.objective.dtype)
         hooks = [
             calls.instead_of_cond(branches),
             *losses.as_on_one_device(),
             *whole_batch_norm(self.step.batch_norm_mode),
             losses.plain_reductions(),
             # Unlike in `as_part`, a mean counts what it gets as the whole batch's.
-            losses.weighting_means(list, None, None, inputs.kept),
+            losses.weighting_means(trackers, samples, None, inputs.kept),
             *map(losses.no_update, self.stock_metrics),
         ]
         results: Results = call_with(hooks, self._run, inputs)

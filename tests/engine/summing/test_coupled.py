@@ -168,7 +168,7 @@ def test_every_sweep_sees_the_same_dropout(normalization):
 @only_on(
     "tensorflow", because="jax has no hidden random state, and torch's is replayed"
 )
-def test_randomness_that_cannot_be_replayed_is_told():
+def test_randomness_that_cannot_be_replayed_is_sliced_or_told():
     framework = pytest.importorskip(BACKEND)
     noise = framework.random.uniform
 
@@ -176,9 +176,15 @@ def test_randomness_that_cannot_be_replayed_is_told():
         return segmenter(layers.Lambda(lambda x: x * ops.array(noise((4,))), (4,)))
 
     model = accumulating("model", build, loss="dice", steps=3)
+    assert ga.verify(model, *labelled()).route.startswith("slice, as a layer draws")
+
+    def with_norm():
+        return segmenter(*build().layers[1:2], layers.BatchNormalization())
+
+    options = {"normalization": "exact_batch", "coupled_loss": False}
+    model = accumulating("model", with_norm, steps=3, **options)
     with pytest.warns(ga.InexactWarning, match="SeedGenerator"):
         fit(model, labelled(), 4)
-    assert "SeedGenerator" in ga.verify(model, *labelled()).causes[0]
 
 
 @pytest.mark.usefixtures("no_budget")
