@@ -163,7 +163,7 @@ class Experts(layers.Layer):
         chosen = ops.one_hot(ops.argmax(gates, -1), 3)
         self.add_loss(3 * ops.sum(ops.mean(chosen, 0) * ops.mean(gates, 0)))
         self.add_loss(0.01 * ops.sum(ops.square(x)))
-        return x * ops.sum(gates * chosen, -1, keepdims=True)
+        return ops.silu(x) * ops.sum(gates * chosen, -1, keepdims=True)
 
 
 def supervised_at_two_depths():

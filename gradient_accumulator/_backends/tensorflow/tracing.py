@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 import tensorflow as tf
-from tensorflow.python.ops import array_ops
+from tensorflow.python.ops import array_ops, custom_gradient
 
 from gradient_accumulator._backends.tensorflow.inlining import inlining
 from gradient_accumulator._backends.traces import (
@@ -122,6 +122,7 @@ def trace(
     # Small tensors of ones would be constants, so the graph would change with the size.
     hooks = [
         *inlining(),
+        calls.on_function(custom_gradient, "_graph_mode_decorator", _without_own_rule),
         calls.on_function(array_ops, "_constant_if_small", lambda *_, **__: None),
     ]
     compiled = tf.function(
@@ -156,6 +157,15 @@ def trace(
     # The graph hands each result out through an identity of its own.
     result.outputs = [keys[x.op.inputs[0].name] for x in graph.outputs]
     return result
+
+
+def _without_own_rule(
+    _: str, decorate: Any, function: Any, args: Any, kwargs: Any
+) -> Any:
+    """`tf.nn.silu` has a custom gradient only to save memory, so it can do without."""
+    if getattr(function, "__module__", "") == "tensorflow.python.ops.nn_impl":
+        return function(*args, **kwargs)[0]
+    return decorate(function, args, kwargs)
 
 
 def _needed(outputs: Sequence[Tensor], operations: Sequence[Any]) -> list[Any]:
