@@ -35,6 +35,8 @@ Kind = Literal[
     "reshape",
     # It picks, repeats or joins entries along its axes, and changes none.
     "move",
+    # It adds entries to its first operand, each at a place that it is given.
+    "scatter",
     # It numbers the entries along its axes.
     "range",
     # It reads only the shape of its operand.

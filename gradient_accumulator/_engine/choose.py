@@ -33,6 +33,8 @@ def choose(facts: Facts, options: Options) -> Route:
     if facts.has_processes and facts.is_stateless and not facts.is_traced:
         raise ValueError(messages.uncompiled_on_processes())
     why_slice = _why_slice(facts, options)
+    if why_slice and facts.why_no_totals:
+        why_slice += f", and the step {facts.why_no_totals}"
     if route := _by_totals(facts, options, why_slice):
         return with_details(route, facts, options)
     if why_slice and not _why_unsliceable(facts):
@@ -102,6 +104,8 @@ def _by_totals(facts: Facts, options: Options, why_slice: str | None) -> Route |
     is_for_network &= bool(why_slice)
     if is_ruled_out or not (is_for_network or facts.may_couple):
         return None
+    # Joined outputs are padded as the large batch is, and show whether that is read.
+    is_ambiguous = facts.counts_padding or (facts.reads_length and not why_slice)
     may_join = False
     if is_for_network and _why_unsliceable(facts):
         why = "the step can't be sliced"
@@ -116,7 +120,7 @@ def _by_totals(facts: Facts, options: Options, why_slice: str | None) -> Route |
         why = f"{facts.loss} reads a tensor that the model doesn't return"
     elif facts.join_failure:
         why = "the window's outputs can't be joined"
-    elif facts.is_uneven and options.may_sum and not facts.counts_padding:
+    elif facts.is_uneven and options.may_sum and not is_ambiguous:
         why, may_join = "the window's batches differ in shape", not why_slice
     else:
         return None
@@ -139,8 +143,6 @@ def _instead_of_slicing(facts: Facts, why_slice: str) -> Route:
     is_for_loss = not (facts.has_own_step or facts.obstacle or facts.has_shared_output)
     if is_for_loss and facts.dry_run and not facts.size_error:
         return _cached(facts, why_slice)
-    if facts.why_no_totals:
-        why_slice += f", and the step {facts.why_no_totals}"
     raise ValueError(messages.unsliceable(why_slice, why_not))
 
 

@@ -115,9 +115,13 @@ class Planner:
         step = self._step_on(route)
         if facts.is_divided is None:
             return analyzer.with_window(facts, self._cut(window, step))
-        if route.name == "totals" and facts.totals is None:
-            batches = window.first_round(step.micro_batch_size, step.replicas)
-            return totals.with_totals(facts, step, batches)
+        if route.name == "totals":
+            samples = self._cut(window, step).samples
+            if facts.totals is None or facts.totals.samples < samples:
+                batches = window.longest_round(step.micro_batch_size, step.replicas)
+                return totals.with_totals(facts, step, batches, samples)
+            if facts.is_uneven and facts.reads_length is None:
+                return totals.with_length(facts, step)
         is_vouched_for = self._options.coupled_loss is False
         adds_losses = is_vouched_for and facts.dry_run.calls.add_loss_layers
         if adds_losses and facts.summed_add_losses is None:

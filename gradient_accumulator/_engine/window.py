@@ -142,6 +142,12 @@ class UncutWindow:
             return [example(self.batches, size, replicas)] * replicas.local
         return self.cut(size, replicas).micro_batches[: replicas.local]
 
+    def longest_round(self, size: int | None, replicas: Replicas) -> list[Any]:
+        """The same, with the longest samples. A length of 1 would show nothing."""
+        own = [] if replicas.are_independent else self.cut(size, replicas).filled()
+        longest = max(own, key=elements_of, default=None)
+        return [longest] * replicas.local if own else self.first_round(size, replicas)
+
 
 def size_of(batch: Any) -> Tensor:
     """The number of samples; a tensor in a graph that doesn't know it yet."""

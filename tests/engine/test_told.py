@@ -209,6 +209,18 @@ def over_all_positions(y, y_pred):
     return ops.mean(per_token(y, y_pred) * ops.cast(y > 0, "float32"))
 
 
+def over_each_rows_positions(y, y_pred):
+    return ops.mean(per_token(y, y_pred) * ops.cast(y > 0, "float32"), -1)
+
+
+def over_the_length(y, y_pred):
+    total = ops.sum(per_token(y, y_pred) * ops.cast(y > 0, "float32"))
+    return 0.1 * total / ops.cast(ops.shape(y)[1], "float32")
+
+
+OVER_POSITIONS = over_all_positions, over_each_rows_positions, over_the_length
+
+
 def weighted_text():
     x, y = text()
     return x, y, (y > 0).astype("float32")
@@ -227,7 +239,7 @@ def not_marked(y, y_pred):
 @pytest.mark.parametrize(
     ("build", "data", "loss"),
     [
-        (unmasked, text(), over_all_positions),
+        *((unmasked, text(), loss) for loss in OVER_POSITIONS),
         (unmasked, text(), per_valid_token),
         (unmasked, weighted_text(), per_token),
         (unmasked, weighted_text(), SPARSE(reduction="mean_with_sample_weight")),
@@ -275,9 +287,15 @@ def test_batches_of_different_lengths_under_a_loss_that_counts_padding(data, los
 
 @pytest.mark.usefixtures("no_budget")
 @pytest.mark.slow
-def test_beyond_the_budget_a_mean_over_padded_positions():
-    _, (message,) = uneven(unmasked, text(), over_all_positions)
+@pytest.mark.parametrize("loss", OVER_POSITIONS)
+def test_beyond_the_budget_a_mean_over_padded_positions(loss):
+    _, (message,) = uneven(unmasked, text(), loss)
     assert "mean_with_sample_weight" in message
+
+
+@pytest.mark.usefixtures("no_budget")
+@pytest.mark.slow
+def test_beyond_the_budget_a_mean_under_keras_mask():
     gap, warned = uneven(tagger, text(), per_token)
     assert not warned
     assert gap <= EXACT

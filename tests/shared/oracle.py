@@ -301,8 +301,8 @@ def compare(
             size = most * backend.replicas(model).width if most else batch_size
             taken, widest = list(dict.fromkeys(routes)), max(seen, default=0)
             assert taken == keras.tree.flatten(route), f"The windows took {taken}."
-            # The probe needs two samples, and three confirm a reading of totals.
-            least = 3 if "totals" in taken else 2
+            # The probe needs two samples, and four confirm a reading of totals.
+            least = 4 if "totals" in taken else 2
             assert widest <= (rows or max(least, size)), (
                 f"A layer got {widest} rows at once."
             )

@@ -194,6 +194,14 @@ class BatchDice(keras.Metric):
         return self.total / self.batches
 
 
+class ArgmaxIoU(keras.metrics.MeanIoU):
+    def __init__(self):
+        super().__init__(2, name="iou")
+
+    def update_state(self, y, y_pred, sample_weight=None):
+        super().update_state(ops.argmax(y, -1), ops.argmax(y_pred, -1))
+
+
 def _weighted(data):
     return *data, np.abs(normal(24, seed=2))
 
@@ -232,7 +240,7 @@ LINEAR = {
     "stacked pairs": {"build": Preferring, "loss": None},
     "metrics": {
         "data": boxes(),
-        "compiling": lambda: {"metrics": [BatchDice(), rmse, "mae"]},
+        "compiling": lambda: {"metrics": [BatchDice(), ArgmaxIoU(), rmse, "mae"]},
     },
 }
 NONLINEAR = {
@@ -284,6 +292,17 @@ COUPLED = {
     "halves": (halves, "where a sample stands"),
     "by position": (by_position, "where a sample stands"),
     "by label": (by_label, "where a sample stands|can't be traced"),
+    "first ten": (
+        lambda *x: ops.mean(errors(*x)[:10]),
+        "positions|other things|batch's size",
+    ),
+    "at most ten": (
+        lambda y, p: (
+            ops.sum(errors(y, p))
+            / ops.cast(ops.minimum(ops.shape(y)[0], 10), "float32")
+        ),
+        "batch's size",
+    ),
     "one less": (
         lambda y, p: ops.sum(errors(y, p)) / ops.cast(ops.shape(y)[0] - 0.5, "float32"),
         "batch's size",

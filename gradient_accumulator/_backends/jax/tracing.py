@@ -25,7 +25,8 @@ _KINDS = kinds_by_name(
     quotient="div",
     reshape="reshape",
     move="concatenate split slice dynamic_slice dynamic_update_slice pad gather tile "
-    "stack unstack scatter scatter-add scatter_add",
+    "stack unstack scatter",
+    scatter="scatter-add scatter_add",
     range="iota",
 )
 # The parameters that name the axes along which a primitive works.

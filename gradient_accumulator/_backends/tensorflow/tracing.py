@@ -22,7 +22,7 @@ from gradient_accumulator._kernel import Tensor
 
 _KINDS = kinds_by_name(
     sum="Sum MatMul BatchMatMul BatchMatMulV2 BatchMatMulV3 Einsum L2Loss Bincount "
-    "DenseBincount UnsortedSegmentSum",
+    "DenseBincount UnsortedSegmentSum ScatterNd",
     mean="Mean",
     linear="Add AddV2 AddN Sub Neg Cast Identity StopGradient Select SelectV2 BiasAdd "
     "BroadcastTo Fill ExpandDims Squeeze Transpose Pack EnsureShape",
@@ -30,7 +30,8 @@ _KINDS = kinds_by_name(
     quotient="RealDiv DivNoNan Div Xdivy",
     reshape="Reshape",
     move="ConcatV2 Split SplitV Unpack Slice StridedSlice Tile Pad PadV2 GatherV2 "
-    "GatherNd ScatterNd TensorScatterUpdate TensorScatterAdd Where",
+    "GatherNd TensorScatterUpdate Where",
+    scatter="TensorScatterAdd",
     range="Range",
     shape="Shape Size Rank ZerosLike OnesLike",
 )
@@ -246,8 +247,8 @@ def _places(op: Any) -> dict[str, Any]:
 
 def _axes(op: Any) -> list[Collection[int]]:
     specs, kind = list(map(_spec, op.inputs)), _KINDS.get(op.type)
-    if op.type == "UnsortedSegmentSum":
-        return [range(len(specs[1].shape))]
+    if op.type in ("UnsortedSegmentSum", "ScatterNd", "TensorScatterAdd"):
+        return [[0]] * len(specs)
     if op.type in _BY_ELEMENT or kind not in (None, "move", "range"):
         return []
     if op.type in _BY_LAST_AXIS:

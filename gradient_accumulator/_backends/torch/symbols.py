@@ -29,6 +29,14 @@ class Symbol(torch.Tensor):
             "it from the model, or log it with a metric."
         )
 
+    @property
+    def requires_grad(self) -> bool:
+        """Code that asks this before it sets a hook must come to do that."""
+        return bool(self.dtype.is_floating_point)
+
+    def register_hook(self, hook: Any) -> Any:
+        raise Untraceable("has a custom gradient")
+
     def __repr__(self, **_: Any) -> str:
         return f"Symbol(shape={tuple(self.shape)}, dtype={self.dtype})"
 

@@ -44,7 +44,8 @@ _KINDS = kinds_by_name(
     quotient="div",
     reshape="view _unsafe_view",
     move="cat split split_with_sizes unbind slice select repeat constant_pad_nd index "
-    "index_select gather embedding nonzero index_put scatter scatter_add index_add",
+    "index_select gather embedding nonzero index_put scatter",
+    scatter="scatter_add index_add",
     range="arange eye linspace",
     shape="zeros_like ones_like empty_like full_like new_zeros new_ones new_empty "
     "new_full",
@@ -158,6 +159,7 @@ class _Recorder(TorchDispatchMode):
         kind: Any = (
             "other" if arguments.get("rounding_mode") else _KINDS.get(name, "other")
         )
+        kind = "scatter" if arguments.get("accumulate") else kind
         axes = _axes(op, name, arguments, [self.trace.specs[x] for x in operands])
         keys = tuple(map(self.note, made))
         signature = (
@@ -256,7 +258,7 @@ def _axes(
 ) -> list[Collection[int]]:
     kind = _KINDS.get(name)
     is_by_element = torch.Tag.pointwise in op.tags or name in _BY_ELEMENT
-    if is_by_element or kind not in (None, "move", "range"):
+    if is_by_element or kind not in (None, "move", "scatter", "range"):
         return []
     if kind == "range":
         return [(0, 1)]

@@ -22,6 +22,8 @@ class Totals(NamedTuple):
     specs: Any
     # Whether it calls `keras.ops.cond`.
     has_branches: bool
+    # The most samples in a window for which it was read.
+    samples: int
 
 
 class Facts(NamedTuple):
@@ -72,6 +74,8 @@ class Facts(NamedTuple):
     # What reading a trace has found. The reason completes "the loss ...".
     totals: Totals | None = None
     why_no_totals: str | None = None
+    # Whether the loss scales by a length, as a mean over all positions does.
+    reads_length: bool | None = None
     # Under `coupled_loss=False`, which calls of `add_loss` sum over the samples.
     summed_add_losses: tuple[bool, ...] | None = None
 

@@ -1,9 +1,9 @@
 """Finds out from two traces whether code meets other samples only in sums.
 
-The second trace is for twice the samples of the first. A tensor whose shape differs
-between them has *rows*: some for each sample, along one axis. A *total* is an operation
-that takes rows and gives none, by a sum or a mean. A number that the code has worked
-out from the batch's size, as in `x.shape[0]`, is a total too, if it has doubled.
+The second trace is for a multiple of the first one's samples. A tensor whose shape
+differs between them has *rows*: some for each sample, along one axis. A *total* is an
+operation that takes rows and gives none, by a sum or a mean. A number worked out from
+the batch's size, as in `x.shape[0]`, is a total too, if it has grown alike.
 
 The code is a function of totals if those are the only way from the rows to its results,
 and no operation on rows works along their axis. A total of the data alone, such as a
@@ -21,6 +21,7 @@ from keras import ops
 
 from gradient_accumulator._backends.traces import (
     Node,
+    Spec,
     Trace,
     Untraceable,
     needed_for,
@@ -83,12 +84,20 @@ class _Origin(NamedTuple):
 
 
 def by_family(trace: Trace) -> dict[Family, list[Node]]:
-    families, fed = collections.defaultdict(list), set(trace.inputs)
+    families, fed = collections.defaultdict(list), _fed(trace)
     for node in needed_for(trace.outputs, trace.nodes):
-        is_fed = node.kind != "shape" and not fed.isdisjoint(node.operands)
-        fed.update(node.results if is_fed else ())
-        families[node.name, trace.specs[node.results[0]].dtype, is_fed].append(node)
+        key = node.results[0]
+        families[node.name, trace.specs[key].dtype, key in fed].append(node)
     return families
+
+
+def _fed(trace: Trace) -> set[int]:
+    """The keys that the value of some input reaches."""
+    fed = set(trace.inputs)
+    for node in trace.nodes:
+        if node.kind != "shape" and not fed.isdisjoint(node.operands):
+            fed.update(node.results)
+    return fed
 
 
 def read(
@@ -97,12 +106,12 @@ def read(
     others: Collection[int],
     batch: Collection[int],
     live: Collection[int],
-    samples: int,
+    samples: tuple[int, int],
 ) -> Reading:
     """Raises `Untraceable` unless the keys `loss` and `others` are functions of totals.
 
     `batch` has the inputs that are no variables, and `live` those that come from the
-    network or are trained. The first trace is for so many `samples`.
+    network or are trained. `samples` has those of each trace.
     """
     first, second = traces
     steps = ([(x.name, x.operands) for x in trace.nodes] for trace in traces)
@@ -115,7 +124,12 @@ def read(
 
 class _Reader:
     def __init__(
-        self, first: Trace, second: Trace, batch: set[int], live: set[int], samples: int
+        self,
+        first: Trace,
+        second: Trace,
+        batch: set[int],
+        live: set[int],
+        samples: tuple[int, int],
     ) -> None:
         self._trace, self._second, self._batch, self._live = first, second, batch, live
         self._families = by_family(first)
@@ -127,7 +141,8 @@ class _Reader:
         self._origins: dict[int, _Origin] = {}
         # Each total, with the first result of its operation.
         self._totals: list[tuple[Total, int]] = []
-        self._samples, self._unit, self._moves_rows = samples, 1, False
+        self._samples, self._factor = samples[0], samples[1] // samples[0]
+        self._unit, self._moves_rows = 1, False
 
     def read(self, loss: int, others: Collection[int]) -> Reading:
         wanted = [loss, *others]
@@ -178,15 +193,20 @@ class _Reader:
         axes = [i for i, (a, b) in enumerate(sizes) if a != b or a is None]
         if not axes:
             return None
-        size, doubled = sizes[axes[0]]
-        if len(axes) > 1 or (size and doubled == 4 * size):
+        size, grown = sizes[axes[0]]
+        if len(axes) > 1 or (size and grown == self._factor**2 * size):
             raise Untraceable("pairs each sample with the others")
         if size is not None:
-            if doubled != 2 * size:
+            if grown != self._factor * size:
                 raise Untraceable("treats some positions in the batch differently")
-            unit = self._samples // math.gcd(self._samples, size)
-            self._unit = math.lcm(self._unit, unit)
+            self._note_size(size)
         return axes[0]
+
+    def _note_size(self, size: int) -> None:
+        """Half as many rows as samples need an even number of those."""
+        self._unit = math.lcm(
+            self._unit, self._samples // math.gcd(self._samples, size)
+        )
 
     def _visit(self, node: Node, results: list[int]) -> None:
         origins = list(map(self._origin, node.operands))
@@ -208,14 +228,22 @@ class _Reader:
                 raise Untraceable("puts a total of the outputs back into each sample")
             self._check_rows(node, results)
             origin = origin._replace(is_per_batch=True)
-        if takes_rows and not all(gives_rows):
+        # Batch norm gives the batch's mean too, though nothing may use that.
+        statistics = (x for x in node.results if _is_float_array(self._trace.specs[x]))
+        is_reduced = not all(gives_rows) or any(
+            self._axis(x) is None for x in statistics
+        )
+        if takes_rows and is_reduced:
             origin = self._total(node, origin)
         self._origins.update(dict.fromkeys(node.results, origin))
 
     def _counts(self, node: Node) -> Iterator[Total]:
         for position, key in enumerate(node.operands):
             spec = self._trace.specs[key]
-            is_index = node.kind in ("move", "reshape", "shape") and not spec.is_float
+            is_index = (
+                node.kind in ("move", "scatter", "reshape", "shape")
+                and not spec.is_float
+            )
             if is_index or node.kind == "range" or position in node.sizes:
                 continue
             if not self._origin(key).is_sized:
@@ -223,8 +251,11 @@ class _Reader:
             value, other = (_value(x, key) for x in (self._trace, self._second))
             if np.array_equal(value, other):
                 continue
-            if not np.allclose(2 * value, other, 1e-6, 0):
+            if not np.allclose(self._factor * value, other, 1e-6, 0):
                 raise Untraceable("uses the batch's size other than as a count")
+            # It may have been rounded, as by `//`.
+            for size in value[value == value.round()]:
+                self._note_size(int(size))
             # Beside rows of integers, a count may well be an offset into the batch.
             self._moves_rows |= not self._trace.specs[node.results[0]].is_float
             yield Total(*self._places[node.results], "count", value.shape, 1, position)
@@ -249,12 +280,13 @@ class _Reader:
         self._moves_rows |= len(layouts) > 1 or is_picked
 
     def _total(self, node: Node, origin: _Origin) -> _Origin:
-        if node.kind not in ("sum", "mean"):
+        if node.kind not in ("sum", "mean") and not self._scatters_into_zeros(node):
             raise Untraceable(f"takes `{node.name}` over the batch")
+        part: Any = "mean" if node.kind == "mean" else "sum"
         (key,), place = node.results, self._places[node.results]
         shape: Any = self._trace.specs[key].shape
         level = NETWORK if origin.is_live else origin.level + 1
-        self._totals.append((Total(*place, node.kind, shape, level), key))
+        self._totals.append((Total(*place, part, shape, level), key))
         levels = [origin.level, level]
         if node.kind == "mean":
             source = size_source(self._trace, node.operands[0])
@@ -262,6 +294,12 @@ class _Reader:
             levels.append(NETWORK if of_size.is_live else of_size.level + 1)
             self._totals.append((Total(*place, "size", (), levels[-1]), key))
         return _Origin(max(levels), origin.is_live, origin.is_live, True)
+
+    def _scatters_into_zeros(self, node: Node) -> bool:
+        """That is how a confusion matrix is summed."""
+        if node.kind != "scatter" or self._origin(node.operands[0]).is_variable:
+            return False
+        return not _value(self._trace, node.operands[0]).any()
 
     def _is_linear(self, node: Node) -> bool:
         key = node.results[0]
@@ -278,6 +316,33 @@ class _Reader:
         if node.kind in ("product", "sum", "mean"):
             return sum(taken) <= 1
         return node.kind in ("linear", "reshape", "move")
+
+
+def reads_length(first: Trace, second: Trace, loss: int) -> bool:
+    """Whether the loss scales anything by a length in which these two traces differ."""
+    nodes, others = (needed_for([loss], x.nodes) for x in (first, second))
+    if [x.operands for x in nodes] != [x.operands for x in others]:
+        return False
+
+    def divisor(trace: Trace, node: Node) -> float:
+        shapes = (trace.specs[x].shape for x in (node.operands[0], node.results[0]))
+        taken, left = (math.prod(x or 1 for x in shape) for shape in shapes)
+        return taken / left
+
+    fed = _fed(first)
+    for node in nodes:
+        if node.kind == "mean" and divisor(first, node) != divisor(second, node):
+            return True
+        if (
+            node.kind in ("product", "quotient")
+            and first.specs[node.results[0]].is_float
+        ):
+            numbers = (
+                x for x in node.operands if not (x in fed or first.specs[x].shape)
+            )
+            if any(_value(first, x) != _value(second, x) for x in numbers):
+                return True
+    return False
 
 
 def size_source(trace: Trace, key: int) -> tuple[int, int] | None:
@@ -305,6 +370,10 @@ def size_source(trace: Trace, key: int) -> tuple[int, int] | None:
             break
         key = node.operands[earlier[0]]
     return key, trace.specs[key].shape.index(None)
+
+
+def _is_float_array(spec: Spec) -> bool:
+    return spec.is_float and bool(spec.shape) and 0 not in spec.shape
 
 
 def _are_equal(one: Any, other: Any) -> bool:

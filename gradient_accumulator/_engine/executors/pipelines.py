@@ -99,7 +99,8 @@ class Pipelines:
         parts = self._parts[key]
         stages = list(parts.from_data)
         if isinstance(parts.objective, TotalsObjective):
-            stages.append(functools.partial(parts.objective.find_data, route.may_join))
+            known = route.may_join, bool(facts.reads_length)
+            stages.append(functools.partial(parts.objective.find_data, *known))
         if any(is_summed := facts.summed_add_losses or ()):
             flags = np.array(is_summed, self.objective.dtype)
             stages.append(lambda _, __, plan: plan.with_context(is_summed=flags))

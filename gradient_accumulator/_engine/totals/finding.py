@@ -12,8 +12,12 @@ from gradient_accumulator._backends.traces import Spec, Untraceable
 from gradient_accumulator._engine import messages
 from gradient_accumulator._engine.analysis import harness
 from gradient_accumulator._engine.analysis.facts import Facts, Totals
-from gradient_accumulator._engine.analysis.made_up import resized, shortened
-from gradient_accumulator._engine.analysis.reading import NETWORK, Reading
+from gradient_accumulator._engine.analysis.made_up import (
+    of_other_length,
+    resized,
+    shortened,
+)
+from gradient_accumulator._engine.analysis.reading import NETWORK, Reading, reads_length
 from gradient_accumulator._engine.analysis.sketch import on_host
 from gradient_accumulator._engine.step.protocol import Step
 from gradient_accumulator._engine.summing.objectives import CacheObjective
@@ -29,18 +33,37 @@ from gradient_accumulator._kernel import Tensor
 _FEW = 2**22
 
 
-def with_totals(facts: Facts, step: Step, batches: list[Any]) -> Facts:
-    """Takes a micro-batch for each local replica. All processes come to one answer."""
+def with_totals(facts: Facts, step: Step, batches: list[Any], most: int) -> Facts:
+    """Takes a micro-batch for each local replica, and the samples in the window."""
     totals, why = None, None
     try:
         with step.replicas.scope():
-            totals = _find(facts, step, batches)
+            totals = _find(facts, step, batches, most)
     except Exception as error:
         if harness.is_fatal(error) or isinstance(error, Warning):
             raise
         why = why_untraceable(error)
     why = next(filter(None, step.replicas.exchange("the totals", why)), None)
     return facts._replace(totals=None if why else totals, why_no_totals=why)
+
+
+def with_length(facts: Facts, step: Step) -> Facts:
+    """Finds out whether more padding would change the loss, by its shape alone."""
+    assert facts.dry_run is not None
+    assert facts.totals is not None
+    program = Program(CacheObjective(step, facts.dry_run), facts.totals.has_network)
+    leaves, structure = optree.tree_flatten(facts.totals.specs)
+    specs = map(structure.unflatten, (leaves, of_other_length(leaves)))
+    try:
+        with step.replicas.scope():
+            first, second = map(program.trace, specs)
+        is_read = reads_length(first.trace, second.trace, first.results.scalar)
+    except Exception as error:
+        if harness.is_fatal(error):
+            raise
+        # Some of its sizes are fixed. The totals of the data may still show a count.
+        is_read = False
+    return facts._replace(reads_length=step.replicas.anywhere(is_read))
 
 
 def why_untraceable(error: BaseException) -> str:
@@ -53,7 +76,7 @@ def why_untraceable(error: BaseException) -> str:
     return f"can't be traced ({messages.summary(error)})"
 
 
-def _find(facts: Facts, step: Step, batches: list[Any]) -> Totals:
+def _find(facts: Facts, step: Step, batches: list[Any], most: int) -> Totals:
     assert facts.dry_run is not None
     objective, batch = CacheObjective(step, facts.dry_run), batches[0]
     program = Program(objective, facts.has_totals_in_network)
@@ -64,7 +87,7 @@ def _find(facts: Facts, step: Step, batches: list[Any]) -> Totals:
         )
 
     specs, samples = traced.specs_of(program.inputs(batch, outline)), size_of(batch)
-    totals = program.read(specs, samples)
+    totals = program.read(specs, samples, most)
     _confirm(program, totals.reading, specs, samples)
     return totals
 
@@ -72,16 +95,18 @@ def _find(facts: Facts, step: Step, batches: list[Any]) -> Totals:
 def _confirm(program: Program, reading: Reading, specs: Any, samples: int) -> None:
     """Tries short samples, and real sizes only if the reading leaves a doubt."""
     leaves, structure = optree.tree_flatten(specs)
-    short = shortened(leaves)
-    size = sum(_elements(resized(x, samples, 3 * reading.unit)) for x in short)
-    is_cheap = size <= max(_FEW, sum(map(_elements, leaves)))
-    tries = [(short, 2)] * is_cheap + [(leaves, 1)] * reading.moves_rows
-    for number, (shapes, most) in enumerate(tries, 1):
+    # For a single sample, a framework may take other operations.
+    short, rows = shortened(leaves), max(2, reading.unit)
+    elements = sum(_elements(resized(x, samples, 2 * rows)) for x in short)
+    is_cheap = elements <= max(_FEW, sum(map(_elements, leaves)))
+    tries = [(short, rows)] * is_cheap + [(leaves, reading.unit)] * reading.moves_rows
+    for number, (shapes, size) in enumerate(tries, 1):
         try:
-            is_same = _adds_up(program, structure.unflatten(shapes), samples, most)
+            is_same = _adds_up(program, structure.unflatten(shapes), samples, size)
         except Exception as error:
+            # Only short samples may be refused for what they are.
             is_last = reading.moves_rows and number == len(tries)
-            if is_last or harness.is_fatal(error):
+            if is_last or shapes == leaves or harness.is_fatal(error):
                 raise
             continue
         if not is_same:
@@ -93,28 +118,37 @@ def _elements(spec: Spec) -> int:
     return math.prod(size or 1 for size in spec.shape)
 
 
-def _adds_up(program: Program, specs: Any, samples: int, most: int) -> bool:
-    """Whether two parts give what one batch does. One is `most` times the other."""
-    reading = call_with(harness.comparable(), program.read, specs, samples).reading
+def _adds_up(program: Program, specs: Any, samples: int, size: int) -> bool:
+    """Whether two parts of this `size` give what they do as one batch."""
+    reading = call_with(harness.comparable(), program.read, specs, samples, 0).reading
     compare = functools.partial(_both_ways, program, reading)
     run = harness.compiled(program.step, compare, is_compared=True)
     tolerance = 5e-2 if program.objective.is_narrow else 1e-4
     generator = np.random.default_rng(0)
-    # Large values of either sign reach the other side of a margin, or of a clip.
-    for low, high in ((0.1, 0.9), (-30, 30)):
-        made = functools.partial(_made_up, generator, low, high, samples)
-        sizes = reading.unit, most * reading.unit
-        parts = [optree.tree_map(functools.partial(made, n), specs) for n in sizes]
+
+    def agree(low: float, high: float) -> bool:
+        made = functools.partial(_made_up, generator, low, high, samples, size)
+        parts = [optree.tree_map(made, specs) for _ in range(2)]
         # What has no rows is the same for all samples.
         parts[1] = optree.tree_map(lambda a, b: b if len(b.shape) else a, *parts)
         by_total, by_result = optree.tree_map(on_host, run(parts))
-        if low > 0 and not all(np.isfinite(plain).all() for _, plain, _ in by_total):
+        if not all(np.isfinite(plain).all() for _, plain, _ in by_total):
             raise Untraceable("gives NaN for made-up samples")
-        for ours, plain, scale in by_total + by_result:
-            is_finite = np.isfinite(plain)
-            if not np.all(abs(ours - plain) <= tolerance * scale, where=is_finite):
-                return False
-    return True
+        return all(
+            np.all(abs(ours - plain) <= tolerance * scale, where=np.isfinite(plain))
+            for ours, plain, scale in by_total + by_result
+        )
+
+    if not agree(0.1, 0.9):
+        return False
+    try:
+        # Large values of either sign reach the other side of a margin, or of a clip.
+        return agree(-30, 30)
+    except Exception as error:
+        if harness.is_fatal(error):
+            raise
+        # A loss of probabilities needn't take them.
+        return True
 
 
 def _made_up(

@@ -60,6 +60,7 @@ class TotalsObjective(Objective):
         self._program, self._warn = Program(self, totals.has_network), warn
         self._reading, self._specs = totals.reading, totals.specs
         self._has_branches = totals.has_branches and step.needs_gradients
+        self._most = totals.samples
         self.keeps_order = self._reading.unit > 1
         self._is_ahead = step.needs_gradients and not self._reading.is_linear
         # Otherwise the loss is known only from the totals, once the window has run.
@@ -91,14 +92,22 @@ class TotalsObjective(Objective):
         """Reads the code again if its operations are new, or in a new order."""
         form = tuple((node.name, repr(node.axes)) for node in made.trace.nodes)
         if form not in self._forms:
-            if self._program.read(specs, size_of(specs)).reading != self._reading:
+            if (
+                self._program.read(specs, size_of(specs), self._most).reading
+                != self._reading
+            ):
                 raise CodeChanged("changes what it computes from batch to batch")
             self._forms.add(form)
 
     # The totals of the data.
 
     def find_data(
-        self, may_join: bool, sweeper: Sweeper, window: Window, plan: Plan
+        self,
+        may_join: bool,
+        reads_length: bool,
+        sweeper: Sweeper,
+        window: Window,
+        plan: Plan,
     ) -> Plan:
         """With `may_join`, a loss that counts padding can take another route."""
         self._traces.clear()
@@ -106,15 +115,17 @@ class TotalsObjective(Objective):
         if unit > 1 and replicas.most(any(size % unit for size in window.sizes)):
             raise Untraceable(f"takes its samples in groups of {unit}")
         totals = np.zeros(bounds(self._reading)[-1], self.dtype)
+        first: list[Any] = []
         for level in self._reading.data_levels:
             find = sweeper.compiled(self._data_parts, level, is_pure=True)
             parts = find(window.micro_batches, plan.context._replace(totals=totals))
             totals = self._added(totals, parts)
-            if level == 1 and self._counts_padding(window, parts):
-                if may_join:
-                    raise CountsPadding
-                if self.step.needs_gradients:
-                    self._warn(messages.reads_padding())
+            first = first or parts
+        if self._counts_padding(window, first, reads_length):
+            if may_join:
+                raise CountsPadding
+            if self.step.needs_gradients:
+                self._warn(messages.reads_padding())
         return plan.with_context(totals=totals)
 
     def _data_parts(
@@ -159,14 +170,19 @@ class TotalsObjective(Objective):
         own = backend.buffers.add_up(present) if present else 0 * totals
         return ops.add(totals, self.step.replicas.over_workers(own))
 
-    def _counts_padding(self, window: Window, parts: Sequence[Tensor | None]) -> bool:
+    def _counts_padding(
+        self, window: Window, parts: Sequence[Tensor | None], reads_length: bool
+    ) -> bool:
         """Whether the data shows padding, and the loss counts all the positions.
 
         The large batch would have more of them, so what is meant is ambiguous.
         """
         batches, in_loss = window.filled(), self._reading.in_loss
-        if not (in_loss and window.has_uneven_targets() and shows_padding(batches)):
+        may_count = (in_loss or reads_length) and window.has_uneven_targets()
+        if not (may_count and shows_padding(batches)):
             return False
+        if reads_length:
+            return True
         sizes, lengths = np.array([(size_of(x), positions_of(x)) for x in batches]).T
         starts = [bounds(self._reading)[position] for position in in_loss]
         present = backend.buffers.to_host([x for x in parts if x is not None])

@@ -136,9 +136,12 @@ class Program:
         held = (x for metric in self._own_metrics for x in attributes.held(metric))
         return list(filter(attributes.is_tensor, held))
 
-    def read(self, specs: Any, samples: int) -> Totals:
-        """Takes the specs of the inputs for a batch of `samples`, which may be none."""
-        twins = traced.Twins.of(self.trace, specs, samples)
+    def read(self, specs: Any, samples: int, most: int) -> Totals:
+        """Takes the specs of the inputs for a batch of `samples`, which may be none.
+
+        The reading holds for windows of up to `most` samples.
+        """
+        twins = traced.Twins.of(self.trace, specs, samples, most)
         first = twins.first
         self._check_state([variable for variable, _ in first.state])
         results = first.results
@@ -151,7 +154,9 @@ class Program:
         )
         example = optree.tree_map(first.trace.specs.__getitem__, first.inputs)
         reading = twins.read(results.scalar, others, outputs)
-        return Totals(reading, self.has_network, example, bool(results.conditions))
+        return Totals(
+            reading, self.has_network, example, bool(results.conditions), most
+        )
 
 
 def _with_means(prediction: Prediction, samples: Any) -> Prediction:

@@ -1,6 +1,7 @@
 """Traces Keras code, with its variables as inputs and its writes as outputs."""
 
 import functools
+import math
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -68,26 +69,36 @@ def specs_of(inputs: Any) -> Any:
 
 
 class Twins(NamedTuple):
-    """The traces for some number of samples, and for twice that."""
+    """The traces for two sizes of batch, and those sizes."""
 
     first: Traced
     second: Traced
-    samples: int
+    samples: tuple[int, int]
 
     @classmethod
-    def of(cls, make: Callable[[Any], Traced], specs: Any, samples: int) -> "Twins":
-        """Takes the specs of the inputs for a batch of `samples`."""
+    def of(
+        cls, make: Callable[[Any], Traced], specs: Any, samples: int, most: int = 0
+    ) -> "Twins":
+        """Takes the specs of the inputs for a batch of `samples`.
 
-        def at(size: int) -> Traced:
-            return make(optree.tree_map(lambda x: resized(x, samples, size), specs))
+        The second is for `most` samples or more, as code may change with the size.
+        """
+
+        def starting_at(size: int) -> Twins:
+            sizes = size, size * max(2, math.ceil(most / size))
+            each = (
+                functools.partial(resized, samples=samples, wanted=n) for n in sizes
+            )
+            first, second = (make(optree.tree_map(resize, specs)) for resize in each)
+            return cls(first, second, sizes)
 
         try:
-            return cls(at(4), at(8), 4)
+            return starting_at(4)
         except Untraceable:
             raise
         except Exception:
             # The code may take its samples in groups of three or eight.
-            return cls(at(24), at(48), 24)
+            return starting_at(24)
 
     def read(self, loss: int, others: Any = (), live: Any = ()) -> Reading:
         """As `reading.read`. The weights and the seeds are `live` in any case."""

@@ -267,8 +267,13 @@ def test_trimming_keeps_pairs_of_rows_together():
     trimmed(Pooled, (named()[0], classes()), neighbours, route="totals")
 
 
-def test_a_micro_batch_that_would_part_a_pair_is_cached():
-    compare(loss=neighbours, data=regression(24), batch_size=3, steps=4, route="cache")
+def per_pair(y, y_pred):
+    return ops.sum(ops.square(y - y_pred)) / ops.cast(ops.shape(y)[0] // 2, "float32")
+
+
+@pytest.mark.parametrize("loss", [neighbours, per_pair])
+def test_a_micro_batch_that_would_part_a_pair_is_cached(loss):
+    compare(loss=loss, data=regression(24), batch_size=3, steps=4, route="cache")
 
 
 @pytest.mark.slow
@@ -394,7 +399,7 @@ def test_eager_code_may_change_between_windows(later, term, route):
 
 
 @ON_TORCH
-@pytest.mark.parametrize("how", ["len", "view", "no_grad", "in place"])
+@pytest.mark.parametrize("how", ["len", "view", "hook", "norm", "no_grad", "in place"])
 def test_torchs_own_idioms(how):
     def loss(y, y_pred):
         errors = (y - y_pred) ** 2
@@ -404,6 +409,12 @@ def test_torchs_own_idioms(how):
         if how == "view":
             errors = errors.clone()
             errors[:, 0].mul_(3)
+        elif how == "hook":
+            if errors.requires_grad:
+                errors.register_hook(lambda gradient: gradient.clamp(max=0.02))
+        elif how == "norm":
+            functional = framework.nn.functional
+            errors = errors * functional.batch_norm(y_pred, None, None, training=True)
         elif how == "no_grad":
             with framework.no_grad():
                 weights = y_pred.abs()
@@ -413,7 +424,7 @@ def test_torchs_own_idioms(how):
             errors /= (y >= 0).sum()
         return errors.mean()
 
-    route = "cache" if how in ("len", "view") else "totals"
+    route = "totals" if how in ("no_grad", "in place") else "cache"
     compare(loss=loss, data=regression(24), route=route)
 
 
