@@ -76,7 +76,7 @@ def jobs(suite: str, backends: list[str], quick: bool) -> list[Job]:
     if suite == "scaling":
         return [
             Job(first, "memory", {"run": run, "steps": steps}, True)
-            for run in ("accumulated", "coupled", "exact_batch")
+            for run in ("accumulated", "exact_batch")
             for steps in ([4] if quick else [4, 32, 320])
         ]
     if suite == "slicing":
@@ -96,10 +96,10 @@ def jobs(suite: str, backends: list[str], quick: bool) -> list[Job]:
         ]
     if suite == "totals":
         return [
-            Job(backend, suite, {"case": case, "what": what}, what in PEAKS)
-            for backend in backends
-            for case in ("Dice", "Hand-masked")
+            Job(b, suite, {"case": case, "what": what}, what in PEAKS, what == "time")
             for what in ["time", *PEAKS]
+            for b in backends
+            for case in ("Dice", "Hand-masked")
         ]
     if suite.startswith("levels"):
         return _levels(suite, backends)[: 1 if quick else None]

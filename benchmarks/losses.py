@@ -60,7 +60,7 @@ def time(name: str, quick: bool) -> dict[str, Any]:
         size = workload.micro_batch
         runs[kind] = functools.partial(common.timed_fit, model, *given, batch_size=size)
     common.interleaved(runs, rounds=0 if quick else 2)
-    times = common.interleaved(runs, 1 if quick else 9, 0 if quick else 30)
+    times = common.interleaved(runs, 1 if quick else 5, 0 if quick else 10)
     return {"seconds": times}
 
 

@@ -42,15 +42,13 @@ def measure(run: str, steps: int, quick: bool) -> list[dict[str, Any]]:
         model = ga.get_accumulator(
             "model", model, steps=steps, normalization=normalization
         )
-    model.compile("adam", "dice" if run == "coupled" else "mse")
+    model.compile("adam", "mse")
     # At least two micro-batches, so that everything is compiled.
     warm_up = min(batches, 2)
     first, second = (
         common.timed_fit(model, stream(size, side), steps_per_epoch=warm_up)
         for _ in "12"
     )
-    if run == "coupled":
-        common.timed_fit(model, stream(size, side), steps_per_epoch=batches)
     peak, seconds = common.peak_growth(
         lambda: common.timed_fit(model, stream(size, side), steps_per_epoch=batches)
     )

@@ -174,8 +174,9 @@ def totals(rows: Rows) -> dict[str, Table]:
         "Time over the built-in's",
     ]
     table: Table = [[*header, "Peak, MB", "Built-in", "Large batch"]]
-    for start in range(0, len(rows), 4):
-        row, *peaks = rows[start : start + 4]
+    cases = len(rows) // 4
+    for index in range(cases):
+        row, *peaks = rows[index::cases]
         low, median, high = ratios(row, "model", "built-in", "seconds")
         cells = [row["case"], row["backend"], *(f"{x:.0e}" for x in row["distances"])]
         cells.append(f"**{median:.2f}** ±{(high - low) / 2:.2f}")

@@ -52,7 +52,7 @@ def language_model(length: int) -> tuple[keras.Model, Any, Any]:
 
 
 CASES = {
-    "Dice": (unet, 48, dice),
+    "Dice": (unet, 36, dice),
     "Hand-masked": (language_model, 512, per_valid_token),
 }
 RUNS = ["model", "built-in", "large batch"]
@@ -84,7 +84,7 @@ def time(case: str, quick: bool) -> dict[str, Any]:
     timed = dict(zip(RUNS[:2], runs, strict=False))
     return {
         "distances": [common.error(weights, goal, start) for weights in ours],
-        "seconds": common.interleaved(timed, 1 if quick else 9, 0 if quick else 20),
+        "seconds": common.interleaved(timed, 1 if quick else 5, 0 if quick else 12),
     }
 
 

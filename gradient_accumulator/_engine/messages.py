@@ -135,15 +135,6 @@ def network_reads_padding() -> str:
     )
 
 
-def unchecked(model: keras.Model, error: Exception) -> str:
-    return (
-        f"The loss or metrics of `{type(model).__name__}` can't be checked to add up "
-        "over micro-batches. Use Keras's own, or pass large batches with "
-        "`micro_batch_size` and `coupled_loss=True`. On a few joined samples, the "
-        f"error was: {textwrap.shorten(str(error), 300)}"
-    )
-
-
 def hidden_output(model: keras.Model, why_no_totals: str | None = None) -> str:
     also = f", and {why_no_totals}" if why_no_totals else ""
     return (

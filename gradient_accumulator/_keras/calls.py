@@ -58,6 +58,16 @@ def instead_of_cond(handler: Callable[[Any, Any, Any], Any]) -> Hook:
     return Hook(_Cond, "call", call)
 
 
+def of_any_length() -> Hook:
+    """Lets a model take other sizes than its `Input` has, if its layers can."""
+
+    def check(original: Any, layer: keras.Layer, /, *args: Any) -> None:
+        if not isinstance(layer, keras.Model):
+            original(layer, *args)
+
+    return Hook(keras.Layer, "_assert_input_compatibility", check)
+
+
 def no_remat(only: keras.Layer | None = None) -> Hook:
     """Keras's rematerialization would call a layer again, outside hooks and scopes."""
 

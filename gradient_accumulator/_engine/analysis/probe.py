@@ -141,7 +141,8 @@ def _at_any_length(piece: Piece, count: int) -> Traits | Obstacle:
     tries = [(specs, length) for length in (_LENGTHS if is_open else _LENGTHS[:1])]
     if (short := shortened(specs)) != specs and all(piece.is_row):
         with contextlib.suppress(PieceFailed):
-            verdict = _judge(ProbeRuns(piece, count, short, _LENGTHS[0]))
+            runs = ProbeRuns(piece, count, short, _LENGTHS[0])
+            verdict = call_with([calls.of_any_length()], _judge, runs)
             if isinstance(verdict, Traits) or not verdict.is_unproven:
                 return verdict
     for attempt in tries[:-1]:

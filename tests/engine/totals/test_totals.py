@@ -473,7 +473,7 @@ def test_the_checks_of_long_samples_are_short():
     class Long(keras.Model):
         def __init__(self):
             super().__init__()
-            self.head = layers.Dense(3)
+            self.head = keras.Sequential([keras.Input((64, 3)), layers.Dense(3)])
 
         def call(self, x):
             sizes.extend(
