@@ -104,9 +104,21 @@ class Slices(ABC):
         """Switches off any dropout that draws from the framework, and tells of it."""
         return []
 
-    def no_draws(self) -> list[Hook]:
-        """Replaces the framework's commonest draws by values that all samples share."""
+    def no_draws(
+        self, notify: Callable[[], None] = lambda: None, slope: int = 0
+    ) -> list[Hook]:
+        """Replaces the framework's commonest draws, and tells of each.
+
+        All samples get the same values, unless a `slope` has those rise or fall.
+        """
         return []
+
+    @abstractmethod
+    def may_trace(self, tensors: Sequence[Tensor]) -> bool:
+        """Whether code that gets these can be traced too, with no harm to later runs.
+
+        Eager code may keep a tensor for its next call, and a trace's has no value.
+        """
 
     @abstractmethod
     def on_custom_gradient(self, notify: Callable[[], None]) -> list[Hook]:

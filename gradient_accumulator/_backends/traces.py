@@ -83,6 +83,8 @@ class Node(NamedTuple):
     sizes: Collection[int] = ()
     # Equal for nodes that give the same for the same operands. None is equal to none.
     signature: Hashable = None
+    # Whether nothing is known of the operation, so that its axes are only the usual.
+    is_guess: bool = False
 
 
 @dataclasses.dataclass
@@ -173,6 +175,10 @@ def inner_axes(spec: Spec) -> range:
     Convolutions, poolings and their like all leave the first of several axes alone.
     """
     return range(len(spec.shape) > 1, len(spec.shape))
+
+
+def names_in(line: str) -> frozenset[str]:
+    return frozenset(line.split())
 
 
 def kinds_by_name(**names: str) -> dict[str, Any]:

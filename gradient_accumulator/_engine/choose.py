@@ -15,8 +15,11 @@ Nothing here runs a model or has any state. The manual's page of routes has the 
 words.
 """
 
+import contextlib
+
 from gradient_accumulator._engine import messages
 from gradient_accumulator._engine.analysis.facts import Facts
+from gradient_accumulator._engine.analysis.verdicts import DRAWS
 from gradient_accumulator._engine.details import with_details
 from gradient_accumulator._engine.route import Options, Route
 from gradient_accumulator._engine.update import noise
@@ -32,6 +35,19 @@ def choose(facts: Facts, options: Options) -> Route:
     """Returns the window's route, or raises a `ValueError` that names a remedy."""
     if facts.has_processes and facts.is_stateless and not facts.is_traced:
         raise ValueError(messages.uncompiled_on_processes())
+    if not facts.draws_elsewhere:
+        return _by_table(facts, options)
+    # Such draws are right in micro-batches, as long as no pass has to be repeated.
+    with contextlib.suppress(ValueError):
+        route = _by_table(facts, options)
+        has_two_passes = route.name == "totals" and not facts.has_linear_totals
+        if not (facts.needs_gradients and (route.repeats_passes or has_two_passes)):
+            return route
+    obstacle = facts.obstacle or DRAWS._replace(may_be_totals=False)
+    return _by_table(facts._replace(obstacle=obstacle), options)
+
+
+def _by_table(facts: Facts, options: Options) -> Route:
     why_slice = _why_slice(facts, options)
     if why_slice and facts.why_no_totals:
         why_slice += f", and the step {facts.why_no_totals}"
@@ -124,8 +140,7 @@ def _by_totals(facts: Facts, options: Options, why_slice: str | None) -> Route |
         why, may_join = "the window's batches differ in shape", not why_slice
     else:
         return None
-    is_linear = facts.totals is None or facts.totals.reading.is_linear
-    is_free = is_linear or not facts.needs_gradients
+    is_free = facts.has_linear_totals or not facts.needs_gradients
     notes = () if is_free else (messages.two_passes(facts.loss),)
     return Route("totals", why, falls_back=True, may_join=may_join, notes=notes)
 

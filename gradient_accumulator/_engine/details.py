@@ -114,7 +114,7 @@ def _why_no_noise_scale(
     is_known = any(term.is_known_to_couple for term in dry_run.calls.terms)
     is_shown = facts.loss_differs or (route.name, facts.check) == ("cache", "differs")
     if route.name == "totals":
-        is_shown = facts.totals is not None and not facts.totals.reading.is_linear
+        is_shown = not facts.has_linear_totals
     elif route.name == "cache" and facts.why_no_totals:
         is_shown = True
     if is_known or is_shown:

@@ -63,13 +63,6 @@ def one_batch(model: keras.Model, samples: int) -> str:
     )
 
 
-def out_of_memory_at_one() -> str:
-    return (
-        '`micro_batch_size="auto"` ran out of memory even at micro-batch size 1. Use '
-        "mixed precision, smaller inputs, `keras.RematScope`, or a smaller model."
-    )
-
-
 def batch_norm(layers: Iterable[keras.Layer]) -> str:
     return (
         f"Batch normalization ({names(layers)}) normalizes each micro-batch by its own "
@@ -250,16 +243,6 @@ def loss_for_one_size(loss: str, why: str) -> str:
         f"To be exact, {loss} and the metrics must run on each whole window. But {why} "
         "If it is a mean over samples, you can pass `coupled_loss=False` instead, "
         "which sums it with no check."
-    )
-
-
-def out_of_memory_on(route: str, why: str) -> str:
-    return (
-        f"The route {route} keeps outputs for the whole window, and was taken as "
-        f"{why}. Use fewer `steps`. Or write the loss with only sums and means over "
-        "the batch, for `compile` or in `compute_loss`, and drop any `train_step`: "
-        "nothing is then kept. If it is a mean over samples, `coupled_loss=False` "
-        "keeps nothing either."
     )
 
 

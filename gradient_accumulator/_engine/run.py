@@ -6,10 +6,10 @@ from collections import deque
 from collections.abc import Callable
 
 from gradient_accumulator._backends import backend
-from gradient_accumulator._engine import messages
+from gradient_accumulator._engine import messages, out_of_memory
 from gradient_accumulator._engine.analysis.analyzer import Analyzer
 from gradient_accumulator._engine.analysis.facts import Facts, Replan
-from gradient_accumulator._engine.analysis.harness import is_fatal
+from gradient_accumulator._engine.analysis.harness import is_fatal, is_final
 from gradient_accumulator._engine.choose import choose
 from gradient_accumulator._engine.executors.sliced import SliceExecutor
 from gradient_accumulator._engine.executors.summed import SumExecutor
@@ -74,10 +74,7 @@ class Planner:
                 assert facts is not None
                 facts = facts.with_(finding)
             except Exception as error:
-                is_full = backend.devices.is_out_of_memory(error)
-                if not (is_full and self._step.finds_size):
-                    if is_full and self.route and self.route.name in ("cache", "slice"):
-                        error.add_note(messages.out_of_memory_on(*self.route[:2]))
+                if not backend.devices.is_out_of_memory(error):
                     raise
                 self._halve(window, error)
                 facts = self._facts
@@ -175,7 +172,7 @@ class Planner:
             is_last = route.name == "cache" and not route.falls_back
             is_own = is_last and facts.may_couple and facts.replicas == 1
             size = self._slice_size(window)
-            if is_own and size and not _is_final(error):
+            if is_own and size and not is_final(error):
                 self._check_size(route, window, size, error)
             raise
 
@@ -185,13 +182,13 @@ class Planner:
         try:
             logs = executor.run(route, batch, size)
         except Exception as error:
-            if _is_final(error) or not size or facts.has_sliced or executor.has_changed:
+            if is_final(error) or not size or facts.has_sliced or executor.has_changed:
                 raise
             self._check_size(route, window, size, error)
             raise
         if size and not self._has_described:
             self._has_described = True
-            is_for_layers = facts.obstacle is not None
+            is_for_layers = facts.obstacle is not None or facts.draws_elsewhere
             self._tell(executor.describe(route, is_for_layers, size_of(batch), size))
         return logs
 
@@ -234,13 +231,10 @@ class Planner:
         return window.cut(step.micro_batch_size, step.replicas)
 
     def _halve(self, window: UncutWindow, error: Exception) -> None:
+        """Raises the error of a full memory, unless the size may shrink."""
         step = self._step
         largest = math.ceil(max(self._cut(window, step).sizes) / step.replicas.width)
-        if largest <= 1:
-            error.add_note(messages.out_of_memory_at_one())
+        if largest <= 1 or not step.finds_size:
+            out_of_memory.explain(error, out_of_memory.running(self.route, largest))
             raise error
         step.halve_micro_batches(largest)
-
-
-def _is_final(error: Exception) -> bool:
-    return is_fatal(error) or isinstance(error, Warning)

@@ -61,6 +61,30 @@ class SavedAttributes:
             vars(layer).update(saved)
 
 
+class SavedContainers:
+    """The entries of some layers' dicts, lists and settings objects."""
+
+    def __init__(self, layers: Iterable[keras.Layer]) -> None:
+        holders = (x for layer in layers for x in list(_holders(layer))[1:])
+        self._saved = [(holder, _copy(holder)) for holder in holders]
+
+    def restore(self) -> None:
+        """Undoes any change that has put a tensor there, as into a cache of masks."""
+        for holder, saved in self._saved:
+            if _tensor_ids(holder) <= _tensor_ids(saved):
+                continue
+            if not isinstance(holder, list):
+                for name in holder.keys() - saved.keys():
+                    del holder[name]
+            _put_back([(holder, saved)])
+
+
+def _tensor_ids(holder: Any) -> set[int]:
+    entries = holder if isinstance(holder, list) else holder.values()
+    parts = (x if isinstance(x, list | tuple) else [x] for x in entries)
+    return {id(x) for part in parts for x in part if is_tensor(x)}
+
+
 class Replay:
     """Calls a function with some layers' attributes as they are now, at a later time.
 

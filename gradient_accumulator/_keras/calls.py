@@ -22,6 +22,7 @@ _CallContext = imported("layers.layer:CallContext")
 _output_spec = imported("backend:compute_output_spec")
 _Cond = imported("ops.core:Cond")
 _ENTRIES = ("__call__", "stateless_call")
+_CALLED = keras.Layer, keras.Operation
 
 
 def on_call(handler: CallHandler) -> list[Hook]:
@@ -47,6 +48,35 @@ def on_call(handler: CallHandler) -> list[Hook]:
         return call_with(hooks, _apply, original, (layer, *args), kwargs)
 
     return [Hook(keras.Layer, x, functools.partial(enter, x)) for x in _ENTRIES]
+
+
+def on_operation(
+    handler: Callable[[Any, Callable[[Any], Any], Any], Any],
+) -> list[Hook]:
+    """Has `handler(operation, function, arguments)` stand in for each call.
+
+    That is of a layer, or of a bare operation in a graph. `function(arguments)` makes
+    the call, with all that Keras does around a layer's `call`.
+    """
+
+    def call(
+        owner: type, original: Any, operation: Any, /, *args: Any, **kwargs: Any
+    ) -> Any:
+        def function(arguments: Any) -> Any:
+            return original(operation, *arguments[0], **arguments[1])
+
+        # A layer's call goes on to that of its base class.
+        is_repeat = owner is keras.Operation and isinstance(operation, keras.Layer)
+        if is_repeat or infers_shapes(args, kwargs):
+            return function((args, kwargs))
+        return handler(operation, function, (args, kwargs))
+
+    return [Hook(x, "__call__", functools.partial(call, x)) for x in _CALLED]
+
+
+def on_no_operation() -> list[Hook]:
+    """Undoes `on_operation`."""
+    return [_as_it_is(owner, "__call__") for owner in _CALLED]
 
 
 def instead_of_cond(handler: Callable[[Any, Any, Any], Any]) -> Hook:

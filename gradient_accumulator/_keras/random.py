@@ -4,7 +4,7 @@ import functools
 import inspect
 import math
 import random
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import keras
@@ -15,10 +15,11 @@ from gradient_accumulator._keras.graph import all_layers
 from gradient_accumulator._keras.guards import imported, private
 from gradient_accumulator._keras.patching import Hook
 from gradient_accumulator._keras.variables import get_global, set_global
-from gradient_accumulator._kernel import Tensor, Variable
+from gradient_accumulator._kernel import Array, Tensor, Variable
 
 _module = imported("backend:random")
 _make_global = imported("random.seed_generator:global_seed_generator")
+_draw_seed = imported("random.seed_generator:draw_seed")
 _BETWEEN_REPLICAS = 1_640_531_527
 _SIMPLE = ("dropout", "normal", "truncated_normal", "uniform", "randint")
 _PYTHON_DRAWS = (
@@ -70,7 +71,7 @@ def no_randomness(applies: Callable[[], bool] = lambda: True) -> list[Hook]:
     def draw(name: str, original: Any, *args: Any, **kwargs: Any) -> Tensor:
         if not applies():
             return original(*args, **kwargs)
-        return _quantile(name, _arguments(original, args, kwargs), None)
+        return stand_in(name, arguments_of(original, args, kwargs))
 
     return _on_draws(draw, _SIMPLE)
 
@@ -85,7 +86,10 @@ def predictable(
     """
 
     def draw(name: str, original: Any, *args: Any, **kwargs: Any) -> Tensor:
-        drawn, arguments = original(*args, **kwargs), _arguments(original, args, kwargs)
+        drawn, arguments = (
+            original(*args, **kwargs),
+            arguments_of(original, args, kwargs),
+        )
         generator = arguments["seed"]
         if generator is None:
             generator = global_generator()
@@ -99,13 +103,11 @@ def predictable(
         if name == "shuffle":
             return ops.roll(arguments["x"], 1, arguments["axis"])
         if name == "categorical":
-            return drawn * 0 + ops.cast(
-                ops.argmax(arguments["logits"], -1, True), drawn.dtype
-            )
+            likeliest = ops.argmax(arguments["logits"], -1, True)
+            return ops.broadcast_to(ops.cast(likeliest, drawn.dtype), drawn.shape)
         if name not in _SIMPLE:
-            return ops.ones_like(drawn) / 2 if name == "beta" else ops.ones_like(drawn)
-        ramp = 0.5 + slope * np.linspace(-0.49, 0.49, math.prod(drawn.shape))
-        return _quantile(name, arguments, ramp.reshape(drawn.shape) if slope else None)
+            return ops.full(drawn.shape, 0.5 if name == "beta" else 1, drawn.dtype)
+        return stand_in(name, arguments, slope)
 
     names = (*_SIMPLE, "shuffle", "categorical", "beta", "gamma", "binomial")
     return _on_draws(draw, names)
@@ -113,6 +115,16 @@ def predictable(
 
 def _on_draws(draw: Callable[..., Tensor], names: tuple[str, ...]) -> list[Hook]:
     return [Hook(_module, x, functools.partial(draw, x)).outside_jit() for x in names]
+
+
+def without_generators() -> list[Hook]:
+    """On torch, has a draw advance its seed without reading it, as a trace can't."""
+
+    def advance(_: Any, seed: Any) -> None:
+        _draw_seed(seed)
+
+    name = "torch_seed_generator"
+    return [Hook(_module, name, advance)] if hasattr(_module, name) else []
 
 
 def on_python_draw(handler: Callable[..., Any]) -> list[Hook]:
@@ -135,16 +147,23 @@ def no_dropout(functional: Any, notify: Callable[[], None]) -> Hook:
     return Hook(functional, "dropout", dropout)
 
 
-def _arguments(function: Any, args: Any, kwargs: Any) -> dict[str, Any]:
+def arguments_of(function: Any, args: Any, kwargs: Any) -> dict[str, Any]:
     call = inspect.signature(function).bind(*args, **kwargs)
     call.apply_defaults()
     return call.arguments
 
 
-def _quantile(name: str, arguments: dict[str, Any], at: Any) -> Tensor:
-    """A value that the draw could have had; `at` runs from 0, the lowest, to 1."""
+def ramp(shape: Sequence[int], slope: int) -> Array:
+    """Numbers between 0 and 1 that rise along the batch, fall, or are all a half."""
+    steps = np.linspace(-0.49, 0.49, math.prod(shape), dtype="float32")
+    return np.reshape(0.5 + slope * steps, shape)
+
+
+def stand_in(name: str, arguments: dict[str, Any], slope: int = 0) -> Tensor:
+    """Values that the draw could have had: all the same, or else rising or falling."""
     if name == "dropout":
         return arguments["inputs"]
+    at = ramp([int(size) for size in arguments["shape"]], slope) if slope else None
     if name in ("uniform", "randint"):
         start, span = arguments["minval"], arguments["maxval"] - arguments["minval"]
         usual = 0.0 if name == "randint" else 0.5

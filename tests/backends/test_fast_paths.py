@@ -130,9 +130,8 @@ def test_hooks_and_sparse_inputs_act_as_in_the_large_batch(product):
         def call(self, x):
             return product(x, self.kernel.value) if x.requires_grad else x
 
-    route = "slice" if product is implicit else "sum"
     compare(
-        build=lambda: wide(lambda _, x: Product()(x)), optimizer=gentle, route=route
+        build=lambda: wide(lambda _, x: Product()(x)), optimizer=gentle, route="sum"
     )
 
 

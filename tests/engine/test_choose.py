@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 
 from gradient_accumulator._engine.analysis.dry_run import Calls, DryRun, TermKind
 from gradient_accumulator._engine.analysis.facts import Facts, Replan
-from gradient_accumulator._engine.analysis.probe import Obstacle
+from gradient_accumulator._engine.analysis.verdicts import Obstacle
 from gradient_accumulator._engine.choose import BUDGET, choose
 from gradient_accumulator._engine.route import Options
 from tests.shared.oracle import ROOT
@@ -19,7 +19,7 @@ MODEL, WEIGHT = keras.Sequential(name="net"), keras.Variable(0.0, name="centre")
 NORM = [keras.layers.BatchNormalization(name="norm")]
 MEAN = TermKind(keras.losses.Huber(), False, False, True, False, False, False, False)
 DICE = MEAN._replace(loss=keras.losses.Dice(), is_known_to_couple=True)
-MIXES = Obstacle("mixes samples", is_inexact=True)
+MIXES = Obstacle("mixes samples")
 
 
 def dry_run(term=MEAN, norms=(), **fields):

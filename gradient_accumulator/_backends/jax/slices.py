@@ -108,6 +108,9 @@ class JaxSlices(slices.Slices):
     def is_dense(self, tensor: Tensor) -> bool:
         return isinstance(tensor, jax.Array | np.ndarray)
 
+    def may_trace(self, tensors: Sequence[Tensor]) -> bool:
+        return any(map(self.is_recorded, tensors))
+
     def on_custom_gradient(self, notify: Callable[[], None]) -> list[Hook]:
         def note(original: Any, /, *args: Any, **kwargs: Any) -> Any:
             notify()

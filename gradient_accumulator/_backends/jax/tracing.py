@@ -14,6 +14,7 @@ from gradient_accumulator._backends.traces import (
     Untraceable,
     inner_axes,
     kinds_by_name,
+    names_in,
 )
 from gradient_accumulator._kernel import Tensor
 
@@ -28,6 +29,11 @@ _KINDS = kinds_by_name(
     "stack unstack scatter",
     scatter="scatter-add scatter_add",
     range="iota",
+)
+_BY_ELEMENT = names_in(
+    "abs and atan2 ceil clamp cos eq erf erf_inv erfc exp exp2 expm1 floor ge gt "
+    "integer_pow is_finite le log log1p logistic lt max min ne not or pow rem round "
+    "rsqrt sign sin sqrt square tan tanh xor"
 )
 # The parameters that name the axes along which a primitive works.
 _AXES = ("axis", "axes", "dimension", "dimensions")
@@ -81,7 +87,7 @@ def _add(trace: Trace, closed: Any, inputs: Sequence[int]) -> list[int]:
             results = [trace.new_key(_spec(x)) for x in equation.outvars]
             kind, run = _KINDS.get(name, "other"), _runner(equation, jaxpr)
             node = Node(name, kind, operands, tuple(results), run, _axes(equation))
-            trace.nodes.append(node)
+            trace.nodes.append(node._replace(is_guess=not _is_known(equation)))
         keys.update(zip(equation.outvars, results, strict=True))
     return list(map(key_of, jaxpr.outvars))
 
@@ -135,3 +141,17 @@ def _all_axes(equation: Any) -> list[Collection[int]]:
     """Nothing inside an operation can be a total, so a sum's axes count there too."""
     is_sum = equation.primitive.name == "reduce_sum"
     return [equation.params["axes"]] if is_sum else _axes(equation)
+
+
+def _is_known(equation: Any, is_inside: bool = False) -> bool:
+    """Whether `_axes` is sure. Inside a function, the axes must not have moved."""
+    name, params = equation.primitive.name, equation.params
+    if inners := list(core.jaxprs_in_params(params)):
+        inside = (x for inner in inners for x in inner.eqns)
+        return name not in _LOOPS and all(_is_known(x, True) for x in inside)
+    if is_inside and name in ("transpose", "reshape", "squeeze", "dot_general"):
+        return False
+    if name.startswith("reduce_window"):
+        return bool(params["window_dimensions"][0] == 1)
+    is_listed = name in _KINDS or name in _BY_ELEMENT or name == "conv_general_dilated"
+    return is_listed or any(params.get(key) is not None for key in _AXES)

@@ -17,7 +17,7 @@ from gradient_accumulator._backends.tensorflow.custom_gradients import (
     with_custom_gradient,
 )
 from gradient_accumulator._backends.tensorflow.inlining import inlining
-from gradient_accumulator._keras import Hook, attributes, call_with, calls
+from gradient_accumulator._keras import Hook, attributes, call_with, calls, random
 from gradient_accumulator._keras.variables import stored
 from gradient_accumulator._kernel import Tensor, Variable, is_float
 
@@ -116,15 +116,24 @@ class TfSlices(slices.TapedSlices):
     def inlining(self) -> list[Hook]:
         return inlining()
 
-    def no_draws(self) -> list[Hook]:
-        def constant(name: str, draw: Any, *args: Any, **kwargs: Any) -> Tensor:
-            arguments = inspect.signature(draw).bind(*args, **kwargs).arguments
-            stateless = getattr(tf.random, f"stateless_{name}")
-            one = stateless(**{**arguments, "shape": [], "seed": [0, 0]})
-            return tf.broadcast_to(one, arguments["shape"])
+    def no_draws(
+        self, notify: Callable[[], None] = lambda: None, slope: int = 0
+    ) -> list[Hook]:
+        def replace(name: str, draw: Any, *args: Any, **kwargs: Any) -> Tensor:
+            notify()
+            arguments = random.arguments_of(draw, args, kwargs)
+            if arguments.get("maxval") is None:
+                arguments["maxval"] = 1
+            return random.stand_in(
+                name, arguments | {"inputs": arguments.get("x")}, slope
+            )
 
         names = ("normal", "truncated_normal", "uniform")
-        return [calls.on_function(tf.random, name, constant) for name in names]
+        hooks = [calls.on_function(tf.random, name, replace) for name in names]
+        return [*hooks, calls.on_function(tf.nn, "dropout", replace)]
+
+    def may_trace(self, tensors: Sequence[Tensor]) -> bool:
+        return any(map(tf.is_symbolic_tensor, tensors))
 
     def on_custom_gradient(self, notify: Callable[[], None]) -> list[Hook]:
         # Besides a custom gradient, only a variable's read is recorded from Python.

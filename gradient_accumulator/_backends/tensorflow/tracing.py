@@ -16,6 +16,7 @@ from gradient_accumulator._backends.traces import (
     Untraceable,
     inner_axes,
     kinds_by_name,
+    names_in,
 )
 from gradient_accumulator._keras import call_with, calls
 from gradient_accumulator._kernel import Tensor
@@ -36,82 +37,24 @@ _KINDS = kinds_by_name(
     shape="Shape Size Rank ZerosLike OnesLike",
 )
 # These treat each element alone, or have a result with more axes.
-_BY_ELEMENT = frozenset(
-    [
-        "Abs",
-        "Acos",
-        "Acosh",
-        "Asin",
-        "Asinh",
-        "Atan",
-        "Atan2",
-        "Atanh",
-        "Ceil",
-        "CheckNumerics",
-        "ClipByValue",
-        "Cos",
-        "Cosh",
-        "Digamma",
-        "Elu",
-        "Equal",
-        "Erf",
-        "Erfc",
-        "Exp",
-        "Expm1",
-        "Floor",
-        "FloorDiv",
-        "FloorMod",
-        "Greater",
-        "GreaterEqual",
-        "IsFinite",
-        "IsInf",
-        "IsNan",
-        "LeakyRelu",
-        "Less",
-        "LessEqual",
-        "Lgamma",
-        "Log",
-        "Log1p",
-        "LogicalAnd",
-        "LogicalNot",
-        "LogicalOr",
-        "Maximum",
-        "Minimum",
-        "NotEqual",
-        "OneHot",
-        "Pow",
-        "Reciprocal",
-        "Relu",
-        "Relu6",
-        "Rint",
-        "Round",
-        "Rsqrt",
-        "Selu",
-        "Sigmoid",
-        "Sign",
-        "Sin",
-        "Sinh",
-        "Softplus",
-        "Softsign",
-        "Sqrt",
-        "Square",
-        "SquaredDifference",
-        "Tan",
-        "Tanh",
-        "Xlog1py",
-        "Xlogy",
-    ]
+_BY_ELEMENT = names_in(
+    "Abs Acos Acosh Asin Asinh Atan Atan2 Atanh Ceil CheckNumerics ClipByValue Cos "
+    "Cosh Digamma Elu Equal Erf Erfc Exp Expm1 Floor FloorDiv FloorMod Greater "
+    "GreaterEqual IsFinite IsInf IsNan LeakyRelu Less LessEqual Lgamma Log Log1p "
+    "LogicalAnd LogicalNot LogicalOr Maximum Minimum NotEqual OneHot Pow Reciprocal "
+    "Relu Relu6 Rint Round Rsqrt Selu Sigmoid Sign Sin Sinh Softplus Softsign Sqrt "
+    "Square SquaredDifference Tan Tanh Xlog1py Xlogy"
 )
 # These work along the last axis of their first operand, and leave the others alone.
-_BY_LAST_AXIS = frozenset(
-    [
-        "Softmax",
-        "LogSoftmax",
-        "TopKV2",
-        "InTopKV2",
-        "SoftmaxCrossEntropyWithLogits",
-        "SparseSoftmaxCrossEntropyWithLogits",
-    ]
+_BY_LAST_AXIS = names_in(
+    "Softmax LogSoftmax TopKV2 InTopKV2 SoftmaxCrossEntropyWithLogits "
+    "SparseSoftmaxCrossEntropyWithLogits"
+)
+# Those whose names start like this leave the first axis alone.
+_BY_SAMPLE = (
+    *("Conv", "DepthwiseConv", "MaxPool", "AvgPool", "Resize", "FusedBatchNorm"),
+    *("DepthToSpace", "SpaceToDepth", "Extract", "RandomUniform"),
+    *("RandomStandardNormal", "TruncatedNormal"),
 )
 # The names of the operands and attributes that hold the axes along which one works.
 _AXES = ("axis", "reduction_indices", "dimension", "split_dim")
@@ -153,7 +96,11 @@ def trace(
             keys |= {x.name: result.new_key(_spec(x)) for x in op.outputs}
             results = tuple(keys[x.name] for x in op.outputs)
             sizes = [i for name, i in _places(op).items() if name in ("shape", "dims")]
-            how = _runner(op), _axes(op), sizes
+            axes = _axes(op)
+            is_guess = axes is None and not op.type.startswith(_BY_SAMPLE)
+            if axes is None:
+                axes = [inner_axes(result.specs[x]) for x in operands]
+            how = _runner(op), axes, sizes, None, is_guess
             result.nodes.append(Node(op.type, _kind(op), operands, results, *how))
     # The graph hands each result out through an identity of its own.
     result.outputs = [keys[x.op.inputs[0].name] for x in graph.outputs]
@@ -186,7 +133,7 @@ def _spec(tensor: Tensor) -> Spec:
 
 
 def _kind(op: Any) -> Any:
-    if op.op_def.is_stateful and "Random" in op.type:
+    if op.op_def.is_stateful and ("Random" in op.type or op.type == "TruncatedNormal"):
         return "random"
     return "other" if _may_reverse(op) else _KINDS.get(op.type, "other")
 
@@ -245,7 +192,8 @@ def _places(op: Any) -> dict[str, Any]:
     return places
 
 
-def _axes(op: Any) -> list[Collection[int]]:
+def _axes(op: Any) -> list[Collection[int]] | None:
+    """Returns None if neither the operation nor its arguments name them."""
     specs, kind = list(map(_spec, op.inputs)), _KINDS.get(op.type)
     if op.type in ("UnsortedSegmentSum", "ScatterNd", "TensorScatterAdd"):
         return [[0]] * len(specs)
@@ -271,4 +219,4 @@ def _axes(op: Any) -> list[Collection[int]]:
         # The indices of a gather only say what to pick, so none of their axes is used.
         used = specs[:1] if op.type == "GatherV2" else specs
         return [range(len(x.shape)) if axes is None else np.ravel(axes) for x in used]
-    return list(map(inner_axes, specs))
+    return None

@@ -149,14 +149,26 @@ class TorchSlices(slices.TapedSlices):
         # Each `autograd.Function` calls this as it is applied.
         return [calls.on_function(torch._functorch.utils, "unwrap_dead_wrappers", note)]
 
-    def no_draws(self) -> list[Hook]:
-        def constant(_: str, draw: Any, *args: Any, **kwargs: Any) -> Tensor:
+    def no_draws(
+        self, notify: Callable[[], None] = lambda: None, slope: int = 0
+    ) -> list[Hook]:
+        def replace(_: str, draw: Any, *args: Any, **kwargs: Any) -> Tensor:
+            # That is how Keras draws, which has hooks of its own.
+            if "generator" in kwargs:
+                return draw(*args, **kwargs)
+            notify()
             with self.aside():
-                return torch.full_like(draw(*args, **kwargs), 0.5)
+                drawn = draw(*args, **kwargs)
+            if not slope:
+                return torch.full_like(drawn, 0.5)
+            return torch.from_numpy(random.ramp(drawn.shape, slope)).to(drawn)
 
         names = ("rand", "randn", "rand_like", "randn_like")
-        hooks = [calls.on_function(torch, name, constant) for name in names]
-        return hooks + self.no_dropout(lambda: None)
+        return [calls.on_function(torch, name, replace) for name in names]
+
+    def may_trace(self, tensors: Sequence[Tensor]) -> bool:
+        # A symbol that outlives its trace works out its value, if it can have one.
+        return True
 
     def refusing_hidden(self, run: Callable[[], Any], reads: dict[int, Any]) -> Any:
         before, result = devices.rng_states(), run()

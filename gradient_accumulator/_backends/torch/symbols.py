@@ -2,7 +2,7 @@
 
 import functools
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import keras
@@ -22,12 +22,16 @@ class Symbol(torch.Tensor):
 
     __torch_function__ = torch._C._disabled_torch_function_impl
 
+    # Its trace sets this as it ends. It raises a `KeyError` if an input is needed.
+    evaluate: Callable[[], Tensor]
+
     @classmethod
-    def __torch_dispatch__(cls, *_: Any, **__: Any) -> Any:
-        raise RuntimeError(
-            "This tensor is left from a trace of the loss, and has no value. Return "
-            "it from the model, or log it with a metric."
-        )
+    def __torch_dispatch__(
+        cls, op: Any, types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        """Code may have cached a symbol, such as a causal mask, for its next call."""
+        args, kwargs = optree.tree_map(_value_of, (args, kwargs or {}))
+        return op(*args, **kwargs)
 
     @property
     def requires_grad(self) -> bool:
@@ -37,8 +41,22 @@ class Symbol(torch.Tensor):
     def register_hook(self, hook: Any) -> Any:
         raise Untraceable("has a custom gradient")
 
+    @property
+    def grad_fn(self) -> Any:
+        raise Untraceable("reads the graph of torch's gradients")
+
     def __repr__(self, **_: Any) -> str:
         return f"Symbol(shape={tuple(self.shape)}, dtype={self.dtype})"
+
+
+def _value_of(leaf: Any) -> Any:
+    try:
+        return leaf.evaluate() if isinstance(leaf, Symbol) else leaf
+    except KeyError:
+        raise RuntimeError(
+            "This tensor is left from a trace of the step, and has no value. Return "
+            "it from the model, or log it with a metric."
+        ) from None
 
 
 def _symbol(layout: Any, device: Any) -> Symbol:

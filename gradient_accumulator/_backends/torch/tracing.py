@@ -30,6 +30,7 @@ from gradient_accumulator._backends.traces import (
     Untraceable,
     inner_axes,
     kinds_by_name,
+    names_in,
 )
 from gradient_accumulator._kernel import Tensor
 
@@ -51,17 +52,24 @@ _KINDS = kinds_by_name(
     "new_full",
 )
 # These treat each element alone, but have no tag that says so.
-_BY_ELEMENT = frozenset(
-    [
-        "floor_divide",
-        "log_sigmoid_forward",
-        "binary_cross_entropy",
-        "huber_loss",
-        "mse_loss",
-        "binary_cross_entropy_with_logits",
-        "smooth_l1_loss",
-        "hardswish",
-    ]
+_BY_ELEMENT = names_in(
+    "floor_divide log_sigmoid_forward binary_cross_entropy huber_loss mse_loss "
+    "binary_cross_entropy_with_logits smooth_l1_loss hardswish gelu softplus "
+    "leaky_relu elu _prelu_kernel rand randn randint rand_like randn_like randperm "
+    "normal uniform bernoulli exponential native_dropout"
+)
+# Those whose names start like this leave the first axis alone.
+_BY_SAMPLE = (
+    *("convolution", "max_pool", "avg_pool", "adaptive_", "upsample_", "im2col"),
+    *("native_layer_norm", "native_group_norm", "fused_rms_norm", "scaled_dot_product"),
+    *(
+        "reflection_pad",
+        "replication_pad",
+        "grid_sampler",
+        "pixel_",
+        "addmm",
+        "baddbmm",
+    ),
 )
 _VIEWS = aten.view.default, aten._unsafe_view.default
 # Up to this many elements, an operation on constants is done at once.
@@ -85,6 +93,8 @@ class _Recorder(TorchDispatchMode):
     def note(self, tensor: Tensor) -> int:
         self._keys[id(tensor)] = tensor, (key := self.trace.new_key(spec_of(tensor)))
         self._computed.add(id(tensor))
+        if isinstance(tensor, Symbol):
+            tensor.evaluate = functools.partial(_evaluate, self.trace, key)
         return key
 
     def key_of(self, value: Any) -> int:
@@ -112,7 +122,9 @@ class _Recorder(TorchDispatchMode):
         arguments = dict(zip(names, args, strict=False)) | (kwargs or {})
         tensors = list(filter(torch.is_tensor, optree.tree_leaves(arguments)))
         is_computed = any(id(x) in self._computed or x.requires_grad for x in tensors)
-        is_random = torch.Tag.nondeterministic_seeded in op.tags
+        # Attention has this tag even where it drops nothing.
+        may_draw = "dropout_p" not in names or bool(arguments.get("dropout_p"))
+        is_random = may_draw and torch.Tag.nondeterministic_seeded in op.tags
         if op is aten.lift_fresh.default or (
             not (is_computed or is_random or op._schema.is_mutable)
             and _is_small(op, arguments, tensors)
@@ -160,13 +172,16 @@ class _Recorder(TorchDispatchMode):
             "other" if arguments.get("rounding_mode") else _KINDS.get(name, "other")
         )
         kind = "scatter" if arguments.get("accumulate") else kind
-        axes = _axes(op, name, arguments, [self.trace.specs[x] for x in operands])
+        specs = [self.trace.specs[x] for x in operands]
+        axes = _axes(op, name, arguments, specs)
+        is_guess = axes is None and not name.lstrip("_").startswith(_BY_SAMPLE)
+        axes = list(map(inner_axes, specs)) if axes is None else axes
         keys = tuple(map(self.note, made))
         signature = (
             None if is_random else (op, structure, repr(fixed), torch.is_grad_enabled())
         )
         self.trace.nodes.append(
-            Node(name, kind, operands, keys, run, axes, (), signature)
+            Node(name, kind, operands, keys, run, axes, (), signature, is_guess)
         )
         self.trace.live.update(keys if is_random else ())
         return results
@@ -178,6 +193,10 @@ class _Recorder(TorchDispatchMode):
             raise Untraceable("changes its own state, or a tensor's shape, in place")
         self._stale |= self._sharing.get(id(target), set()) - {id(target)}
         return target
+
+
+def _evaluate(trace: Trace, key: int) -> Tensor:
+    return trace.evaluate([key], {})[0]
 
 
 @functools.cache
@@ -255,7 +274,8 @@ def _runner(
 
 def _axes(
     op: Any, name: str, arguments: dict[str, Any], specs: list[Spec]
-) -> list[Collection[int]]:
+) -> list[Collection[int]] | None:
+    """Returns None if neither the operation nor its arguments name them."""
     kind = _KINDS.get(name)
     is_by_element = torch.Tag.pointwise in op.tags or name in _BY_ELEMENT
     if is_by_element or kind not in (None, "move", "scatter", "range"):
@@ -267,10 +287,7 @@ def _axes(
         return [[axis for axis, index in indices if index is not None]]
     if name in ("nonzero", "embedding"):
         return [range(len(specs[0].shape)) if name == "nonzero" else [0]]
-    if (
-        name in ("repeat", "constant_pad_nd")
-        or torch.Tag.nondeterministic_seeded in op.tags
-    ):
+    if name in ("repeat", "constant_pad_nd"):
         return []
     for argument in op._schema.arguments:
         if argument.name in ("dim", "dims"):
@@ -280,7 +297,7 @@ def _axes(
             if axes is None or axes == []:
                 return [range(len(spec.shape)) for spec in used]
             return [keras.tree.flatten(axes)] * len(used)
-    return list(map(inner_axes, specs))
+    return [(-2, -1)] if name in ("tril", "triu") else None
 
 
 def trace(

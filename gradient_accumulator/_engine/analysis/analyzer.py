@@ -11,10 +11,18 @@ from keras import ops
 
 from gradient_accumulator._backends import backend
 from gradient_accumulator._engine.analysis import harness, stock
+from gradient_accumulator._engine.analysis.blocks import Network, by_blocks
 from gradient_accumulator._engine.analysis.dry_run import DryRun, dry_run
 from gradient_accumulator._engine.analysis.facts import Facts
-from gradient_accumulator._engine.analysis.probe import Traits, holds_backbone
+from gradient_accumulator._engine.analysis.pieces import Piece
+from gradient_accumulator._engine.analysis.probe import prepare, probe, tapped
 from gradient_accumulator._engine.analysis.probes import Probes
+from gradient_accumulator._engine.analysis.sketch import on_host, sketch
+from gradient_accumulator._engine.analysis.verdicts import (
+    Obstacle,
+    for_summing,
+    holds_backbone,
+)
 from gradient_accumulator._engine.step.forward_pass import ForwardPass
 from gradient_accumulator._engine.step.packing import pack_all
 from gradient_accumulator._engine.step.protocol import NotSummable, Step
@@ -23,7 +31,6 @@ from gradient_accumulator._engine.window import (
     Window,
     are_streams,
     can_join,
-    example,
     size_of,
 )
 from gradient_accumulator._keras import call_with, graph
@@ -60,35 +67,41 @@ class Analyzer:
             is_stateless=backend.trainer.is_stateless,
             needs_host=self._needs_host,
         )
-        if step.has_own_step or step.has_own_test or not self._has_unknown_layer():
+        if step.has_own_step or step.has_own_test or self._coupled_loss is False:
             return facts
-        return self._with_probe(facts, window.batches[0])
-
-    def _has_unknown_layer(self) -> bool:
-        if self._coupled_loss is False:
-            return False
         # A layer that says how it fares in windows has asked for micro-batches.
-        model, trusts = self._step.model, self._coupled_loss == "auto"
-        trusted = set(map(id, windowed.declared(model) if trusts else ()))
-        others = (x for x in graph.operations(model) if id(x) not in trusted)
-        return not all(map(stock.treats_samples_alone, others))
+        trusts = self._coupled_loss == "auto"
+        trusted = set(map(id, windowed.declared(step.model) if trusts else ()))
+        others = (x for x in graph.operations(step.model) if id(x) not in trusted)
+        if all(map(stock.treats_samples_alone, others)):
+            return facts
+        network = self._probed(
+            self._first_round(step, window), trusted, facts.is_traced
+        )
+        return facts._replace(**network._asdict())
 
-    def _with_probe(self, facts: Facts, batch: Any) -> Facts:
-        step = self._step
-        size = step.micro_batch_size and step.micro_batch_size * step.replicas.width
-        batch = example([batch], size, step.replicas)
-        size = min(size or size_of(batch), size_of(batch))
-        x = keras.utils.unpack_x_y_sample_weight(batch)[0]
+    def _probed(
+        self, batches: list[Any], trusted: set[int], is_traced: bool
+    ) -> Network:
+        step, model = self._step, self._step.model
+        x = keras.utils.unpack_x_y_sample_weight(batches[0])[0]
+        piece = Piece.of(None, model, [model], lambda x: step.predict((x,)), x)
+        if piece is None:
+            return Network()
         with step.replicas.scope():
-            verdict = self.probes.of_function(
-                step.model, lambda x: step.predict((x,)), x, size
-            )
-        if not isinstance(verdict, Traits):
-            return facts._replace(obstacle=verdict)
+            if obstacle := tapped(piece) or prepare(piece):
+                return Network(obstacle)
+        if network := by_blocks(step, batches, trusted):
+            return network
+        with step.replicas.scope():
+            verdict = probe(piece._replace(is_compiled=is_traced), size_of(batches[0]))
+        if isinstance(verdict := for_summing(verdict), Obstacle):
+            return Network(verdict)
         outputs = zip(verdict.is_row, verdict.ranks, strict=True)
-        return facts._replace(
+        return Network(
+            draws_elsewhere=verdict.draws_elsewhere,
             has_shared_output=any(rank and not is_row for is_row, rank in outputs),
-            has_backbone=holds_backbone(step.model, verdict),
+            has_backbone=holds_backbone(model, verdict),
         )
 
     def with_joining(self, facts: Facts, window: UncutWindow) -> Facts:
@@ -172,12 +185,13 @@ class Analyzer:
             tensors = optree.tree_leaves(
                 pack_all(call_with(hooks, step.predict, batch))
             )
-            return [ops.cast(x, "float32") for x in tensors if is_float(x)]
+            return [sketch(x, min(2, len(x.shape))) for x in tensors if is_float(x)]
 
         run, batch = harness.compiled(step, outputs), window.micro_batches[0]
         # A GPU may round two runs differently, so a ten-thousandth apart is the same.
+        passes = (map(on_host, run(batch)) for _ in range(2))
         differs = any(
-            ops.sum(ops.square(first - second)) > 1e-4**2 * ops.sum(ops.square(first))
-            for first, second in zip(run(batch), run(batch), strict=True)
+            np.linalg.norm(first - second) > 1e-4 * np.linalg.norm(first)
+            for first, second in zip(*passes, strict=True)
         )
         return facts._replace(is_replayable=not differs)

@@ -6,8 +6,8 @@ from typing import Any, Literal, NamedTuple
 import keras
 
 from gradient_accumulator._engine.analysis.dry_run import DryRun
-from gradient_accumulator._engine.analysis.probe import Obstacle
 from gradient_accumulator._engine.analysis.reading import Reading
+from gradient_accumulator._engine.analysis.verdicts import Obstacle
 
 CheckResult = Literal["differs", "inconclusive"]
 
@@ -49,6 +49,8 @@ class Facts(NamedTuple):
 
     # What the probe has found in the model's forward pass.
     obstacle: Obstacle | None = None
+    # Whether a layer draws numbers that a second pass can't draw again.
+    draws_elsewhere: bool = False
     # Whether an output, such as a table of prototypes, is the same for all samples.
     has_shared_output: bool = False
     # Whether the model's own `call` hides a deep graph with batch norm.
@@ -138,6 +140,11 @@ class Facts(NamedTuple):
             dry_run.has_hidden_output or dry_run.calls_before_loss.terms
         )
         return bool(is_tied or self.obstacle or self.has_shared_output)
+
+    @property
+    def has_linear_totals(self) -> bool:
+        """Whether the route totals, as far as is known, needs only one pass."""
+        return self.totals is None or self.totals.reading.is_linear
 
     def with_(self, finding: "Replan") -> "Facts":
         return self._replace(**finding.facts)

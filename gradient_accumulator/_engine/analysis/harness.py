@@ -15,7 +15,14 @@ import keras
 from gradient_accumulator._backends import backend
 from gradient_accumulator._engine.state import Rollback
 from gradient_accumulator._engine.step.protocol import Step
-from gradient_accumulator._keras import Hook, call_with, calls, losses, random
+from gradient_accumulator._keras import (
+    Hook,
+    attributes,
+    call_with,
+    calls,
+    losses,
+    random,
+)
 from gradient_accumulator._keras.guards import KerasChanged
 from gradient_accumulator._keras.variables import WatchedSandbox
 from gradient_accumulator._kernel import Tensor, Variable
@@ -38,6 +45,7 @@ def restoring(layers: Sequence[keras.Layer]) -> Iterator[list[Any]]:
     """Puts back what no sandbox holds, and then lists the variables among that."""
     rollback, changed = Rollback(), list[Any]()
     rollback.note_layers(layers)
+    rollback.note_other(layers, lambda: attributes.SavedContainers(layers).restore)
     try:
         with backend.slices.aside():
             yield changed
@@ -49,7 +57,12 @@ def restoring(layers: Sequence[keras.Layer]) -> Iterator[list[Any]]:
 def comparable() -> list[Hook]:
     """Makes a result depend on nothing but the samples, whatever the batch is."""
     hooks = [*losses.as_on_one_device(), calls.no_remat()]
-    return [*hooks, *random.no_randomness(), *backend.slices.no_draws()]
+    return [
+        *hooks,
+        *random.no_randomness(),
+        *backend.slices.no_draws(),
+        *backend.slices.no_dropout(lambda: None),
+    ]
 
 
 def trace(
@@ -107,3 +120,8 @@ def compiled(
 def is_fatal(error: Exception) -> bool:
     """Whether the error must reach the caller, as it says nothing of the code tried."""
     return backend.devices.is_out_of_memory(error) or isinstance(error, KerasChanged)
+
+
+def is_final(error: Exception) -> bool:
+    """The same, or whether it is a warning that the user has made an error."""
+    return is_fatal(error) or isinstance(error, Warning)

@@ -36,12 +36,30 @@ def _lengths(specs: Sequence[Spec]) -> list[int]:
 def _with_lengths(specs: Sequence[Spec], new: dict[int, int]) -> list[Spec]:
     def changed(spec: Spec) -> Spec:
         # A matrix of floats may be a weight for each position, and then follows too.
-        end = len(spec.shape) - (spec.is_float and len(spec.shape) > 2)
+        # So does a bias for each head and each pair of positions.
+        is_bias = (
+            len(spec.shape) == 4 and spec.shape[1] != spec.shape[2] == spec.shape[3]
+        )
+        end = len(spec.shape) - (spec.is_float and len(spec.shape) > 2 and not is_bias)
         sizes = enumerate(spec.shape)
         shape = (new.get(x or 0, x) if 0 < i < end else x for i, x in sizes)
         return Spec(tuple(shape), spec.dtype)
 
     return list(map(changed, specs))
+
+
+def with_length(specs: Sequence[Spec], length: int) -> list[Spec]:
+    """The specs with this length for each size that isn't known."""
+    return [
+        Spec(tuple(length if x is None else x for x in spec.shape), spec.dtype)
+        for spec in specs
+    ]
+
+
+def with_rows(specs: Sequence[Spec], is_row: Sequence[bool], count: int) -> list[Spec]:
+    """The specs for `count` samples. One that has no rows is shared by all."""
+    pairs = zip(specs, is_row, strict=True)
+    return [Spec((count, *x.shape[1:]), x.dtype) if rows else x for x, rows in pairs]
 
 
 def resized(spec: Spec, samples: int, wanted: int) -> Spec:

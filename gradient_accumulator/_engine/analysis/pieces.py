@@ -76,6 +76,8 @@ class Piece(NamedTuple):
     surroundings: Surroundings
     # The layer, or the `graph.Stretch`, that `function` calls.
     network: Any
+    # Whether it is to run in a trace, though its tensors here have values.
+    is_compiled: bool = False
 
     @classmethod
     def of(

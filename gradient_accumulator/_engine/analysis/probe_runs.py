@@ -1,91 +1,62 @@
 """Runs a piece of the model on made-up samples, and leaves no trace of that."""
 
-import contextlib
 import functools
-from collections.abc import Iterator, Sequence
-from typing import Any, NamedTuple
+import math
+from collections.abc import Iterable, Sequence
+from typing import Any
 
 import keras
 import numpy as np
 from keras import ops
 
 from gradient_accumulator._backends import backend
-from gradient_accumulator._backends.slices import refuse_draw
 from gradient_accumulator._backends.traces import Spec
-from gradient_accumulator._engine import messages
-from gradient_accumulator._engine.analysis import harness
+from gradient_accumulator._engine.analysis.made_up import with_rows
+from gradient_accumulator._engine.analysis.observation import Observation, observe
 from gradient_accumulator._engine.analysis.pieces import Piece, Template
-from gradient_accumulator._engine.analysis.sketch import fingerprint, sketch
+from gradient_accumulator._engine.analysis.sketch import fingerprint, on_host, sketch
 from gradient_accumulator._keras import (
     Sandbox,
-    attributes,
-    batch_norm,
     call_with,
     calls,
     graph,
-    losses,
-    random,
 )
-from gradient_accumulator._kernel import Tensor, Variable, dot, is_float
+from gradient_accumulator._kernel import Tensor, Variable, dot, is_float, sum_dtype
 
-
-class PieceFailed(Exception):
-    """The piece has raised an error. Any other error in a probe is the probe's own."""
-
-
-@contextlib.contextmanager
-def running_piece() -> Iterator[None]:
-    """Turns the block's errors into `PieceFailed`, if they tell of the piece."""
-    try:
-        yield
-    except Exception as error:
-        if harness.is_fatal(error):
-            raise
-        raise PieceFailed(messages.summary(error)) from error
-
-
-class ProbeResult(NamedTuple):
-    """What one call gave. Variables are keyed by their ids."""
-
-    outputs: Template
-    values: list[Any]
-    writes: dict[int, Any]
-    # The shapes that each generator drew. The framework's own has the key 0.
-    draws: dict[int, list[tuple[int, ...]]]
-    norms: list[keras.Layer]
-    adds_loss: bool
-    has_custom_gradient: bool
-    # The tensors that the layers held as attributes afterwards.
-    kept: list[Tensor]
+# The most numbers for one sample that a result takes to the host.
+_SHORT_ROW = 2**16
 
 
 class ProbeRuns:
-    """Has `count` samples like `specs`, with `length` for any size that isn't known."""
+    """Has `count` samples like `specs`.
+
+    With `records`, the weights want a gradient, as in training. On torch, that has
+    every run keep its activations.
+    """
 
     def __init__(
-        self, piece: Piece, count: int, specs: Sequence[Spec], length: int
+        self, piece: Piece, count: int, specs: Sequence[Spec], records: bool
     ) -> None:
-        self._piece, self.count = piece, count
-        self.layers = piece.inside()
-        self.is_narrow = any("16" in str(layer.compute_dtype) for layer in self.layers)
+        self._piece, self.count, self._records = piece, count, records
+        self.is_narrow = any("16" in str(x.compute_dtype) for x in piece.inside())
+        self.is_narrow |= any("16" in spec.dtype for spec in specs if spec.is_float)
         self.is_narrow |= backend.devices.is_autocasting()
         # These are loose, so that rounding never counts. The NaNs find what is faint.
         self.tolerance = 5e-2 if self.is_narrow else 1e-3
+        # What any run has done so far.
+        self.has_custom_gradient = self.draws_elsewhere = self.adds_loss = False
         self._rng = np.random.default_rng(0)
-        self._inputs = []
-        for spec, is_row in zip(specs, piece.is_row, strict=True):
-            shape = [length if size is None else size for size in spec.shape]
-            shape = [count, *shape[1:]] if is_row else shape
-            self._inputs.append(self._made_up(shape, spec.dtype))
+        specs = with_rows(specs, piece.is_row, count)
+        self._inputs = [self._made_up(spec.shape, spec.dtype) for spec in specs]
         # The layers' variables, and any others that a run has read.
-        self.variables: dict[int, Variable] = {}
+        self._variables: dict[int, Variable] = {}
         self._values: dict[int, Tensor] = {}
-        self._include([v for layer in piece.layers for v in layer.variables])
+        self._include(v for layer in piece.layers for v in layer.variables)
 
     def _made_up(self, shape: Any, dtype: Any, scale: float = 1) -> Tensor:
         """Values that suit a logarithm, a probability, an index and a mask alike."""
         dtype = keras.backend.standardize_dtype(dtype)
-        values = np.asarray(self._rng.uniform(0.1, 0.9, tuple(shape)))
+        values = np.asarray(0.1 + 0.8 * self._rng.random(tuple(shape), "float32"))
         if dtype == "string":
             lengths = np.arange(1, values.size + 1).reshape(values.shape)
             return ops.convert_to_tensor(np.char.multiply("a ", lengths))
@@ -100,21 +71,21 @@ class ProbeRuns:
         )
         return ops.cast(np.broadcast_to(is_real, values.shape).copy(), dtype)
 
-    def _include(self, variables: Sequence[Variable]) -> None:
+    def _include(self, variables: Iterable[Variable]) -> None:
         for v in variables:
-            if id(v) not in self.variables:
+            if id(v) not in self._variables:
                 value = backend.slices.saved(v, may_change=is_small_state(v))
                 if value is None:
                     value = self._made_up(v.shape, v.dtype, 1 / np.prod(v.shape[:-1]))
-                self.variables[id(v)], self._values[id(v)] = v, value
+                self._variables[id(v)], self._values[id(v)] = v, value
 
     def run(
         self, rows: slice = slice(None), spared: int | None = None, slope: int = 0
-    ) -> ProbeResult:
+    ) -> Observation:
         """Runs these rows, or all of them with NaN in all but the `spared` one."""
         result = self._call(rows, spared, slope)
-        writes = {key: _array(value) for key, value in result.writes.items()}
-        return result._replace(values=list(map(_array, result.values)), writes=writes)
+        writes = {key: _summary(value) for key, value in result.writes.items()}
+        return result._replace(values=list(map(_summary, result.values)), writes=writes)
 
     def has_other_sources(self, rows: slice) -> bool:
         """Whether gradients flow into something that slicing wouldn't pass them to."""
@@ -127,7 +98,7 @@ class ProbeRuns:
         Returns a fingerprint of what each input and each trained variable gets.
         """
         floats = [i for i, x in enumerate(self._inputs) if with_inputs and is_float(x)]
-        trained = [v for v in self.variables.values() if v.trainable and is_float(v)]
+        trained = [v for v in self._variables.values() if v.trainable and is_float(v)]
         factors = np.linspace(1, 2, self.count, dtype="float32")[rows] * scale
 
         def scalar(sources: list[Tensor]) -> tuple[Tensor, None]:
@@ -149,7 +120,7 @@ class ProbeRuns:
             dense = backend.gradients.dense
             return [fingerprint(dense(g)) for g in gradients if g is not None], None
 
-        return np.array(list(map(_array, self._call(rows, run=differentiate).values)))
+        return np.array(list(map(on_host, self._call(rows, run=differentiate).values)))
 
     def _rows_of(self, inputs: list[Tensor], rows: slice) -> list[Tensor]:
         """These are copies, as the piece may change its inputs in place."""
@@ -158,12 +129,8 @@ class ProbeRuns:
 
     def _call(
         self, rows: slice, spared: int | None = None, slope: int = 0, run: Any = None
-    ) -> ProbeResult:
+    ) -> Observation:
         """Calls the piece, or `run` in its place."""
-        draws: dict[int, list[tuple[int, ...]]] = {}
-        norms: list[keras.Layer] = []
-        added: list[Tensor] = []
-        custom: list[None] = []
 
         def poisoned(tensor: Tensor) -> Tensor:
             if spared is None or not is_float(tensor):
@@ -177,41 +144,28 @@ class ProbeRuns:
             has_rows = len(ids.shape) > 1 and ids.shape[0] == self.count
             return poisoned(vectors) if has_rows else vectors
 
-        def on_norm(layer: keras.Layer, inputs: Tensor, mask: Any) -> Tensor:
-            norms.append(layer)
-            return _by_own_size(inputs)
+        def call(reads: dict[int, Variable]) -> Any:
+            on_inputs = functools.partial(run or self._piece.run, inputs)
+            return backend.slices.refusing_hidden(on_inputs, reads)[0]
 
-        def on_draw(seed: Variable, shape: tuple[int, ...]) -> None:
-            draws.setdefault(id(seed), []).append(shape)
-
+        note = functools.partial(setattr, self)
         hooks = [
-            *random.predictable(on_draw, slope),
-            *backend.slices.no_dropout(lambda: draws.update({0: []})),
-            *backend.slices.on_custom_gradient(lambda: custom.append(None)),
-            *backend.slices.inlining(),
-            *random.on_python_draw(refuse_draw),
-            batch_norm.on_training_call(on_norm),
-            losses.instead_of_add_loss(added.append),
+            *backend.slices.on_custom_gradient(
+                lambda: note("has_custom_gradient", True)
+            ),
+            *backend.slices.no_draws(lambda: note("draws_elsewhere", True), slope),
             graph.on_lookup(on_lookup),
         ]
         pairs = zip(self._rows_of(self._inputs, rows), self._piece.is_row, strict=True)
         inputs = [poisoned(x) if is_row else x for x, is_row in pairs]
-        weights = zip(self.variables.values(), self._values.values(), strict=True)
-        # `harness.restoring` has set the RNG state aside, for all runs together.
-        with (
-            harness.sandboxed(weights, keeps_rng_state=False) as sandbox,
-            running_piece(),
-        ):
-            run = functools.partial(call_with, hooks, run or self._piece.run, inputs)
-            outputs, _ = backend.slices.refusing_hidden(run, sandbox.reads)
-        self._include(
-            [*sandbox.reads.values(), *(v for x in norms for v in x.variables)]
-        )
-        writes = {id(variable): value for variable, value in sandbox.writes}
-        held = (x for layer in self.layers for x in attributes.held(layer))
-        kept = list(filter(attributes.is_tensor, held))
-        flags = bool(added), bool(custom)
-        return ProbeResult(*Template.of(outputs), writes, draws, norms, *flags, kept)
+        values = [
+            x if self._records else ops.stop_gradient(x) for x in self._values.values()
+        ]
+        weights = zip(self._variables.values(), values, strict=True)
+        result = call_with(hooks, observe, self._piece, call, weights, slope)
+        self.adds_loss |= result.adds_loss
+        self._include(result.variables.values())
+        return result
 
 
 def is_small_state(variable: Variable) -> bool:
@@ -219,15 +173,18 @@ def is_small_state(variable: Variable) -> bool:
     return not variable.trainable and len(variable.shape) < 2
 
 
-def _by_own_size(inputs: Tensor) -> Tensor:
-    """Stands in for batch norm, whose fresh statistics would let values overflow."""
-    wide = ops.cast(inputs, "float32")
-    axes = list(range(1, len(inputs.shape)))
-    size = ops.mean(ops.square(wide), axes, keepdims=True)
-    return ops.cast(wide * ops.rsqrt(size + 1e-3), inputs.dtype)
+def _summary(tensor: Tensor) -> Any:
+    """The tensor on the host. Its last axes are sketched until its rows are short.
 
-
-def _array(tensor: Tensor) -> Any:
-    array = np.asarray(ops.convert_to_numpy(tensor))
-    # NumPy can't compare bfloat16, whose kind of dtype is "V".
-    return array.astype("float64") if array.dtype.kind in "fV" else array
+    A NaN stays in its row, and an infinity, as in a masked score, doesn't become one.
+    """
+    if not is_float(tensor):
+        return np.asarray(ops.convert_to_numpy(tensor))
+    shape = tuple(tensor.shape)
+    rank = sum(math.prod(shape[1 : i + 1]) <= _SHORT_ROW for i in range(len(shape)))
+    if rank == len(shape):
+        return on_host(tensor)
+    wide = (
+        ops.cast(tensor[i : i + 1], sum_dtype(tensor.dtype)) for i in range(shape[0])
+    )
+    return np.concatenate([on_host(sketch(ops.clip(x, -1e9, 1e9), rank)) for x in wide])

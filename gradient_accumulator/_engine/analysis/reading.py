@@ -114,12 +114,40 @@ def read(
     network or are trained. `samples` has those of each trace.
     """
     first, second = traces
-    steps = ([(x.name, x.operands) for x in trace.nodes] for trace in traces)
-    if next(steps) != next(steps) or first.outputs != second.outputs:
-        raise Untraceable("does other things for another size of batch")
+    _check_alike(first, second)
     return _Reader(first, second, set(batch), {*live, *first.live}, samples).read(
         loss, others
     )
+
+
+def keeps_rows_apart(
+    traces: Sequence[Trace], results: int, samples: tuple[int, int]
+) -> bool:
+    """Whether the traces alone show that no sample meets another, even in a total.
+
+    The first so many outputs are `results`, each of which may have a row for each
+    sample. The others must be the same for any batch.
+    """
+    first, second = traces
+    try:
+        _check_alike(first, second)
+        return _Reader(first, second, set(), set(), samples).keeps_rows_apart(results)
+    except Untraceable:
+        return False
+
+
+def draws(trace: Trace) -> bool:
+    """Whether an output depends on numbers that a second pass can't draw again."""
+    nodes = needed_for(trace.outputs, trace.nodes)
+    return any(
+        x.kind == "random" or not trace.live.isdisjoint(x.results) for x in nodes
+    )
+
+
+def _check_alike(first: Trace, second: Trace) -> None:
+    steps = ([(x.name, x.operands) for x in trace.nodes] for trace in (first, second))
+    if next(steps) != next(steps) or first.outputs != second.outputs:
+        raise Untraceable("does other things for another size of batch")
 
 
 class _Reader:
@@ -146,10 +174,7 @@ class _Reader:
 
     def read(self, loss: int, others: Collection[int]) -> Reading:
         wanted = [loss, *others]
-        nodes = needed_for(wanted, self._trace.nodes)
-        used = {*wanted, *(key for node in nodes for key in node.operands)}
-        for node in nodes:
-            self._visit(node, [key for key in node.results if key in used])
+        nodes = self._visit_all(wanted)
         for origin in map(self._origin, wanted):
             if origin.is_per_batch or origin.is_sized:
                 raise Untraceable("has a result that is no total of the samples")
@@ -171,6 +196,38 @@ class _Reader:
                 if key in keys and total.level == 1
             ),
         )
+
+    def keeps_rows_apart(self, results: int) -> bool:
+        outputs = self._trace.outputs
+        for node in self._visit_all(outputs):
+            takes_rows = any(self._axis(x) is not None for x in node.operands)
+            if takes_rows and (node.is_guess or self._takes_nan(node)):
+                return False
+        for position, key in enumerate(outputs):
+            is_row = position < results and self._axis(key) == 0
+            is_row = is_row and self._trace.specs[key].shape[0] == self._samples
+            if self._origin(key).is_sized or not (is_row or self._axis(key) is None):
+                return False
+        return not (self._totals or self._moves_rows) and self._unit == 1
+
+    def _takes_nan(self, node: Node) -> bool:
+        """A number worked out from the batch's size may be NaN in both traces."""
+        trace = self._trace
+        numbers = (x for x in node.operands if x in trace.constants)
+        floats = (
+            x for x in numbers if trace.specs[x].is_float and not trace.specs[x].shape
+        )
+        # With a third operand, a condition chooses where the NaN goes.
+        return len(node.operands) == 2 and any(
+            np.isnan(_value(trace, x)) for x in floats
+        )
+
+    def _visit_all(self, wanted: Sequence[int]) -> list[Node]:
+        nodes = needed_for(wanted, self._trace.nodes)
+        used = {*wanted, *(key for node in nodes for key in node.operands)}
+        for node in nodes:
+            self._visit(node, [key for key in node.results if key in used])
+        return nodes
 
     def _origin(self, key: int) -> _Origin:
         if key not in self._origins:

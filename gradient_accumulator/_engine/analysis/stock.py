@@ -64,11 +64,18 @@ def runs_only_keras(layer: keras.Layer) -> bool:
     return is_stock and not isinstance(layer, _WRAPPERS)
 
 
-def treats_samples_alone(operation: Any) -> bool:
-    """Whether Keras's own code is known to treat each sample alone here."""
+def treats_samples_alone(operation: Any, rank: int | None = None) -> bool:
+    """Whether Keras's own code is known to treat each sample alone here.
+
+    Given the `rank` of its inputs, this is also sure of which axis that code works on.
+    """
     if not isinstance(operation, keras.Layer) or isinstance(operation, _MAY_MIX):
         return False
     axes = keras.tree.flatten([getattr(operation, x, None) for x in ("axis", "axes")])
+    if rank is not None and (
+        rank < 3 or -rank in axes or operation.activity_regularizer
+    ):
+        return False
     return (
         is_from_keras(operation)
         and runs_only_keras(operation)

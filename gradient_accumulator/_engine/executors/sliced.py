@@ -115,7 +115,7 @@ class SliceExecutor:
             with harness.restoring(graph.all_layers(model)):
                 harness.trace(step, attempt, [batch])
         except Exception as error:
-            if harness.is_fatal(error) or isinstance(error, Warning):
+            if harness.is_final(error):
                 raise
             return messages.summary(error)
         finally:

@@ -9,13 +9,16 @@ Without its weights and stages, a window comes to this loop:
 
 import contextlib
 import functools
+import math
 import warnings
 from collections.abc import Callable
+
+import numpy as np
 
 from gradient_accumulator._backends import backend
 from gradient_accumulator._backends.protocols import Grads
 from gradient_accumulator._backends.replicas import WorkerFailed, WorkerLost
-from gradient_accumulator._engine import messages
+from gradient_accumulator._engine import messages, out_of_memory
 from gradient_accumulator._engine.analysis.dry_run import DryRun
 from gradient_accumulator._engine.analysis.facts import Facts, Replan
 from gradient_accumulator._engine.executors.pipelines import Pipeline, Pipelines
@@ -77,9 +80,15 @@ class SumExecutor:
             warnings.warn(
                 "The model does not have any trainable weights.", stacklevel=2
             )
-        with backend.compiling.outside_trace(), step.replicas.scope():
-            self._sweeper = Sweeper(objective)
-        self._updated = step.build_update(self._trained) if self._trained else []
+        sums = (
+            sum(math.prod(v.shape) for v in self._trained)
+            * np.dtype(objective.dtype).itemsize
+        )
+        self._note_of_update = out_of_memory.updating(sums)
+        with out_of_memory.explaining(self._note_of_update):
+            with backend.compiling.outside_trace(), step.replicas.scope():
+                self._sweeper = Sweeper(objective)
+            self._updated = step.build_update(self._trained) if self._trained else []
         self._version = self._updater.version
         self._has_updated, self._measures_noise = False, step.measures_noise
         self._check_noise(first_route)
@@ -162,7 +171,10 @@ class SumExecutor:
         if self._may_hint and window.is_divided:
             self._may_hint = False
             hint(self.step.model, window, self._tell)
-        return self._trimmer(window, objective) if self._trimmer else window
+        if not self._trimmer:
+            return window
+        with out_of_memory.explaining(out_of_memory.checking_padding()):
+            return self._trimmer(window, objective)
 
     def _save_state(self, route: Route) -> None:
         self._rollback.drop()
@@ -195,7 +207,8 @@ class SumExecutor:
             self._sweeper.forget_finish()
         self._has_updated = True
         skipped = updater.skipped_windows if self._may_skip else 0
-        results = self._sweeper.finish(result, self._update, self._updated)
+        with out_of_memory.explaining(self._note_of_update):
+            results = self._sweeper.finish(result, self._update, self._updated)
         self._drift.end()
         was_skipped = self._may_skip and updater.skipped_windows > skipped
         if self._is_preview:

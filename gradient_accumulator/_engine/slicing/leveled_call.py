@@ -28,7 +28,7 @@ from gradient_accumulator._backends.slices import (
 )
 from gradient_accumulator._engine.analysis.facts import Replan
 from gradient_accumulator._engine.analysis.pieces import Piece, Template, select
-from gradient_accumulator._engine.analysis.probe import Traits
+from gradient_accumulator._engine.analysis.verdicts import Traits
 from gradient_accumulator._engine.segments.cutting import Segment, run_calls
 from gradient_accumulator._engine.segments.network import Network
 from gradient_accumulator._engine.segments.program import Call, Unreadable, read_program

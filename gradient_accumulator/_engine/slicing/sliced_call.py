@@ -28,8 +28,8 @@ from gradient_accumulator._engine.analysis.pieces import (
     interleave,
     select,
 )
-from gradient_accumulator._engine.analysis.probe import Traits
 from gradient_accumulator._engine.analysis.probe_runs import is_small_state
+from gradient_accumulator._engine.analysis.verdicts import Traits
 from gradient_accumulator._engine.step.forward_pass import StopPass
 from gradient_accumulator._engine.window import bytes_of
 from gradient_accumulator._keras import (

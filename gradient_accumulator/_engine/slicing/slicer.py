@@ -23,13 +23,14 @@ from gradient_accumulator._engine.analysis.pieces import (
     Template,
     select,
 )
-from gradient_accumulator._engine.analysis.probe import (
+from gradient_accumulator._engine.analysis.probes import Probes
+from gradient_accumulator._engine.analysis.verdicts import (
     LEAST_NORMS,
     Obstacle,
     Traits,
+    Verdict,
     holds_backbone,
 )
-from gradient_accumulator._engine.analysis.probes import Probes
 from gradient_accumulator._engine.slicing.leveled_call import (
     LeveledCall,
     Levels,
@@ -144,10 +145,10 @@ class Slicer:
             name, network, layers, function, arguments, self._size, self._samples
         )
 
-    def _judged(self, piece: Piece) -> Traits | Obstacle:
+    def _judged(self, piece: Piece) -> Verdict:
         return self._probes.of_piece(piece, self._size or 2)
 
-    def _sliced(self, piece: Piece) -> tuple[Traits | Obstacle, Any]:
+    def _sliced(self, piece: Piece) -> tuple[Verdict, Any]:
         """The piece's traits and its outputs, or the obstacle and None."""
         for _ in range(2):
             if isinstance(verdict := self._judged(piece), Obstacle):

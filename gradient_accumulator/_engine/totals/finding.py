@@ -9,7 +9,7 @@ import optree
 from keras import ops
 
 from gradient_accumulator._backends.traces import Spec, Untraceable
-from gradient_accumulator._engine import messages
+from gradient_accumulator._engine import messages, out_of_memory
 from gradient_accumulator._engine.analysis import harness
 from gradient_accumulator._engine.analysis.facts import Facts, Totals
 from gradient_accumulator._engine.analysis.made_up import (
@@ -40,7 +40,7 @@ def with_totals(facts: Facts, step: Step, batches: list[Any], most: int) -> Fact
         with step.replicas.scope():
             totals = _find(facts, step, batches, most)
     except Exception as error:
-        if harness.is_fatal(error) or isinstance(error, Warning):
+        if harness.is_final(error):
             raise
         why = why_untraceable(error)
     why = next(filter(None, step.replicas.exchange("the totals", why)), None)
@@ -88,7 +88,8 @@ def _find(facts: Facts, step: Step, batches: list[Any], most: int) -> Totals:
 
     specs, samples = traced.specs_of(program.inputs(batch, outline)), size_of(batch)
     totals = program.read(specs, samples, most)
-    _confirm(program, totals.reading, specs, samples)
+    with out_of_memory.explaining(out_of_memory.confirming_totals()):
+        _confirm(program, totals.reading, specs, samples)
     return totals
 
 

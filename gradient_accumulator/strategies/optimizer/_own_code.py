@@ -14,8 +14,9 @@ from gradient_accumulator._backends.replicas import Replicas
 from gradient_accumulator._engine import messages
 from gradient_accumulator._engine.analysis import harness, stock
 from gradient_accumulator._engine.analysis.dry_run import DryRun, trace_step
-from gradient_accumulator._engine.analysis.probe import Obstacle
+from gradient_accumulator._engine.analysis.pieces import Piece
 from gradient_accumulator._engine.analysis.probes import Probes
+from gradient_accumulator._engine.analysis.verdicts import Traits, for_summing
 from gradient_accumulator._engine.step.protocol import NotSummable
 from gradient_accumulator._keras import call_with, compiled, frames, losses
 from gradient_accumulator._keras.guards import KerasChanged
@@ -51,12 +52,14 @@ def _mixes(model: keras.Model, y: Any, y_pred: Any) -> bool:
             return value
 
         hooks = [losses.on_term(note), losses.instead_of_mean(lambda *_: None)]
-        call_with(hooks + backend.slices.no_draws(), compiled.loss(model), *pair)
+        hooks += [*backend.slices.no_draws(), *backend.slices.no_dropout(lambda: None)]
+        call_with(hooks, compiled.loss(model), *pair)
         return term_values
 
     nothing = keras.layers.Identity(name="losses")
-    verdict = Probes().of_function(nothing, values, (y, y_pred), 4)
-    return isinstance(verdict, Obstacle) or not (verdict and all(verdict.is_row))
+    piece = Piece.of(None, nothing, [nothing], values, (y, y_pred))
+    verdict = piece and for_summing(Probes().of_piece(piece, 4))
+    return not (isinstance(verdict, Traits) and all(verdict.is_row))
 
 
 def _cause_in_step(model: keras.Model, batch: Any) -> str | None:

@@ -32,6 +32,11 @@ class Doubling(keras.Layer):
         return 2 * self.before(x)
 
 
+def picking(x):
+    """Only numbers can show that each row stays where it is."""
+    return ops.take(x, ops.arange(x.shape[0]), 0)
+
+
 def run(layer, is_traced=False, scope=contextlib.nullcontext):
     sliced = ga.get_accumulator("layer", layer, micro_batch_size=4)
 
@@ -112,7 +117,7 @@ def test_a_failure_of_its_own_is_told_as_that(part, monkeypatch, capsys):
 
     monkeypatch.setattr(probe_runs.ProbeRuns, part, broken)
     with pytest.warns(UserWarning, match="probe failed in its own code.*no such dtype"):
-        outputs = run(Doubling())
+        outputs = run(Doubling(picking))
     np.testing.assert_allclose(flat([outputs]), 2 * X.ravel())
     assert "as it couldn't be probed" in capsys.readouterr().out
 

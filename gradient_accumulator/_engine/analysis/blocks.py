@@ -1,0 +1,149 @@
+"""Finds out whether a graph's forward pass can be summed, one block at a time.
+
+A graph keeps its samples apart if each of its calls does. So only its unknown layers
+and bare operations are probed, and of those that are alike only the first. That leaves
+a doubt if, say, one call folds the batch and a later one unfolds it. The caller must
+then probe the model as a whole.
+"""
+
+import contextlib
+from collections.abc import Collection, Hashable
+from typing import Any, NamedTuple
+
+import keras
+from keras.utils import unpack_x_y_sample_weight
+
+from gradient_accumulator._backends.traces import Spec
+from gradient_accumulator._engine.analysis import harness, stock
+from gradient_accumulator._engine.analysis.pieces import Piece, Template
+from gradient_accumulator._engine.analysis.probe import probe
+from gradient_accumulator._engine.analysis.verdicts import (
+    SEVERAL_ROWS,
+    Obstacle,
+    Traits,
+    Verdict,
+    for_summing,
+)
+from gradient_accumulator._engine.step.forward_pass import StopPass
+from gradient_accumulator._engine.step.protocol import Step
+from gradient_accumulator._engine.window import size_of
+from gradient_accumulator._keras import call_with, calls, graph
+from gradient_accumulator._keras.likeness import likeness
+from gradient_accumulator._kernel import Tensor
+
+
+class Network(NamedTuple):
+    """What the probe adds to the `Facts`, under the names that it has there."""
+
+    obstacle: Obstacle | None = None
+    draws_elsewhere: bool = False
+    has_shared_output: bool = False
+    has_backbone: bool = False
+
+
+def by_blocks(
+    step: Step, batches: list[Any], trusted: Collection[int]
+) -> Network | None:
+    """Takes a micro-batch for each local replica, and the ids of layers to skip."""
+    layers = graph.all_layers(step.model)
+    # Code around Keras's own `__call__` would be in no block. keras-hub's models check
+    # their inputs there, so for the model itself the walk sees what that has changed.
+    calls_of = (type(layer).__call__ for layer in layers if layer is not step.model)
+    if not graph.is_readable(step.model) or {*calls_of} - {keras.Layer.__call__}:
+        return None
+    verdicts: dict[Hashable, Verdict] = {}
+
+    def walk(batch: Any, _: Any) -> Network | None:
+        blocks = _Walk(size_of(batch), trusted, verdicts)
+        with contextlib.suppress(StopPass):
+            return blocks.result(batch, call_with(blocks.hooks, step.predict, batch))
+        return None
+
+    try:
+        with harness.restoring(layers):
+            return harness.trace(step, walk, batches)
+    except Exception as error:
+        if harness.is_final(error):
+            raise
+        return None
+
+
+class _Walk:
+    """Judges each call of one forward pass, before it runs."""
+
+    def __init__(
+        self, size: int, trusted: Collection[int], verdicts: dict[Hashable, Verdict]
+    ) -> None:
+        self._size, self._trusted, self._verdicts = size, trusted, verdicts
+        self.hooks = calls.on_operation(self._call)
+        self._met: list[Verdict] = []
+        # The arguments and the results of the graph that has returned last.
+        self._outermost: tuple[Any, Any] = (), ()
+        # By their ids, the tensors that are the same for all samples.
+        self._shared: dict[int, Tensor] = {}
+
+    def result(self, batch: Any, outputs: Any) -> Network | None:
+        inputs, results = (set(map(id, keras.tree.flatten(x))) for x in self._outermost)
+        is_direct = inputs >= set(
+            map(id, keras.tree.flatten(unpack_x_y_sample_weight(batch)[0]))
+        )
+        if not (is_direct and results >= set(map(id, keras.tree.flatten(outputs)))):
+            return None
+        obstacles = [x for x in self._met if isinstance(x, Obstacle)]
+        return Network(
+            next(iter(obstacles), None),
+            any(isinstance(x, Traits) and x.draws_elsewhere for x in self._met),
+            any(len(x.shape) and not self._has_rows(x) for x in _tensors(outputs)),
+        )
+
+    def _has_rows(self, tensor: Tensor) -> bool:
+        return (
+            tuple(tensor.shape[:1]) == (self._size,) and id(tensor) not in self._shared
+        )
+
+    def _call(self, operation: Any, function: Any, arguments: Any) -> Any:
+        if graph.is_readable(operation):
+            self._outermost = arguments, function(arguments)
+            return self._outermost[1]
+        is_layer = isinstance(operation, keras.Layer)
+        template, tensors = Template.of(arguments)
+        is_row = list(map(self._has_rows, tensors))
+        layers, now = [operation] * is_layer, calls.Surroundings.now()
+        piece = Piece(None, layers, function, template, tensors, is_row, now, operation)
+        verdict = None if self._is_known(piece) else self._judged(piece)
+        outputs = call_with(calls.on_no_operation(), function, arguments)
+        if isinstance(verdict, Traits):
+            pairs = zip(_tensors(outputs), verdict.is_row, strict=True)
+            self._shared |= {id(x): x for x, has_rows in pairs if not has_rows}
+        return outputs
+
+    def _is_known(self, piece: Piece) -> bool:
+        if not (piece.layers and all(piece.is_row)):
+            return False
+        inside = (
+            x for x in graph.operations(piece.network) if id(x) not in self._trusted
+        )
+        rank = min((len(x.shape) for x in piece.tensors), default=0)
+        return all(stock.treats_samples_alone(x, rank) for x in inside)
+
+    def _judged(self, piece: Piece) -> Verdict:
+        key = (
+            likeness(piece.network),
+            piece.arguments.key(),
+            tuple(map(Spec.of, piece.tensors)),
+            tuple(piece.is_row),
+            Template.of(piece.surroundings.settings)[0].key(),
+        )
+        if key not in self._verdicts:
+            self._verdicts[key] = for_summing(probe(piece, self._size))
+        self._met.append(verdict := self._verdicts[key])
+        # Only what a block does beside its outputs is an obstacle in any graph.
+        if isinstance(verdict, Obstacle) and (
+            verdict == SEVERAL_ROWS or not verdict.may_be_totals
+        ):
+            raise StopPass
+        return verdict
+
+
+def _tensors(nested: Any) -> list[Tensor]:
+    return Template.of(nested)[1]

@@ -1,0 +1,68 @@
+"""Reads from two traces whether a piece of the model treats each sample alone.
+
+That computes nothing, so it needs no memory and has nothing compiled.
+"""
+
+from collections.abc import Sequence
+
+from gradient_accumulator._backends import backend
+from gradient_accumulator._backends.traces import Spec, Trace
+from gradient_accumulator._engine.analysis import harness, reading
+from gradient_accumulator._engine.analysis.made_up import with_rows
+from gradient_accumulator._engine.analysis.observation import (
+    Observation,
+    observe,
+    running_piece,
+    verdict_of,
+)
+from gradient_accumulator._engine.analysis.pieces import Piece
+from gradient_accumulator._engine.analysis.verdicts import Verdict
+from gradient_accumulator._keras import call_with, calls, random
+from gradient_accumulator._keras.variables import stored
+from gradient_accumulator._kernel import Tensor
+
+# For a single sample, a framework may take other operations.
+_SAMPLES = 2, 4
+
+
+def judge_by_trace(piece: Piece, specs: Sequence[Spec]) -> Verdict | None:
+    """Returns None if only numbers can tell. Raises `PieceFailed` if no trace can."""
+    with harness.restoring(piece.inside()):
+        (first, part), (second, whole) = (
+            _trace(piece, with_rows(specs, piece.is_row, n)) for n in _SAMPLES
+        )
+    is_alike = (
+        part.outputs.key() == whole.outputs.key()
+        and part.writes.keys() == whole.writes.keys()
+        and part.keeps_same(whole)
+    )
+    # A wrapped torch module reads its weights by itself, but they are Keras's too.
+    weights = set(map(id, stored(whole.variables.values())))
+    has_other_state = any(
+        (key in first.live or first.specs[key].dtype == "resource")
+        and id(value) not in weights
+        for key, value in first.constants.items()
+    )
+    if has_other_state or not is_alike:
+        return None
+    if not reading.keeps_rows_apart([first, second], len(part.values), _SAMPLES):
+        return None
+    return verdict_of(whole, part, reading.draws(first))
+
+
+def _trace(piece: Piece, specs: Sequence[Spec]) -> tuple[Trace, Observation]:
+    variables = [v for layer in piece.layers for v in layer.variables]
+    observations: list[Observation] = []
+
+    def flat(tensors: list[Tensor]) -> list[Tensor]:
+        inputs, values = tensors[: len(specs)], tensors[len(specs) :]
+        weights = zip(variables, values, strict=True)
+        seen = observe(piece, lambda _: piece.run(inputs)[0], weights)
+        observations.append(seen._replace(values=list(map(Spec.of, seen.values))))
+        state = (x for key, x in seen.writes.items() if key not in seen.draws)
+        return [*seen.values, *state]
+
+    hooks = [calls.no_remat(), *random.without_generators()]
+    all_specs = [*specs, *(Spec.of(v) for v in variables)]
+    with running_piece():
+        return call_with(hooks, backend.trace, flat, all_specs), observations[-1]

@@ -1,0 +1,75 @@
+"""What a probe may find out about a piece of the model."""
+
+from typing import Any, NamedTuple
+
+import keras
+
+from gradient_accumulator._backends.slices import DRAWS_ELSEWHERE
+from gradient_accumulator._keras import graph
+from gradient_accumulator._kernel import Variable
+
+# With fewer calls of batch norm, the sweeps cost less than an uncompiled step would.
+LEAST_NORMS = 3
+
+
+class Traits(NamedTuple):
+    """What slicing must know of a piece that treats each sample alone."""
+
+    # Whether each result has a row for each sample. All slices agree on the others.
+    is_row: list[bool]
+    ranks: list[int]
+    variables: list[Variable]
+    # Those that it writes, and among them the seeds that draw for each sample.
+    written: list[Variable]
+    seeds: list[Variable]
+    # The layer of each batch norm call in training mode.
+    norms: list[keras.Layer]
+    is_random: bool
+    # Whether it writes anything but seeds.
+    has_state: bool
+    # Whether it draws numbers that a second pass can't draw again.
+    draws_elsewhere: bool
+
+
+class Obstacle(NamedTuple):
+    """Why a piece must see the whole window. The reason completes "it ..."."""
+
+    reason: str
+    # Whether the probe came to no answer, so that the piece may well be sliceable.
+    is_unproven: bool = False
+    # Whether a trace shows all that it does, so that it may be a function of totals.
+    may_be_totals: bool = False
+
+
+Verdict = Traits | Obstacle
+
+DRAWS = Obstacle(DRAWS_ELSEWHERE, may_be_totals=True)
+SEVERAL_ROWS = Obstacle("gives several rows for each sample", may_be_totals=True)
+
+
+def for_slicing(verdict: Verdict) -> Verdict:
+    """Each slice runs a second time, for its gradient."""
+    return DRAWS if isinstance(verdict, Traits) and verdict.draws_elsewhere else verdict
+
+
+def for_summing(verdict: Verdict) -> Verdict:
+    """Slices can share one write of some state, but a sum would make one for each."""
+    if isinstance(verdict, Obstacle) or not verdict.has_state:
+        return verdict
+    # A write to a weight, as in spectral norm, comes before its gradient.
+    is_plain = not any(variable.trainable for variable in verdict.written)
+    return Obstacle("moves its state at each call", may_be_totals=is_plain)
+
+
+def holds_backbone(network: Any, traits: Traits) -> bool:
+    """Whether its own code hides deep graphs that make most of its batch norm calls.
+
+    That code had better run on the whole window, so that each is called alone.
+    """
+    if graph.is_readable(network) or len(traits.norms) < LEAST_NORMS:
+        return False
+    graphs = filter(graph.is_readable, graph.all_layers(network))
+    insides = (set(map(id, graph.all_layers(inner))) for inner in graphs)
+    norms = list(map(id, traits.norms))
+    deep = [x for x in insides if sum(map(x.__contains__, norms)) >= LEAST_NORMS]
+    return 2 * sum(map(set().union(*deep).__contains__, norms)) > len(norms)
