@@ -105,3 +105,21 @@ def peak_growth(run: Callable[[], float]) -> tuple[float, float]:
     Path("/proc/self/clear_refs").write_text("5")  # Resets the peak.
     result = run()
     return megabytes("VmHWM") - before, result
+
+
+def start_framework() -> None:
+    """Another model's `fit` has the framework import and start what any would need."""
+    other = keras.Sequential([keras.Input((2,)), keras.layers.Dense(1)])
+    other.compile("sgd", keras.losses.MeanSquaredError())
+    other.fit(np.ones((2, 2)), np.ones(2), verbose=0)
+
+
+def first_peak(train: Callable[[], float]) -> float:
+    """That of a new model's first two windows, with every check and all compiling."""
+    return peak_growth(lambda: train() + train())[0]
+
+
+def seconds_of(run: Callable[[], Any]) -> float:
+    start = time.perf_counter()
+    run()
+    return time.perf_counter() - start

@@ -26,14 +26,12 @@ def where(row: dict[str, Any]) -> str:
     )
 
 
-def by_model(rows: Rows) -> Rows:
-    """The suite `models`, with one row for each timing, and its peaks under `peaks`."""
-
-    def key(row: dict[str, Any]) -> tuple[str, str]:
-        return row["model"], where(row)
-
-    found = {key(row): {**row, "peaks": {}} for row in rows if row["what"] == "time"}
+def by_run(rows: Rows, key: str) -> dict[tuple[str, str], dict[str, float]]:
+    """From the suite `peaks`, one figure of each run, for each model and backend."""
+    figures: dict[tuple[str, str], dict[str, float]] = {}
     for row in rows:
-        if "peak_mb" in row:
-            found[key(row)]["peaks"][row["what"]] = row["peak_mb"]
-    return list(found.values())
+        if key in row:
+            figures.setdefault((row["model"], row["backend"]), {})[row["run"]] = row[
+                key
+            ]
+    return figures

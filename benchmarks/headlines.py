@@ -9,7 +9,7 @@ import re
 from collections.abc import Iterable
 from pathlib import Path
 
-from benchmarks.figures import Rows, by_model, is_exact, ratios
+from benchmarks.figures import Rows, by_run, is_exact, ratios
 from benchmarks.report import markdown
 
 RESULTS = Path(__file__).parent / "results"
@@ -47,18 +47,17 @@ def _exactness() -> dict[str, str]:
 
 def _models() -> dict[str, str]:
     """For each model over the backends: the largest distance, or else the range."""
-    found, figures = by_model(rows("models")), {}
-    for model in dict.fromkeys(row["model"] for row in found):
-        own = [row for row in found if row["model"] == model]
+    timed, peaks, figures = rows("models"), by_run(rows("peaks"), "peak_mb"), {}
+    for model in dict.fromkeys(row["model"] for row in timed):
+        own = [row for row in timed if row["model"] == model]
+        peak = [x for (name, _), x in peaks.items() if name == model]
         runs = {"distance": "model", "rounding": "reversed", "built-in": "built-in"}
         columns = {
             name: f"{max(x['distances'][run] for x in own):.1g}"
             for name, run in runs.items()
         }
         columns |= {
-            "saving": span(
-                (x["peaks"]["large batch"] / x["peaks"]["model"] for x in own), ".1f"
-            ),
+            "saving": span((x["large batch"] / x["model"] for x in peak), ".1f"),
             "speed": span((ratios(x, "built-in", "model")[1] for x in own), ".2f"),
         }
         figures |= {f"{_key(model)}-{name}": x for name, x in columns.items()}

@@ -7,6 +7,12 @@ import sys
 from typing import Any, NamedTuple
 
 MODELS = ["ResNet-50", "3D U-Net", "DistilGPT-2", "Two towers", "Recommender", "GAN"]
+TASKS = ["Llama", "Gemma", "T5", "SwinUNETR"]
+# Those whose windows are summed, or can be, each with the run that does that.
+SUMMED = {
+    **dict.fromkeys(["ResNet-50", "3D U-Net"], "summed"),
+    **dict.fromkeys(["DistilGPT-2", "Recommender"], "model"),
+}
 PEAKS = ["model", "built-in", "large batch"]
 
 
@@ -69,10 +75,12 @@ def jobs(suite: str, backends: list[str], quick: bool) -> list[Job]:
         return [Job(b, suite, {"workload": name}) for b in others for name in names]
     # The other suites have no code of their own for each backend.
     backends = [first] if quick else backends
+    if suite == "peaks":
+        return _peaks(backends, quick)
     if suite == "memory":
         runs = ["micro-batch", "accumulated", "large batch"]
         cases = [{"run": run, "steps": 32} for run in runs]
-        return [Job(b, suite, case, True) for b in backends for case in cases]
+        return [Job(b, suite, case, True, False) for b in backends for case in cases]
     if suite == "scaling":
         return [
             Job(first, "memory", {"run": run, "steps": steps}, True)
@@ -80,12 +88,11 @@ def jobs(suite: str, backends: list[str], quick: bool) -> list[Job]:
             for steps in ([4] if quick else [4, 32, 320])
         ]
     if suite == "slicing":
-        peaks = ["sliced", "large batch"]
         return [
-            Job(backend, suite, {"what": what, "has_penalty": has}, what in peaks)
+            Job(backend, suite, {"what": what, "has_penalty": has})
             for backend in backends
             for has in ([True] if quick else [False, True])
-            for what in ["time", *peaks, "compiling"]
+            for what in ["time", "compiling"]
         ]
     if suite == "losses":
         peaks = ["mean", "cached"]
@@ -116,16 +123,24 @@ def _setups(backends: list[str]) -> list[tuple[str, str]]:
 
 
 def _models(backends: list[str], quick: bool) -> list[Job]:
-    cases = [
-        (backend, {"model": model, "setup": setup})
+    return [
+        Job(backend, "models", {"model": model, "setup": setup})
         for model in (["GAN"] if quick else MODELS)
         for backend, setup in _setups(backends)[: 1 if quick else None]
     ]
-    times = [Job(b, "models", {**case, "what": "time"}) for b, case in cases]
-    return times + [
-        Job(b, "models", {**case, "what": run}, counts_memory=True, is_timed=False)
-        for b, case in cases
-        for run in PEAKS
+
+
+def _peaks(backends: list[str], quick: bool) -> list[Job]:
+    runs = dict.fromkeys(MODELS, PEAKS) | dict.fromkeys(TASKS, PEAKS[:2])
+    firsts = {model: [run, "built-in"] for model, run in SUMMED.items()}
+    return [
+        Job(
+            b, "peaks", {"model": model, "what": what, "run": run}, is_peak, not is_peak
+        )
+        for what, is_peak, by_model in (("peak", True, runs), ("first", False, firsts))
+        for model in list(by_model)[: 1 if quick else None]
+        for b in backends
+        for run in by_model[model]
     ]
 
 
@@ -143,7 +158,7 @@ def _levels(suite: str, backends: list[str]) -> list[Job]:
     if suite == "levels_memory":
         case: dict[str, Any] = {"what": "peak", "network": "16 layers, 96 pixels"}
         return [
-            Job(backend, "levels", {**case, "runs": [run]}, counts_memory=True)
+            Job(backend, "levels", {**case, "runs": [run]}, True, is_timed=False)
             for backend in backends
             for run in runs[::-1]
         ]

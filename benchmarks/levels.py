@@ -42,11 +42,11 @@ def _time(workload: Workload, runs: list[str], quick: bool) -> dict[str, Any]:
 
 
 def _peak(workload: Workload, run: str) -> dict[str, Any]:
+    common.start_framework()
     _, window = trainer(workload, run)
     with contextlib.redirect_stdout(io.StringIO()) as told:
-        window()
+        peak = common.first_peak(window)
     stored = re.search(r"stores ([\d.]+) MB", told.getvalue())
-    peak, _ = common.peak_growth(window)
     return {"peak_mb": peak, "stored_mb": stored and float(stored[1])}
 
 

@@ -72,14 +72,13 @@ def memory(kind: str, quick: bool) -> dict[str, Any]:
         squares = ops.square(ops.mean(y_pred, -1) - y)
         return ops.mean(squares) if kind == "mean" else ops.var(squares)
 
+    common.start_framework()
     network = keras.Sequential([keras.Input((2,)), layers.Dense(width)])
     model = ga.get_accumulator("model", network, steps=samples // 4)
     model.compile("sgd", loss)
     x, y = common.normal(samples, 2), np.arange(samples, dtype="float32") / samples
     run = functools.partial(common.timed_fit, model, x, y, batch_size=4)
-    for _ in range(2):
-        run()
-    peak, _ = common.peak_growth(run)
+    peak = common.first_peak(run)
     return {"copies": peak / (samples * width * 4 / 2**20)}
 
 

@@ -31,6 +31,7 @@ def stream(size: int, side: int) -> Iterator[tuple[Any, Any]]:
 
 def measure(run: str, steps: int, quick: bool) -> list[dict[str, Any]]:
     side = 8 if quick else 128
+    common.start_framework()
     model = network(side, has_norms=run == "exact_batch")
     size, batches = MICRO_BATCH, steps
     if run == "large batch":
@@ -43,22 +44,24 @@ def measure(run: str, steps: int, quick: bool) -> list[dict[str, Any]]:
             "model", model, steps=steps, normalization=normalization
         )
     model.compile("adam", "mse")
-    # At least two micro-batches, so that everything is compiled.
-    warm_up = min(batches, 2)
-    first, second = (
-        common.timed_fit(model, stream(size, side), steps_per_epoch=warm_up)
-        for _ in "12"
-    )
-    peak, seconds = common.peak_growth(
-        lambda: common.timed_fit(model, stream(size, side), steps_per_epoch=batches)
-    )
+    seconds: list[float] = []
+
+    def train() -> float:
+        # Two micro-batches have everything compiled, and then show the time without it.
+        for count in (min(batches, 2), min(batches, 2), batches):
+            data = stream(size, side)
+            seconds.append(common.timed_fit(model, data, steps_per_epoch=count))
+        return seconds[-1]
+
+    peak, _ = common.peak_growth(train)
+    first, second, whole = seconds
     samples = steps * MICRO_BATCH
     return [
         {
             "peak_mb": peak,
             "inputs_mb": samples * side * side * 2 * 4 / 2**20,
             "gradients_mb": model.count_params() * 4 / 2**20,
-            "ms_per_sample": 1000 * seconds / samples,
+            "ms_per_sample": 1000 * whole / samples,
             "compile_seconds": first - second,
         }
     ]

@@ -1,4 +1,4 @@
-"""Distance, time and peak memory on real architectures, beside Keras's own ways."""
+"""Distance and time on real architectures, beside Keras's own ways."""
 
 import functools
 import warnings
@@ -81,7 +81,8 @@ def distances_and_times(chosen: Architecture, quick: bool) -> dict[str, Any]:
     models = {name: compiled(chosen, name) for name in names}
     start = trained(models["large batch"])
     weights = {"reversed": reversed_large_batch(chosen, models["large batch"])}
-    first = {name: trainer(model, chosen, name)() for name, model in models.items()}
+    for name, model in models.items():
+        trainer(model, chosen, name)()
     weights |= {name: trained(models[name]) for name in ("built-in", "model")}
     goal = trained(models["large batch"])
     distances = {name: common.error(x, goal, start) for name, x in weights.items()}
@@ -93,22 +94,9 @@ def distances_and_times(chosen: Architecture, quick: bool) -> dict[str, Any]:
         name: [round(1000 * each / chosen.windows, 1) for each in times]
         for name, times in seconds.items()
     }
-    return {"distances": distances, "first_update": first, "milliseconds": milliseconds}
+    return {"distances": distances, "milliseconds": milliseconds}
 
 
-def peak(chosen: Architecture, run: str) -> dict[str, Any]:
-    """Counts from the built model, so that sums and pooled blocks are included."""
-    train = trainer(compiled(chosen, run), chosen, run)
-    before = common.resident()
-    train()
-    after = common.resident()
-    return {"peak_mb": after - before + common.peak_growth(train)[0]}
-
-
-def measure(model: str, what: str, setup: str, quick: bool) -> list[dict[str, Any]]:
-    """`what` is "time", or the run whose peak is wanted."""
+def measure(model: str, setup: str, quick: bool) -> list[dict[str, Any]]:
     warnings.simplefilter("ignore", ga.InexactWarning)
-    chosen = TINY if quick else ARCHITECTURES[model]
-    if what == "time":
-        return [distances_and_times(chosen, quick)]
-    return [peak(chosen, what)]
+    return [distances_and_times(TINY if quick else ARCHITECTURES[model], quick)]

@@ -2,7 +2,7 @@
 
 from matplotlib.figure import Figure
 
-from benchmarks.figures import EXACT, Rows, by_model, ratios, where
+from benchmarks.figures import EXACT, Rows, by_run, ratios, where
 
 WAYS = {
     "model": ("gradient_accumulator", "o", "tab:blue"),
@@ -11,10 +11,11 @@ WAYS = {
 }
 
 
-def models(rows: Rows) -> Figure:
+def models(rows: Rows, peak_rows: Rows) -> Figure:
     """Distance, memory and time on the real architectures, for the first backend."""
-    rows = by_model(rows)
-    rows = [row for row in rows if where(row) == where(rows[0])]
+    rows = [row for row in rows if where(row) == rows[0]["backend"]]
+    by_case = by_run(peak_rows, "peak_mb")
+    peaks = [by_case[row["model"], row["backend"]] for row in rows]
     figure = Figure((8, 3), layout="constrained")
     panels = distance, memory, time = figure.subplots(1, 3, sharey=True)
     for run, (label, marker, colour) in WAYS.items():
@@ -22,7 +23,7 @@ def models(rows: Rows) -> Figure:
         key = "reversed" if run == "large batch" else run
         columns = (
             [row["distances"][key] for row in rows],
-            [row["peaks"][run] / row["peaks"]["large batch"] for row in rows],
+            [peak[run] / peak["large batch"] for peak in peaks],
             [ratios(row, run, "large batch")[1] for row in rows],
         )
         for axes, values in zip(panels, columns, strict=True):

@@ -1,9 +1,8 @@
-"""Writes the tables and the plot that the manual includes."""
+"""Writes the tables that the manual includes."""
 
 from pathlib import Path
 from typing import Any
 
-from benchmarks import plots
 from benchmarks.tables import SUITES, Table
 
 
@@ -18,6 +17,4 @@ def write(suite: str, results: dict[str, Any], folder: Path) -> str:
     for name, table in SUITES[suite](results["rows"]).items():
         texts.append(f"{markdown(table)}\nMeasured on {results['machine']}.\n")
         (folder / f"{name}.md").write_text(texts[-1])
-    if suite == "models":
-        plots.models(results["rows"]).savefig(folder / "models.png", dpi=150)
     return "\n".join(texts)

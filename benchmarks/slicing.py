@@ -1,4 +1,4 @@
-"""What slicing costs a GAN: time, peak memory and compiling."""
+"""What slicing costs a GAN: time and compiling."""
 
 import functools
 from collections.abc import Callable
@@ -57,16 +57,12 @@ def measure(what: str, has_penalty: bool, quick: bool) -> list[dict[str, Any]]:
         common.interleaved(runs, 1)
         seconds = common.interleaved(runs, 1 if quick else 3)
         return [{"seconds": seconds, "distance": _distance(has_penalty, side, window)}]
-    if what == "compiling":
-        if common.BACKEND == "torch":
-            return [{"compile_seconds": {}}]
-        # The images are small here, so that the work doesn't drown the compiling.
-        _run("sliced", has_penalty, 8, 2 * MICRO_BATCH)[1]()
-        trains = {
-            n: _run("sliced", has_penalty, 8, n * MICRO_BATCH)[1]
-            for n in (4, 32, 320)[: 1 if quick else 3]
-        }
-        return [{"compile_seconds": {n: run() - run() for n, run in trains.items()}}]
-    _, train = _run(what, has_penalty, side, window)
-    train()
-    return [{"peak_mb": common.peak_growth(train)[0]}]
+    if common.BACKEND == "torch":
+        return [{"compile_seconds": {}}]
+    # The images are small here, so that the work doesn't drown the compiling.
+    _run("sliced", has_penalty, 8, 2 * MICRO_BATCH)[1]()
+    trains = {
+        n: _run("sliced", has_penalty, 8, n * MICRO_BATCH)[1]
+        for n in (4, 32, 320)[: 1 if quick else 3]
+    }
+    return [{"compile_seconds": {n: run() - run() for n, run in trains.items()}}]

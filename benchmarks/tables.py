@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from benchmarks.figures import Rows, by_model, is_exact, ratios, where
+from benchmarks.figures import Rows, by_run, is_exact, ratios, where
 
 Table = list[list[Any]]
 # The slow link of the estimate: bits a second, seconds a collective.
@@ -29,23 +29,35 @@ def distance(error: float | str) -> str:
 def models(rows: Rows) -> dict[str, Table]:
     place, ways = ["Model", "Backend"], ["Ours", "Built-in"]
     distances: Table = [[*place, *ways, "Large batch, reversed"]]
-    peaks: Table = [[*place, *ways, "Large batch", "Saving"]]
-    times: Table = [[*place, *ways, "Large batch", "Speed-up", "First update, s"]]
+    times: Table = [[*place, *ways, "Large batch", "Speed-up"]]
     floors: Table = [[*place, "Ours", "Only summing", "Optimizer strategy's speed-up"]]
     runs = ["model", "built-in", "large batch"]
-    for row in by_model(rows):
-        case, peak = [row["model"], where(row)], row["peaks"]
+    for row in rows:
+        case = [row["model"], where(row)]
         found = map(row["distances"].get, ("model", "built-in", "reversed"))
         distances.append([*case, *map(distance, found)])
-        saving = f"**{peak['large batch'] / peak['model']:.1f}×**"
-        peaks.append([*case, *(f"{peak[run]:.0f}" for run in runs), saving])
         seconds = [f"{np.median(row['milliseconds'][run]) / 1000:.2f}" for run in runs]
-        first = ", ".join(f"{row['first_update'][run]:.0f}" for run in runs[:2])
-        times.append([*case, *seconds, spread(row, "built-in", "model"), first])
+        times.append([*case, *seconds, spread(row, "built-in", "model")])
         over = [spread(row, run, "floor") for run in ("model", "summed")]
         floors.append([*case, *over, spread(row, "built-in", "optimizer")])
-    tables = {"distance": distances, "memory": peaks, "time": times, "floor": floors}
+    tables = {"distance": distances, "time": times, "floor": floors}
     return {f"models-{name}": table for name, table in tables.items()}
+
+
+def peaks(rows: Rows) -> dict[str, Table]:
+    header = ["Model", "Backend", "Ours", "Built-in", "Over the built-in's"]
+    memory: Table = [[*header, "Large batch"]]
+    for case, peak in by_run(rows, "peak_mb").items():
+        ours, built_in, *large = peak.values()
+        cells = [f"{ours:.0f}", f"{built_in:.0f}", f"**{ours / built_in:.2f}**"]
+        memory.append([*case, *cells, f"{large[0]:.0f}" if large else ""])
+    first: Table = [header]
+    for case, seconds in by_run(rows, "seconds").items():
+        ours, built_in = seconds.values()
+        first.append(
+            [*case, f"{ours:.1f}", f"{built_in:.1f}", f"**{ours / built_in:.2f}**"]
+        )
+    return {"peaks": memory, "peaks-first": first}
 
 
 def speed(rows: Rows) -> dict[str, Table]:
@@ -271,20 +283,14 @@ def exactness(rows: Rows) -> dict[str, Table]:
 
 
 def slicing(rows: Rows) -> dict[str, Table]:
-    header = ["Backend", "Gradient penalty", "Distance", "Time", "Peak, MB"]
-    table: Table = [[*header, "Large batch, MB", "Share", "Compiling, s"]]
-    for time, ours, large, compiling in zip(
-        *(rows[i::4] for i in range(4)), strict=True
-    ):
+    table: Table = [["Backend", "Gradient penalty", "Distance", "Time", "Compiling, s"]]
+    for time, compiling in zip(rows[::2], rows[1::2], strict=True):
         table.append(
             [
                 time["backend"],
                 "yes" if time["has_penalty"] else "no",
                 f"{time['distance']:.0e}",
                 f"**{ratios(time, 'sliced', 'inexact', 'seconds')[1]:.2f}×**",
-                f"{ours['peak_mb']:.0f}",
-                f"{large['peak_mb']:.0f}",
-                f"**1/{large['peak_mb'] / max(ours['peak_mb'], 0.1):.0f}**",
                 ", ".join(f"{x:.1f}" for x in compiling["compile_seconds"].values()),
             ]
         )
@@ -295,6 +301,7 @@ SUITES = {
     f.__name__: f
     for f in (
         *(models, exactness, speed, memory, scaling, losses, slicing, padding, monitor),
-        *(totals, levels, levels_memory, levels_exactness, sweeps, processes, soak),
+        *(totals, peaks, levels, levels_memory, levels_exactness, sweeps),
+        *(processes, soak),
     )
 }

@@ -89,13 +89,8 @@ def time(case: str, quick: bool) -> dict[str, Any]:
 
 
 def peak(case: str, run: str, quick: bool) -> dict[str, Any]:
-    """It counts from before the first window, so every check and all compiling too."""
-    # Another model's `fit` has the framework import and start what any would need.
-    other = keras.Sequential([keras.Input((2,)), layers.Dense(1)])
-    other.compile("sgd", keras.losses.MeanSquaredError())
-    other.fit(np.ones((2, 2)), np.ones(2), verbose=0)
-    _, train = prepared(case, run, quick)
-    return {"peak": common.peak_growth(lambda: train() + train())[0]}
+    common.start_framework()
+    return {"peak": common.first_peak(prepared(case, run, quick)[1])}
 
 
 def measure(case: str, what: str, quick: bool) -> list[dict[str, Any]]:

@@ -20,4 +20,6 @@ def filled(text: str) -> str:
 
 if __name__ == "__main__":
     PAPER.write_text(filled(PAPER.read_text()))
-    plots.models(rows("models")).savefig(PAPER.with_name("figure.png"), dpi=150)
+    plots.models(rows("models"), rows("peaks")).savefig(
+        PAPER.with_name("figure.png"), dpi=150
+    )

@@ -53,8 +53,8 @@ def test_when_nothing_fits_the_error_is_raised_and_the_model_is_whole(size):
     before = flat(model)
     with pytest.raises(Exception, match=r"(?i)OOM|memory") as caught:
         fit(model, regression(4), 4)
-    has_advice = "mixed precision" in str(getattr(caught.value, "__notes__", ""))
-    assert has_advice == (size == "auto")
+    advice = "mixed precision" if size == "auto" else "`micro_batch_size` below 2"
+    assert advice in str(caught.value.__notes__)
     assert np.array_equal(flat(model), before)
     assert not flat(model.optimizer.variables[2:]).any()
 

@@ -81,6 +81,14 @@ ROWS = {
         ADDS_LOSS,
         ADDS_LOSS | LARGE | NO_TOTALS,
     ],
+    "A layer that draws": [
+        {"draws_elsewhere": True, **more}
+        for more in (
+            {"coupled_loss": True},
+            {**OWN_LOSS, "check": "differs"},
+            {"dry_run": dry_run(norms=NORM), "exact_batch": True},
+        )
+    ],
     "A loss of yours that calls": [
         TEACHER,
         TEACHER | LARGE | NO_TOTALS,
@@ -109,7 +117,7 @@ ROWS = {
         {**OWN_LOSS, "output_bytes": BUDGET, "replicas": 2},
         {**OWN_LOSS, **UNEVEN, "counts_padding": True},
     ],
-    "Only Keras's own": [{}, LARGE, UNEVEN, {"replicas": 2}],
+    "Only Keras's own": [{}, LARGE, UNEVEN, {"replicas": 2}, {"draws_elsewhere": True}],
 }
 
 

@@ -16,6 +16,7 @@ from keras import layers, ops
 
 import gradient_accumulator as ga
 from gradient_accumulator._backends import backend
+from gradient_accumulator._engine.analysis import probe
 from gradient_accumulator._engine.run import Planner
 from gradient_accumulator._engine.totals import traced
 
@@ -200,7 +201,7 @@ def assert_same_logs(found, goal):
 def watching():
     """Yields the routes that training takes, and the rows that its networks get."""
     routes, rows, running = [], [], []
-    run, trace = Planner.run, traced.trace
+    run = Planner.run
 
     def noting_route(planner, window):
         if not vars(planner)["_step"].needs_gradients:
@@ -213,7 +214,7 @@ def watching():
         routes.append(planner.route.name)
         return logs
 
-    def on_shapes_alone(*args, **kwargs):
+    def on_shapes_alone(trace, *args, **kwargs):
         # A trace for a reading computes nothing, whatever size it is for.
         count = len(rows)
         try:
@@ -234,7 +235,9 @@ def watching():
 
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(Planner, "run", noting_route)
-        patch.setattr(traced, "trace", on_shapes_alone)
+        for module, name in ((traced, "trace"), (probe, "judge_by_trace")):
+            skipping = functools.partial(on_shapes_alone, getattr(module, name))
+            patch.setattr(module, name, skipping)
         for kind in WEIGHTED:
             patch.setattr(kind, "call", noting_rows(kind.call))
         yield routes, rows

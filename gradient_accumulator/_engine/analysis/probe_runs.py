@@ -84,8 +84,10 @@ class ProbeRuns:
     ) -> Observation:
         """Runs these rows, or all of them with NaN in all but the `spared` one."""
         result = self._call(rows, spared, slope)
-        writes = {key: _summary(value) for key, value in result.writes.items()}
-        return result._replace(values=list(map(_summary, result.values)), writes=writes)
+        writes = {key: summary_of(value) for key, value in result.writes.items()}
+        return result._replace(
+            values=list(map(summary_of, result.values)), writes=writes
+        )
 
     def has_other_sources(self, rows: slice) -> bool:
         """Whether gradients flow into something that slicing wouldn't pass them to."""
@@ -173,7 +175,7 @@ def is_small_state(variable: Variable) -> bool:
     return not variable.trainable and len(variable.shape) < 2
 
 
-def _summary(tensor: Tensor) -> Any:
+def summary_of(tensor: Tensor) -> Any:
     """The tensor on the host. Its last axes are sketched until its rows are short.
 
     A NaN stays in its row, and an infinity, as in a masked score, doesn't become one.
