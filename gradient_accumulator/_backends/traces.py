@@ -112,6 +112,11 @@ class Trace:
         self.constants[key := self.new_key(spec)] = value
         return key
 
+    def runs_as(self, other: "Trace") -> bool:
+        """Whether both have the same operations, whatever their shapes are."""
+        steps = ([(x.name, x.operands) for x in each.nodes] for each in (self, other))
+        return next(steps) == next(steps) and self.outputs == other.outputs
+
     def without_repeats(self, nodes: Iterable[Node]) -> Iterator[Node]:
         """Has a node hand on an earlier one's results, if it would give the same.
 

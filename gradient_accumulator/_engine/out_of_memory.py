@@ -26,10 +26,11 @@ def explaining(note: str) -> Iterator[None]:
         raise
 
 
-def probing(name: str) -> str:
+def probing(name: str, size: int) -> str:
     return (
         f"it tried {name!r} on a few made-up samples, to see whether that mixes them. "
-        f"Code that takes shorter inputs too is tried on those. {_VOUCH} skips this."
+        f"Code that takes shorter inputs too is tried on those. {_VOUCH} skips this. "
+        + _if_too_large(size)
     )
 
 
@@ -57,19 +58,23 @@ def updating(sums: int) -> str:
 
 def running(route: Route | None, size: int) -> str:
     """For micro-batches of `size` samples, on the route that was being tried."""
-    smaller = (
-        f'Pass a `micro_batch_size` below {size}, or "auto".'
-        if size > 1
-        else "No micro-batch is smaller: use mixed precision, smaller inputs, "
-        "`keras.RematScope`, or a smaller model."
-    )
     activity = f"it ran micro-batches of size {size}"
     if route is None or route.name in ("sum", "totals"):
-        return f"{activity}. {smaller}"
+        return f"{activity}. To need less, {_smaller(size)}."
     return (
         f"{activity} on the route {route.name}, which keeps outputs for the whole "
         f"window and was taken as {route.reason}. Use fewer `steps`. Or write the loss "
         "with only sums and means over the batch, for `compile` or in `compute_loss`, "
         f"and drop any `train_step`: nothing is then kept. {_VOUCH} keeps nothing "
-        f"either. If one micro-batch is too much: {smaller[0].lower()}{smaller[1:]}"
+        f"either. {_if_too_large(size)}"
     )
+
+
+def _if_too_large(size: int) -> str:
+    return f"If even one micro-batch is too large, {_smaller(size)}."
+
+
+def _smaller(size: int) -> str:
+    if size > 1:
+        return f'pass a `micro_batch_size` below {size}, or "auto"'
+    return "use mixed precision, smaller inputs, `keras.RematScope`, or a smaller model"

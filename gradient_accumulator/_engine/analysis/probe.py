@@ -79,7 +79,9 @@ def probe(piece: Piece, size: int) -> Verdict:
         return _failed(error)
     except Exception as error:
         if harness.is_fatal(error):
-            out_of_memory.explain(error, out_of_memory.probing(piece.network.name))
+            out_of_memory.explain(
+                error, out_of_memory.probing(piece.network.name, size)
+            )
             raise
         warnings.warn(
             "gradient_accumulator's probe failed in its own code, which says nothing "
@@ -112,7 +114,8 @@ def _judge(piece: Piece, count: int) -> Verdict:
     has_trace = False
     if piece.is_compiled or backend.slices.may_trace(piece.tensors):
         with contextlib.suppress(PieceFailed):
-            if verdict := _at_any_length(piece, judge_by_trace):
+            by_trace = functools.partial(judge_by_trace, count=count)
+            if verdict := _at_any_length(piece, by_trace):
                 return verdict
             has_trace = True
     # A trace would have shown any hook that changes a gradient.

@@ -3,6 +3,7 @@
 That computes nothing, so it needs no memory and has nothing compiled.
 """
 
+import functools
 from collections.abc import Sequence
 
 from gradient_accumulator._backends import backend
@@ -21,16 +22,22 @@ from gradient_accumulator._keras import call_with, calls, random
 from gradient_accumulator._keras.variables import stored
 from gradient_accumulator._kernel import Tensor
 
-# For a single sample, a framework may take other operations.
-_SAMPLES = 2, 4
 
+def judge_by_trace(piece: Piece, specs: Sequence[Spec], count: int) -> Verdict | None:
+    """Returns None if only numbers can tell. Raises `PieceFailed` if no trace can.
 
-def judge_by_trace(piece: Piece, specs: Sequence[Spec]) -> Verdict | None:
-    """Returns None if only numbers can tell. Raises `PieceFailed` if no trace can."""
+    It traces no more than `count` samples, if those are enough.
+    """
+
+    @functools.cache
+    def trace(samples: int) -> tuple[Trace, Observation]:
+        return _trace(piece, with_rows(specs, piece.is_row, samples))
+
     with harness.restoring(piece.inside()):
-        (first, part), (second, whole) = (
-            _trace(piece, with_rows(specs, piece.is_row, n)) for n in _SAMPLES
-        )
+        # For a single sample, a framework may take other operations.
+        is_enough = count < 4 and trace(1)[0].runs_as(trace(2)[0])
+        samples = (1, 2) if is_enough else (2, 4)
+        (first, part), (second, whole) = map(trace, samples)
     is_alike = (
         part.outputs.key() == whole.outputs.key()
         and part.writes.keys() == whole.writes.keys()
@@ -45,7 +52,7 @@ def judge_by_trace(piece: Piece, specs: Sequence[Spec]) -> Verdict | None:
     )
     if has_other_state or not is_alike:
         return None
-    if not reading.keeps_rows_apart([first, second], len(part.values), _SAMPLES):
+    if not reading.keeps_rows_apart([first, second], len(part.values), samples):
         return None
     return verdict_of(whole, part, reading.draws(first))
 

@@ -114,7 +114,8 @@ def read(
     network or are trained. `samples` has those of each trace.
     """
     first, second = traces
-    _check_alike(first, second)
+    if not first.runs_as(second):
+        raise Untraceable("does other things for another size of batch")
     return _Reader(first, second, set(batch), {*live, *first.live}, samples).read(
         loss, others
     )
@@ -130,8 +131,8 @@ def keeps_rows_apart(
     """
     first, second = traces
     try:
-        _check_alike(first, second)
-        return _Reader(first, second, set(), set(), samples).keeps_rows_apart(results)
+        reader = _Reader(first, second, set(), set(), samples)
+        return first.runs_as(second) and reader.keeps_rows_apart(results)
     except Untraceable:
         return False
 
@@ -142,12 +143,6 @@ def draws(trace: Trace) -> bool:
     return any(
         x.kind == "random" or not trace.live.isdisjoint(x.results) for x in nodes
     )
-
-
-def _check_alike(first: Trace, second: Trace) -> None:
-    steps = ([(x.name, x.operands) for x in trace.nodes] for trace in (first, second))
-    if next(steps) != next(steps) or first.outputs != second.outputs:
-        raise Untraceable("does other things for another size of batch")
 
 
 class _Reader:

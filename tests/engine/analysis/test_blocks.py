@@ -175,8 +175,11 @@ ALONG = {
 
 
 @settings(max_examples=60)
-@given(st.lists(st.tuples(st.sampled_from([*ALONG]), st.integers(0, 2)), max_size=3))
-def test_a_trace_clears_only_code_that_treats_each_sample_alone(steps):
+@given(
+    st.lists(st.tuples(st.sampled_from([*ALONG]), st.integers(0, 2)), max_size=3),
+    st.sampled_from([2, 4]),
+)
+def test_a_trace_clears_only_code_that_treats_each_sample_alone(steps, count):
     def function(x):
         for name, axis in steps:
             x = ALONG[name](x, axis)
@@ -184,7 +187,9 @@ def test_a_trace_clears_only_code_that_treats_each_sample_alone(steps):
 
     x = ops.convert_to_tensor(normal(6, 5, 7))
     try:
-        verdict = judge_by_trace(Piece.of(None, None, [], function, x), [Spec.of(x)])
+        verdict = judge_by_trace(
+            Piece.of(None, None, [], function, x), [Spec.of(x)], count
+        )
     except PieceFailed:
         verdict = None
     if verdict:
