@@ -56,6 +56,8 @@ _BY_SAMPLE = (
     *("DepthToSpace", "SpaceToDepth", "Extract", "RandomUniform"),
     *("RandomStandardNormal", "TruncatedNormal"),
 )
+# The names of the operands that only give the result's shape.
+_SIZES = ("shape", "dims", "input_sizes")
 # The names of the operands and attributes that hold the axes along which one works.
 _AXES = ("axis", "reduction_indices", "dimension", "split_dim")
 
@@ -95,7 +97,7 @@ def trace(
             operands = tuple(keys[x.name] for x in op.inputs)
             keys |= {x.name: result.new_key(_spec(x)) for x in op.outputs}
             results = tuple(keys[x.name] for x in op.outputs)
-            sizes = [i for name, i in _places(op).items() if name in ("shape", "dims")]
+            sizes = [i for name, i in _places(op).items() if name in _SIZES]
             axes = _axes(op)
             is_guess = axes is None and not op.type.startswith(_BY_SAMPLE)
             if axes is None:

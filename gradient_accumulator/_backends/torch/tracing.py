@@ -31,6 +31,7 @@ from gradient_accumulator._backends.traces import (
     inner_axes,
     kinds_by_name,
     names_in,
+    needed_for,
 )
 from gradient_accumulator._kernel import Tensor
 
@@ -141,8 +142,19 @@ class _Recorder(TorchDispatchMode):
             with self:
                 return simpler(*args, **kwargs or {})
         if torch.Tag.data_dependent_output in op.tags:
-            raise Untraceable("reads a tensor's value in Python")
+            return op(**optree.tree_map(self._constant, arguments))
         return self._record(op, arguments, tensors, is_random)
+
+    def _constant(self, leaf: Any) -> Any:
+        """Python may read a tensor that no input has a part in, such as a padding."""
+        if not torch.is_tensor(leaf):
+            return leaf
+        trace, key = self.trace, self.key_of(leaf)
+        nodes = needed_for([key], trace.nodes)
+        used = {key, *(x for node in nodes for x in (*node.operands, *node.results))}
+        if not used.isdisjoint([*trace.inputs, *trace.live]):
+            raise Untraceable("reads a tensor's value in Python")
+        return _evaluate(trace, key)
 
     def _record(
         self, op: Any, arguments: dict[str, Any], tensors: list[Tensor], is_random: bool

@@ -56,7 +56,9 @@ def by_blocks(
     def walk(batch: Any, _: Any) -> Network | None:
         blocks = _Walk(size_of(batch), trusted, verdicts)
         with contextlib.suppress(StopPass):
-            return blocks.result(batch, call_with(blocks.hooks, step.predict, batch))
+            return blocks.result(
+                batch, call_with(calls.on_operation(blocks.call), step.predict, batch)
+            )
         return None
 
     try:
@@ -75,7 +77,6 @@ class _Walk:
         self, size: int, trusted: Collection[int], verdicts: dict[Hashable, Verdict]
     ) -> None:
         self._size, self._trusted, self._verdicts = size, trusted, verdicts
-        self.hooks = calls.on_operation(self._call)
         self._met: list[Verdict] = []
         # The arguments and the results of the graph that has returned last.
         self._outermost: tuple[Any, Any] = (), ()
@@ -101,7 +102,7 @@ class _Walk:
             tuple(tensor.shape[:1]) == (self._size,) and id(tensor) not in self._shared
         )
 
-    def _call(self, operation: Any, function: Any, arguments: Any) -> Any:
+    def call(self, operation: Any, function: Any, arguments: Any) -> Any:
         if graph.is_readable(operation):
             self._outermost = arguments, function(arguments)
             return self._outermost[1]

@@ -22,6 +22,8 @@ from gradient_accumulator._keras import call_with, calls, random
 from gradient_accumulator._keras.variables import stored
 from gradient_accumulator._kernel import Tensor
 
+_Traced = tuple[Trace, Observation]
+
 
 def judge_by_trace(piece: Piece, specs: Sequence[Spec], count: int) -> Verdict | None:
     """Returns None if only numbers can tell. Raises `PieceFailed` if no trace can.
@@ -30,14 +32,18 @@ def judge_by_trace(piece: Piece, specs: Sequence[Spec], count: int) -> Verdict |
     """
 
     @functools.cache
-    def trace(samples: int) -> tuple[Trace, Observation]:
+    def trace(samples: int) -> _Traced:
         return _trace(piece, with_rows(specs, piece.is_row, samples))
 
+    # For a single sample, a framework may take other operations, or other axes.
+    tries = [(1, 2)] * (count < 4) + [(2, 4)]
     with harness.restoring(piece.inside()):
-        # For a single sample, a framework may take other operations.
-        is_enough = count < 4 and trace(1)[0].runs_as(trace(2)[0])
-        samples = (1, 2) if is_enough else (2, 4)
-        (first, part), (second, whole) = map(trace, samples)
+        verdicts = (_read(trace(a), trace(b), (a, b)) for a, b in tries)
+        return next(filter(None, verdicts), None)
+
+
+def _read(fewer: _Traced, more: _Traced, samples: tuple[int, int]) -> Verdict | None:
+    (first, part), (second, whole) = fewer, more
     is_alike = (
         part.outputs.key() == whole.outputs.key()
         and part.writes.keys() == whole.writes.keys()
@@ -57,7 +63,7 @@ def judge_by_trace(piece: Piece, specs: Sequence[Spec], count: int) -> Verdict |
     return verdict_of(whole, part, reading.draws(first))
 
 
-def _trace(piece: Piece, specs: Sequence[Spec]) -> tuple[Trace, Observation]:
+def _trace(piece: Piece, specs: Sequence[Spec]) -> _Traced:
     variables = [v for layer in piece.layers for v in layer.variables]
     observations: list[Observation] = []
 
