@@ -4,13 +4,16 @@ A sample goes through the network with one padded position, and with all. In the
 run the padding's embeddings are noise, and no gradient may reach them. The outputs must
 agree wherever they count, and so must their gradients. The loss and the metrics must
 then come out the same, whatever stands in for the outputs at the padded positions.
+
+The padded length is the real one, as a shorter one could hide what depends on it. So a
+prediction is as large as a micro-batch's, and none is kept while the network runs
+backward, nor a second one while the loss runs.
 """
 
 import contextlib
-import functools
 import itertools
 from collections.abc import Iterator, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import optree
@@ -32,6 +35,26 @@ _NO_GRADIENT = 1e-30
 
 class Uncheckable(Exception):
     """Says why the check can't be made. Nothing is trimmed then."""
+
+
+class _Sample(NamedTuple):
+    """Copies of one sample, and what is known of outputs that are not kept."""
+
+    sequences: Sequences
+    # For each stream, the positions that stay.
+    lengths: list[int]
+    full: Any
+    cut: Any
+    # For each tensor of the prediction, its shape at full length and its axes.
+    shapes: list[tuple[int, ...]]
+    layout: OutputAxes
+    # The same two for each float, and which of its positions are real.
+    floats: list[Any]
+    real: list[Array]
+
+    def is_padding(self) -> list[Array]:
+        """For each stream, the positions that are cut."""
+        return list(map(Stream.is_padding, self.sequences.streams, self.lengths))
 
 
 class PaddingCheck:
@@ -57,83 +80,93 @@ class PaddingCheck:
         return self._run(sequences, [row] * size)
 
     def _run(self, sequences: Sequences, rows: list[int]) -> OutputAxes | None:
+        sample = self._sample(sequences, rows)
+        with _as_uncheckable("the model or its loss"):
+            whole, gradients = self._with_noise(sample)
+            scores = self._scores(sample, whole) if any(sample.layout) else None
+            if scores is not None and not np.isfinite(scores.loss):
+                return None
+            counted = self.runs.counted(sample.full, whole, sample.real)
+        if scores is not None:
+            for fills in _fills(sample):
+                self._compare(scores, self.runs.scores(sample.full, whole, fills), 1e-5)
+        restored = _padded_back(self.runs.predict(sample.cut), sample)
+        gap = self.runs.gap(whole, restored, counted)
+        has_same_masks = _same_masks(whole, restored)
+        del whole, restored
+
+        is_reached = _reaches_padding(sample, gradients)
+        if not is_reached and 0 < gap <= self._tolerance:
+            # A fresh model's outputs hardly depend on anything, so a small gap may be a
+            # large share of what does. Gradients have no such offset.
+            is_reached = self._differ_when_cut(sample, gradients)
+        if gap > self._tolerance and not is_reached:
+            one, other = (self._with_noise(sample)[0] for _ in range(2))
+            if self.runs.gap(one, other, counted) > self._tolerance / 10:
+                raise Uncheckable("the model draws numbers that can't be switched off")
+        if is_reached or gap > self._tolerance or not has_same_masks:
+            is_left = any(stream.is_left for stream in sequences.streams)
+            raise ValueError(refusals.network_reads(self._model, is_left))
+        if scores is not None and self.can_cut_targets:
+            self.can_cut_targets = self._agrees_when_cut(sample, scores)
+        return sample.layout
+
+    def _sample(self, sequences: Sequences, rows: list[int]) -> _Sample:
         lengths, streams = sequences.lengths_of(rows[0]), sequences.streams
-        full = sequences.batch(rows)
+        full, cut = sequences.batch(rows), sequences.batch(rows, lengths)
         with _as_uncheckable("the model"):
             shapes = self.runs.shapes(full)
-        cut = sequences.batch(rows, lengths)
         short = self._predict_short(sequences, cut)
         layout = self._layout(short, shapes, streams, lengths)
         is_taken = list(map(is_float, optree.tree_leaves(short)))
         floats = list(itertools.compress(zip(shapes, layout, strict=True), is_taken))
-        is_padding = [x.is_padding(n) for x, n in zip(streams, lengths, strict=True)]
         is_real = [stream.is_real[rows[0]] for stream in streams]
         real = [_entries(*each, streams, is_real) for each in floats]
-        restored = _padded_back(short, shapes, layout, streams)
+        return _Sample(sequences, lengths, full, cut, shapes, layout, floats, real)
 
-        with _as_uncheckable("the model or its loss"):
-            amounts = [x.astype("float32") for x in is_padding]
-            vectors = self._vectors(sequences, full)
-            pushed = list(map(_pushed, floats, real))
-            noisy = functools.partial(
-                self.runs.with_noise, full, vectors, amounts, pushed
+    def _with_noise(self, sample: _Sample) -> tuple[Prediction, list[Array]]:
+        amounts = [x.astype("float32") for x in sample.is_padding()]
+        vectors = self._vectors(sample.sequences, sample.full)
+        return self.runs.with_noise(sample.full, vectors, amounts, sample.real)
+
+    def _scores(self, sample: _Sample, whole: Prediction) -> Scores:
+        # Fills that replace nothing let this share a program with those that do.
+        fills = [(np.zeros_like(where), fill) for where, fill in next(_fills(sample))]
+        return self.runs.scores(sample.full, whole, fills)
+
+    def _differ_when_cut(self, sample: _Sample, gradients: list[Array]) -> bool:
+        amounts = [np.zeros(n, "float32") for n in sample.lengths]
+        vectors = self._vectors(sample.sequences, sample.full)
+        pairs = zip(sample.real, sample.floats, strict=True)
+        real = [_cropped(flags, axes, sample) for flags, (_, axes) in pairs]
+        others = self.runs.with_noise(sample.cut, vectors, amounts, real)[1]
+        norm = np.linalg.norm
+        return any(
+            norm(own[~cut] - other) > 3 * self._tolerance * norm(other)
+            for own, other, cut in zip(
+                gradients, others, sample.is_padding(), strict=True
             )
-            whole, gradients = noisy()
-            scores = self.runs.scores(full, whole) if any(layout) else None
-            if scores is not None and not np.isfinite(scores.loss):
-                return None
-            gap = self.runs.gap(full, whole, restored, real)
-        if scores is not None:
-            kept = [_entries(*x, streams, [~y for y in is_padding]) for x in floats]
-            for fills in _fills(sequences, floats, kept):
-                self._compare(scores, self.runs.scores(full, whole, fills), 1e-5)
-        pairs = zip(streams, lengths, strict=True)
-        # This takes in the one padded position that stays, if there are any more.
-        unreal = [x.is_padding(n - (n < x.size)) for x, n in pairs]
-        is_reached = any(map(_reaches, gradients, unreal))
-        if not is_reached and 0 < gap <= self._tolerance:
-            # A fresh model's outputs hardly depend on anything, so a small gap may be a
-            # large share of what does. Gradients have no such offset.
-            lost = [np.zeros(n, "float32") for n in lengths]
-            tensors = zip(pushed, short.floats(), floats, strict=True)
-            pushed = [_cropped(x, y.shape, z[1], streams) for x, y, z in tensors]
-            others = self.runs.with_noise(cut, vectors, lost, pushed)[1]
-            for own, other, is_cut in zip(gradients, others, is_padding, strict=True):
-                distance = np.linalg.norm(own[~is_cut] - other)
-                is_reached |= distance > 3 * self._tolerance * np.linalg.norm(other)
-        if gap > self._tolerance and not is_reached:
-            again = noisy()[0]
-            if self.runs.gap(full, whole, again, real) > self._tolerance / 10:
-                raise Uncheckable("the model draws numbers that can't be switched off")
-        if is_reached or gap > self._tolerance or not _same_masks(whole, restored):
-            is_left = any(stream.is_left for stream in streams)
-            raise ValueError(refusals.network_reads(self._model, is_left))
-        if scores is not None and self.can_cut_targets:
-            number = sequences.target_stream(layout)
-            self.can_cut_targets = (
-                number is not None and not self.runs.needs_full_targets
-            )
-            if number is not None and self.can_cut_targets:
-                # Padding may add a constant, or to a count, whatever the outputs are.
-                share = lengths[number] / streams[number].size
-                cut_scores = self.runs.scores(cut, short, share=share)
-                self.can_cut_targets = _agree(scores, cut_scores, self._tolerance)
-        return layout
+        )
+
+    def _agrees_when_cut(self, sample: _Sample, scores: Scores) -> bool:
+        number = sample.sequences.target_stream(sample.layout)
+        if number is None or self.runs.needs_full_targets:
+            return False
+        # Padding may add a constant, or to a count, whatever the outputs are.
+        share = sample.lengths[number] / sample.sequences.streams[number].size
+        cut = self.runs.scores(sample.cut, self.runs.predict(sample.cut), share=share)
+        return _agree(scores, cut, self._tolerance)
 
     def adds_up(self, sequences: Sequences, rows: list[int]) -> bool:
         """Whether the loss and the metrics of two samples are those of each, added.
 
         Only then may a sample change its neighbours.
         """
+        batches = map(sequences.batch, (rows, [rows[0]] * 2, [rows[1]] * 2))
         try:
             with _as_uncheckable("the loss"):
-                prediction = self.runs.predict(sequences.batch(rows))
                 both, one, other = (
-                    self.runs.scores(
-                        sequences.batch([rows[i] for i in taken]),
-                        _rows(prediction, taken),
-                    )
-                    for taken in ([0, 1], [0, 0], [1, 1])
+                    self.runs.scores(x, self.runs.predict(x)) for x in batches
                 )
         except Uncheckable:
             return False
@@ -225,23 +258,21 @@ def _entries(
     return is_flagged
 
 
-def _pushed(output: Any, is_real: Array) -> Array:
-    """A gradient for an output's real entries, which is the same at each position."""
-    shape, axes = output
-    sizes = [1 if axis in dict(axes) else n for axis, n in enumerate(shape)]
-    factors = np.random.default_rng(0).uniform(-1, 1, [1, *sizes[1:]][: len(shape)])
-    return np.asarray(factors * is_real, "float32")
-
-
-def _cropped(array: Array, shape: Any, axes: Any, streams: list[Stream]) -> Array:
+def _cropped(flags: Array, axes: Any, sample: _Sample) -> Array:
+    """Each axis loses as many positions as its stream does."""
     for axis, number in axes:
-        start = array.shape[axis] - shape[axis] if streams[number].is_left else 0
-        array = array.take(range(start, start + shape[axis]), axis)
-    return array
+        stream = sample.sequences.streams[number]
+        lost = stream.size - sample.lengths[number]
+        kept = np.arange(flags.shape[axis] - lost) + lost * stream.is_left
+        flags = flags.take(kept, axis)
+    return flags
 
 
-def _fills(sequences: Sequences, floats: Any, kept: list[Array]) -> Iterator[Any]:
+def _fills(sample: _Sample) -> Iterator[Any]:
     """Outputs for the padding, among them a right and a wrong guess of its label."""
+    sequences, floats = sample.sequences, sample.floats
+    stays = [~x for x in sample.is_padding()]
+    kept = [_entries(*each, sequences.streams, stays) for each in floats]
     labels = (sequences.fillers.get(position) for position in sequences.targets)
     numbers = [x.item() for x in labels if x is not None and x.size == 1]
     for label, sign in itertools.product(dict.fromkeys([0, 1, *numbers]), (1, -1)):
@@ -254,31 +285,27 @@ def _fills(sequences: Sequences, floats: Any, kept: list[Array]) -> Iterator[Any
         yield fills
 
 
-def _padded_back(
-    short: Prediction, shapes: Any, layout: OutputAxes, streams: list[Stream]
-) -> Prediction:
+def _padded_back(short: Prediction, sample: _Sample) -> Prediction:
     tensors, structure = optree.tree_flatten(short)
-    for index, axes in enumerate(layout):
+    for index, axes in enumerate(sample.layout):
         for axis, number in axes:
-            extra = shapes[index][axis] - tensors[index].shape[axis]
-            is_left = streams[number].is_left
+            extra = sample.shapes[index][axis] - tensors[index].shape[axis]
+            is_left = sample.sequences.streams[number].is_left
             tensors[index] = padded_back(tensors[index], axis, extra, is_left)
     return Prediction(*structure.unflatten(tensors))
 
 
-def _reaches(gradient: Array, is_padding: Array) -> bool:
-    sizes = np.abs(np.nan_to_num(gradient))
-    return bool((sizes[is_padding] > _NO_GRADIENT * sizes.max()).any())
+def _reaches_padding(sample: _Sample, gradients: list[Array]) -> bool:
+    def reaches(gradient: Array, stream: Stream, length: int) -> bool:
+        sizes = np.abs(np.nan_to_num(gradient))
+        # This takes in the one padded position that stays, if there are any more.
+        is_padding = stream.is_padding(length - (length < stream.size))
+        return bool((sizes[is_padding] > _NO_GRADIENT * sizes.max()).any())
+
+    return any(map(reaches, gradients, sample.sequences.streams, sample.lengths))
 
 
 def _same_masks(one: Prediction, other: Prediction) -> bool:
     """Keras's loss divides by what an output's mask counts, whatever its weights."""
     pairs = zip(optree.tree_leaves(one), optree.tree_leaves(other), strict=True)
     return all(ops.all(ops.equal(a, b)) for a, b in pairs if ops.dtype(a) == "bool")
-
-
-def _rows(prediction: Prediction, rows: list[int]) -> Prediction:
-    def take(tensor: Any) -> Any:
-        return ops.take(tensor, np.array(rows), 0) if len(tensor.shape) else tensor
-
-    return Prediction(*optree.tree_map(take, prediction))

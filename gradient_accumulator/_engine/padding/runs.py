@@ -1,6 +1,7 @@
 """The compiled runs that the check of the padding makes. They change no state."""
 
 import functools
+import math
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -18,10 +19,13 @@ from gradient_accumulator._engine.summing.objectives import Objective
 from gradient_accumulator._engine.window import size_of
 from gradient_accumulator._keras import Sandbox, call_with, graph, losses
 from gradient_accumulator._keras.variables import current
-from gradient_accumulator._kernel import Tensor, Variable, is_float
+from gradient_accumulator._kernel import Array, Tensor, Variable, is_float
 
 # For each tensor of a prediction, its axes that run along a stream, by its number.
 OutputAxes = tuple[tuple[tuple[int, int], ...], ...]
+
+# Outputs are compared this many entries at a time, as that takes several temporaries.
+_PIECE = 2**19
 
 
 class Scores(NamedTuple):
@@ -60,22 +64,25 @@ class PaddingRuns:
         return Prediction(*self._run(self._predict, (), batch))
 
     def _predict(self, batch: Any) -> Prediction:
-        objective, variables = self._objective, self._step.model.trainable_variables
+        variables = self._step.model.trainable_variables
         with Sandbox((v, _opened(v)) for v in variables if is_float(v)):
-            seen = ForwardPass(objective.samples(batch), "frozen")
-            y_pred = call_with(seen.hooks(), self._step.predict, batch)
-            return objective.prediction(y_pred, seen)
+            return self._forward(batch)
+
+    def _forward(self, batch: Any) -> Prediction:
+        seen = ForwardPass(self._objective.samples(batch), "frozen")
+        y_pred = call_with(seen.hooks(), self._step.predict, batch)
+        return self._objective.prediction(y_pred, seen)
 
     def shapes(self, batch: Any) -> list[tuple[int, ...]]:
         """Those of the prediction's tensors, for which nothing need be compiled."""
 
         def shapes_of(batch: Any, _: Sandbox) -> list[tuple[int, ...]]:
-            return [tuple(x.shape) for x in optree.tree_leaves(self._predict(batch))]
+            return [tuple(x.shape) for x in optree.tree_leaves(self._forward(batch))]
 
         return harness.trace(self._step, shapes_of, [batch] * self._step.replicas.local)
 
     def with_noise(
-        self, batch: Any, vectors: dict[int, int], padding: list[Any], pushed: list[Any]
+        self, batch: Any, vectors: dict[int, int], padding: list[Any], real: list[Any]
     ) -> tuple[Prediction, list[Any]]:
         """The prediction with noise in the padding's embeddings, and what that reaches.
 
@@ -84,20 +91,19 @@ class PaddingRuns:
             vectors: For the position of each input that holds a vector at each
                 position, the number of its stream.
             padding: For each stream, 1 at the padded positions and 0 elsewhere.
-            pushed: For each of the prediction's floats, the gradient to push back.
+            real: For each of the prediction's floats, the positions from which a
+                gradient is pushed back.
 
         Returns:
             The prediction, and for each stream the gradient that each position
             gets. A mask makes that exactly zero, which no distance does.
         """
         fixed = (tuple(vectors.items()),)
-        prediction, gradients = self._run(
-            self._with_noise, fixed, batch, padding, pushed
-        )
+        prediction, gradients = self._run(self._with_noise, fixed, batch, padding, real)
         return Prediction(*prediction), list(map(on_host, gradients))
 
     def _with_noise(
-        self, vectors: Any, batch: Any, padding: list[Tensor], pushed: list[Tensor]
+        self, vectors: Any, batch: Any, padding: list[Tensor], real: list[Tensor]
     ) -> Any:
         def scalar(probes: list[Tensor]) -> tuple[Tensor, Prediction]:
             def on_lookup(ids: Tensor, embeddings: Tensor) -> Tensor:
@@ -117,8 +123,7 @@ class PaddingRuns:
                 leaves[position] = _plus_noise(leaves[position], probes[stream])
             hooks = [graph.on_lookup(on_lookup)]
             prediction = call_with(hooks, self._predict, structure.unflatten(leaves))
-            pairs = zip(prediction.floats(), pushed, strict=True)
-            sums = (ops.sum(ops.cast(x, "float32") * factors) for x, factors in pairs)
+            sums = map(_weighted_sum, prediction.floats(), real)
             return sum(sums, 0 * sum(map(ops.sum, probes))), prediction
 
         zeros = list(map(ops.zeros_like, padding))
@@ -177,37 +182,92 @@ class PaddingRuns:
         hooks = ForwardPass(samples, None, context).hooks(add_loss=False, norms=False)
         return call_with(hooks, objective.loss, batch, prediction)
 
-    def gap(
-        self, batch: Any, whole: Prediction, other: Prediction, real: list[Any]
-    ) -> float:
-        """The largest difference at a position that is real, or that the loss reads.
+    def counted(
+        self, batch: Any, prediction: Prediction, real: list[Array]
+    ) -> list[Array]:
+        """For each float, the positions that are real or that the loss reads."""
+        flags = self._run(self._counted, (), batch, prediction, real)
+        return [on_host(x) > 0 for x in flags]
+
+    def _counted(
+        self, batch: Any, prediction: Prediction, real: list[Tensor]
+    ) -> list[Tensor]:
+        def scalar(floats: list[Tensor]) -> tuple[Tensor, None]:
+            return ops.sum(self._loss(batch, prediction.with_floats(floats))), None
+
+        def or_read(flags: Tensor, gradient: Tensor | None) -> Tensor:
+            if gradient is None:
+                return flags
+            is_read = _by_position(ops.any, ops.abs(gradient) > 0, flags)
+            return ops.logical_or(flags, is_read)
+
+        gradients = backend.gradients.compute(scalar, [], prediction.floats())[2]
+        return list(map(or_read, real, gradients))
+
+    def gap(self, one: Prediction, other: Prediction, counted: list[Array]) -> float:
+        """The largest difference of two entries at a position that is counted.
 
         It is relative to the output's size at those positions.
         """
-        gaps = self._run(self._gaps, (), batch, whole, other, real)
-        return float(np.max(np.nan_to_num(list(map(on_host, gaps))), initial=0))
+        return max(map(self._gap, one.floats(), other.floats(), counted), default=0)
 
-    def _gaps(
-        self, batch: Any, whole: Prediction, other: Prediction, real: list[Tensor]
-    ) -> list[Tensor]:
-        def scalar(floats: list[Tensor]) -> tuple[Tensor, None]:
-            return ops.sum(self._loss(batch, whole.with_floats(floats))), None
+    def _gap(self, one: Tensor, other: Tensor, counted: Array) -> float:
+        if not counted.ndim:
+            return self._gap(one[None], other[None], counted[None])
+        if not (counted.any() and math.prod(one.shape)):
+            return 0
+        axis, pieces = _pieces(tuple(one.shape), counted)
 
-        gradients = backend.gradients.compute(scalar, [], whole.floats())[2]
-        gaps = []
-        for one, two, counts, gradient in zip(
-            whole.floats(), other.floats(), real, gradients, strict=True
-        ):
-            if gradient is not None:
-                counts = ops.logical_or(counts, ops.abs(gradient) > 0)
-            one, two = (
-                ops.where(counts, ops.cast(x, "float32"), 0) for x in (one, two)
-            )
-            # The largest entry would be no measure, as a model may set some to -1e9.
-            size = ops.maximum(ops.abs(one), ops.abs(two))
-            usual = ops.sum(ops.minimum(size, 1e3)) / ops.sum(ops.sign(size))
-            gaps.append(ops.max(ops.abs(one - two) / (size + usual)))
-        return gaps
+        def measure(usual: float) -> Array:
+            run = functools.partial(self._run, _measure, (axis,), one, other, counted)
+            return np.array([on_host(run(x, np.array(usual, "f"))) for x in pieces])
+
+        # The largest entry would be no measure, as a model may set some to -1e9.
+        total, count, _ = measure(1).sum(0)
+        return float(np.nan_to_num(measure(total / max(count, 1))[:, 2]).max())
+
+
+def _pieces(shape: tuple[int, ...], counted: Array) -> tuple[int, Array]:
+    """An axis, and rows of indices along it that together cover all that is counted."""
+    axis = max(range(len(shape)), key=lambda i: (counted.shape[i], shape[i]))
+    is_needed = np.moveaxis(counted, axis, 0).reshape(counted.shape[axis], -1).any(1)
+    indices = np.flatnonzero(np.broadcast_to(is_needed, shape[axis])).astype("int32")
+    most = math.ceil(_PIECE * shape[axis] / math.prod(shape))
+    count = math.ceil(len(indices) / most)
+    # The last row is filled up from the first, so that one program serves them all.
+    return axis, np.resize(indices, (count, math.ceil(len(indices) / count)))
+
+
+def _measure(
+    axis: int, one: Tensor, other: Tensor, counted: Tensor, piece: Tensor, usual: Tensor
+) -> Tensor:
+    """The sum of a piece's sizes, how many aren't zero, and its largest gap."""
+    if counted.shape[axis] > 1:
+        counted = ops.take(counted, piece, axis)
+    one, other = (
+        ops.where(counted, ops.cast(ops.take(x, piece, axis), "float32"), 0)
+        for x in (one, other)
+    )
+    size = ops.maximum(ops.abs(one), ops.abs(other))
+    gap = ops.max(ops.abs(one - other) / (size + usual))
+    return ops.stack([ops.sum(ops.minimum(size, 1e3)), ops.sum(ops.sign(size)), gap])
+
+
+def _by_position(
+    reduce: Callable[..., Tensor], values: Tensor, flags: Tensor
+) -> Tensor:
+    """Reduces `values` to the shape of `flags`, which has one for each position."""
+    axes = [axis for axis, size in enumerate(flags.shape) if size == 1]
+    return reduce(values, axes, keepdims=True) if axes else values
+
+
+def _weighted_sum(output: Tensor, is_real: Tensor) -> Tensor:
+    """Its gradient is the same at each real position, and zero at any other."""
+    sizes = zip(output.shape, is_real.shape, strict=True)
+    shape = [n if axis and flags == 1 else 1 for axis, (n, flags) in enumerate(sizes)]
+    factors = np.random.default_rng(0).uniform(-1, 1, shape).astype("float32")
+    products = ops.multiply(ops.cast(output, "float32"), factors)
+    return ops.sum(ops.where(is_real, _by_position(ops.sum, products, is_real), 0))
 
 
 def _pattern(size: int) -> Any:
@@ -216,11 +276,13 @@ def _pattern(size: int) -> Any:
 
 def _opened(variable: Variable) -> Tensor:
     """Its value, with no zero that could hide a path until training opens it."""
-    value, shape = current(variable), variable.shape
-    small = np.array(0.03, "float32")
+    value, shape = ops.convert_to_tensor(current(variable)), variable.shape
+    small = ops.cast(0.03, variable.dtype)
     if len(shape) > 1:
-        small = ops.outer(small * _pattern(shape[-2]), _pattern(shape[-1]))
-    return ops.where(ops.abs(value) < 1e-3, ops.cast(small, variable.dtype), value)
+        rows, columns = (ops.cast(_pattern(n), variable.dtype) for n in shape[-2:])
+        small = (small * rows)[:, None] * columns
+    # TensorFlow may open all weights at once, so `abs` would be a second copy of them.
+    return ops.where(ops.logical_and(value > -1e-3, value < 1e-3), small, value)
 
 
 def _plus_noise(sequences: Tensor, sizes: Tensor, varies: bool = False) -> Tensor:
