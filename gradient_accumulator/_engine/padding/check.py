@@ -27,7 +27,7 @@ from gradient_accumulator._engine.padding.sequences import Sequences, Stream
 from gradient_accumulator._engine.step.prediction import Prediction
 from gradient_accumulator._engine.step.trimmed import padded_back
 from gradient_accumulator._engine.summing.objectives import Objective
-from gradient_accumulator._kernel import Array, is_float
+from gradient_accumulator._kernel import Array, Tensor, is_float
 
 # A mask that subtracts 100 from a score leaves less of a gradient than this share.
 _NO_GRADIENT = 1e-30
@@ -83,17 +83,21 @@ class PaddingCheck:
         sample = self._sample(sequences, rows)
         with _as_uncheckable("the model or its loss"):
             whole, gradients = self._with_noise(sample)
-            scores = self._scores(sample, whole) if any(sample.layout) else None
+            scores = (
+                self.runs.scores(sample.full, whole) if any(sample.layout) else None
+            )
             if scores is not None and not np.isfinite(scores.loss):
                 return None
             counted = self.runs.counted(sample.full, whole, sample.real)
-        if scores is not None:
-            for fills in _fills(sample):
-                self._compare(scores, self.runs.scores(sample.full, whole, fills), 1e-5)
         restored = _padded_back(self.runs.predict(sample.cut), sample)
         gap = self.runs.gap(whole, restored, counted)
         has_same_masks = _same_masks(whole, restored)
-        del whole, restored
+        del restored
+        if scores is not None:
+            for fills in _fills(sample):
+                whole = whole.with_floats(list(map(_filled, whole.floats(), fills)))
+                self._compare(scores, self.runs.scores(sample.full, whole), 1e-5)
+        del whole
 
         is_reached = _reaches_padding(sample, gradients)
         if not is_reached and 0 < gap <= self._tolerance:
@@ -128,11 +132,6 @@ class PaddingCheck:
         amounts = [x.astype("float32") for x in sample.is_padding()]
         vectors = self._vectors(sample.sequences, sample.full)
         return self.runs.with_noise(sample.full, vectors, amounts, sample.real)
-
-    def _scores(self, sample: _Sample, whole: Prediction) -> Scores:
-        # Fills that replace nothing let this share a program with those that do.
-        fills = [(np.zeros_like(where), fill) for where, fill in next(_fills(sample))]
-        return self.runs.scores(sample.full, whole, fills)
 
     def _differ_when_cut(self, sample: _Sample, gradients: list[Array]) -> bool:
         amounts = [np.zeros(n, "float32") for n in sample.lengths]
@@ -283,6 +282,11 @@ def _fills(sample: _Sample) -> Iterator[Any]:
             fill = sign * (0.05 + 0.9 * (classes == label))
             fills.append((np.asarray(~is_kept), np.asarray(fill, "float32")))
         yield fills
+
+
+def _filled(output: Tensor, fill: tuple[Array, Array]) -> Tensor:
+    where, values = fill
+    return ops.where(where, ops.cast(values, output.dtype), output)
 
 
 def _padded_back(short: Prediction, sample: _Sample) -> Prediction:

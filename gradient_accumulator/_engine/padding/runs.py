@@ -2,7 +2,7 @@
 
 import functools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import keras
@@ -130,29 +130,14 @@ class PaddingRuns:
         prediction, _, gradients = backend.gradients.compute(scalar, [], zeros)
         return prediction, gradients
 
-    def scores(
-        self,
-        batch: Any,
-        prediction: Prediction,
-        fills: Sequence[Any] = (),
-        share: float = 1,
-    ) -> Scores:
-        """`fills` has, for each of the floats, where to replace it and with what.
-
-        `share` is as in `Trimmed`.
-        """
+    def scores(self, batch: Any, prediction: Prediction, share: float = 1) -> Scores:
+        """`share` is as in `Trimmed`."""
         left = np.array(share, "float32")
-        scores = self._run(self._scores, (), batch, prediction, list(fills), left)
+        scores = self._run(self._scores, (), batch, prediction, left)
         return Scores(*optree.tree_map(on_host, scores))
 
-    def _scores(
-        self, batch: Any, prediction: Prediction, fills: list[Any], share: Tensor
-    ) -> Scores:
-        step, floats = self._step, prediction.floats()
-        for index, (where, fill) in enumerate(fills):
-            old = floats[index]
-            floats[index] = ops.where(where, ops.cast(fill, old.dtype), old)
-        prediction = prediction.with_floats(floats)
+    def _scores(self, batch: Any, prediction: Prediction, share: Tensor) -> Scores:
+        step = self._step
         loss = self._loss(batch, prediction)
         self.needs_full_targets |= bool(len(loss.shape))
 
