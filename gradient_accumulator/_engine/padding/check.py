@@ -271,7 +271,7 @@ def _fills(sample: _Sample) -> Iterator[Any]:
     """Outputs for the padding, among them a right and a wrong guess of its label."""
     sequences, floats = sample.sequences, sample.floats
     stays = [~x for x in sample.is_padding()]
-    kept = [_entries(*each, sequences.streams, stays) for each in floats]
+    kept = [_entries(shape, axes, sequences.streams, stays) for shape, axes in floats]
     labels = (sequences.fillers.get(position) for position in sequences.targets)
     numbers = [x.item() for x in labels if x is not None and x.size == 1]
     for label, sign in itertools.product(dict.fromkeys([0, 1, *numbers]), (1, -1)):

@@ -60,6 +60,10 @@ class PaddingRuns:
             )
         return self._compiled[key](backend.buffers.to_tensors(arguments))
 
+    def release(self) -> None:
+        """Frees the compiled programs, which would otherwise add to training's peak."""
+        self._compiled.clear()
+
     def predict(self, batch: Any) -> Prediction:
         return Prediction(*self._run(self._predict, (), batch))
 

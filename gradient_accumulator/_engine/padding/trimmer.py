@@ -2,7 +2,7 @@
 
 import itertools
 import math
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
 import keras
@@ -22,7 +22,7 @@ from gradient_accumulator._engine.padding.sequences import (
 )
 from gradient_accumulator._engine.step.trimmed import Form, TimeAxis, Trimmed
 from gradient_accumulator._engine.summing.objectives import Objective
-from gradient_accumulator._engine.window import Window
+from gradient_accumulator._engine.window import Window, size_of
 from gradient_accumulator._kernel import Array
 
 # What a worker has found of its padding. All of them act on the gravest.
@@ -61,6 +61,15 @@ def _is_plain(window: Window) -> bool:
     return window.can_be_cut() and all(map(backend.slices.is_dense, leaves))
 
 
+def _size_of_longest(window: Window) -> int:
+    """The most samples that a micro-batch has at the window's full length."""
+
+    def elements(batch: Any) -> int:
+        return sum(math.prod(x.shape[1:]) for x in masks.inputs_of(batch))
+
+    return int(max((elements(x), size_of(x)) for x in window.filled())[1])
+
+
 class Trimmer:
     """For one step and kind of batch."""
 
@@ -89,7 +98,7 @@ class Trimmer:
                     "an array is sparse, ragged, or has no row for each sample"
                 )
             if sequences := self._read(window.filled()):
-                shares = self._checked_shares(sequences, max(window.sizes))
+                shares = self._checked_shares(sequences, _size_of_longest(window))
         except Uncheckable as reason:
             why = str(reason)
         except ValueError:
@@ -126,7 +135,7 @@ class Trimmer:
         if self._windows.bit_count() == 1 and not self._check.runs.has_lookup:
             self._checked.clear()
         self._usual = sequences.fillers | self._usual
-        shares = sequences.shares()
+        shares, checked = sequences.shares(), len(self._checked)
         for kind, rows in sequences.kinds(self._usual).items():
             by_length = rows[np.argsort(shares[rows], kind="stable")]
             # In a short sample, what the padding adds stands out most.
@@ -142,19 +151,21 @@ class Trimmer:
                     self._layouts[sequences.key] = tuple(map(tuple, merged))
             if kind not in self._checked:
                 shares[rows] = 1
+        # A kind that has shown nothing is tried in each window, on the same programs.
+        if len(self._checked) > checked:
+            self._check.runs.release()
         return shares
 
     def _arranged(
         self, window: Window, sequences: Sequences, shares: Array, objective: Objective
     ) -> Window:
-        order, is_joined = np.arange(len(shares)), objective.takes_window
+        groups = np.split(np.arange(len(shares)), np.cumsum(window.sizes)[:-1])
+        is_joined = objective.takes_window
         can_sort = len(window.filled()) > 1 and max(window.sizes) > 1
         if can_sort and not objective.keeps_order:
-            # The longest go first, so that memory runs out at once if it does at all.
             by_length = np.argsort(-shares, kind="stable")
             if is_joined or self._may_regroup(sequences, by_length):
-                order = by_length
-        groups = list(map(np.sort, np.split(order, np.cumsum(window.sizes)[:-1])))
+                groups = _dealt(by_length, window.sizes)
         needs = [shares[rows].max(initial=0) for rows in groups]
         # A round's replicas wait for the slowest, and are compiled as one function.
         local = self._step.replicas.local
@@ -177,6 +188,7 @@ class Trimmer:
         if self._adds_up is None:
             pair = by_length[[0, -1]].tolist()
             self._adds_up = self._check.adds_up(sequences, pair)
+            self._check.runs.release()
             if not self._adds_up:
                 self._tell(
                     "Trimming without sorting: the loss or a metric depends on which "
@@ -207,6 +219,18 @@ class Trimmer:
         is_needed = any(outputs) or step.has_own_loss or step.has_own_metrics
         inputs = Trimmed({Form(lengths, outputs): x}, padded if is_needed else None)
         return inputs, y, weight
+
+
+def _dealt(by_length: Array, sizes: Sequence[int]) -> list[Array]:
+    """The rows of each micro-batch, given all rows from the longest to the shortest.
+
+    The longest go to the smallest micro-batch, so that none needs more elements than
+    the largest came with. Among equals they go first, so that memory runs out at once
+    if it does at all.
+    """
+    places = np.argsort(sizes, kind="stable")
+    groups = np.split(by_length, np.cumsum(np.sort(sizes))[:-1])
+    return [np.sort(groups[rank]) for rank in np.argsort(places)]
 
 
 def _lengths(sequences: Sequences, share: float, is_compiled: bool) -> tuple[int, ...]:
