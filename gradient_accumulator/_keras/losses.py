@@ -158,11 +158,10 @@ def function_of(loss: keras.Loss) -> Any:
 
 
 def option_of(loss: keras.Loss, name: str) -> Any:
-    """An argument of the stock loss class that `loss` is or extends, or None."""
-    stock = (cls for cls in type(loss).__mro__ if cls.__module__.startswith("keras."))
-    cls: Any = next(stock)
-    # The config of a wrapped function would have to serialize that function.
-    return None if cls is _FunctionWrapper else cls.get_config(loss).get(name)
+    """An argument that a loss passes to the function that it wraps, or None."""
+    # The config has it too, but Keras imports TensorFlow to serialize the function.
+    is_wrapper = isinstance(loss, _FunctionWrapper)
+    return private(loss, "_fn_kwargs").get(name) if is_wrapper else None
 
 
 def has_mask(y_pred: Any) -> bool:

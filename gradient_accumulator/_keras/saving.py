@@ -1,5 +1,6 @@
 """Saves state that isn't part of a model's weights."""
 
+import sys
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -8,6 +9,7 @@ import numpy as np
 
 from gradient_accumulator._keras import frames
 from gradient_accumulator._keras.guards import changed, imported, private
+from gradient_accumulator._keras.patching import Hook, call_with
 from gradient_accumulator._keras.variables import get_global, set_global
 from gradient_accumulator._kernel import Variable
 
@@ -15,6 +17,24 @@ Arrays = dict[str, np.ndarray[Any, Any]]
 _snake_case = imported("utils.naming:to_snake_case")
 _Saveable = imported("saving.keras_saveable:KerasSaveable")
 _attributes_to_skip = imported("saving.saving_lib:get_attr_skipset")
+_LazyModule = imported("utils.module_utils:LazyModule")
+
+
+def config_of(value: Any, cls: Any = None) -> dict[str, Any]:
+    """The config that `cls`, or else the value's own class, gives for it.
+
+    On any backend, Keras would import TensorFlow to ask of each initializer or dtype
+    policy whether it is one of TensorFlow's types. That takes seconds and hundreds of
+    megabytes, and no object can be of a module that hasn't been imported.
+    """
+
+    def look_up(original: Any, module: Any, name: str) -> Any:
+        if name == "available" and original(module, "name") not in sys.modules:
+            return False
+        return original(module, name)
+
+    hook = Hook(_LazyModule, "__getattribute__", look_up)
+    return call_with([hook], (cls or type(value)).get_config, value)
 
 
 def prepare_to_save_alone() -> None:

@@ -7,6 +7,7 @@ from keras.layers import BatchNormalization as BatchNorm
 
 from gradient_accumulator._checks import check_integer
 from gradient_accumulator._keras import graph
+from gradient_accumulator._keras.saving import config_of
 from gradient_accumulator.normalization import _layers
 from gradient_accumulator.normalization._contract import (
     IN_ENGINE,
@@ -23,7 +24,7 @@ _GROUP_ARGUMENTS = (
 
 def recast(layer: BatchNorm, cls: type, **changes: Any) -> keras.Layer:
     """A batch norm of another class, with the same settings and variables."""
-    config = BatchNorm.get_config(layer)
+    config = config_of(layer, BatchNorm)
     return share_weights(cls.from_config({**config, **changes}), layer)  # type: ignore[attr-defined]
 
 
@@ -84,7 +85,7 @@ def group(layer: BatchNorm, steps: int, *, groups: int | None = None) -> keras.L
         channels = layer.moving_mean.shape[0]
         fitting = (n for n in range(min(32, channels // 4), 0, -1) if not channels % n)
         groups = next(fitting, 1)
-    config = {k: v for k, v in layer.get_config().items() if k in _GROUP_ARGUMENTS}
+    config = {k: v for k, v in config_of(layer).items() if k in _GROUP_ARGUMENTS}
     config["groups"] = groups or 1
     return share_weights(keras.layers.GroupNormalization.from_config(config), layer)
 

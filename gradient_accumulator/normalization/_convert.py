@@ -9,7 +9,7 @@ from keras.layers import BatchNormalization as BatchNorm
 
 from gradient_accumulator._backends import backend
 from gradient_accumulator._keras import compiled, copying, graph
-from gradient_accumulator._keras.saving import save_as
+from gradient_accumulator._keras.saving import config_of, save_as
 from gradient_accumulator._registry import PACKAGE
 from gradient_accumulator.normalization import _layers
 from gradient_accumulator.normalization._built_in import recast
@@ -120,7 +120,7 @@ def _compile_like(model: keras.Model, source: keras.Model) -> None:
     known = {id(variable) for variable in source.trainable_variables}
     has_new = any(id(variable) not in known for variable in model.trainable_variables)
     if optimizer is not None and optimizer.built and has_new:
-        optimizer = type(optimizer).from_config(optimizer.get_config())
+        optimizer = type(optimizer).from_config(config_of(optimizer))
     arguments = {**compiled.arguments(source), "optimizer": optimizer}
     # A subclass's own `compile` has already turned its arguments into these.
     keras.Model.compile(model, **arguments, auto_scale_loss=False)

@@ -4,6 +4,7 @@ import keras
 from keras.layers import BatchNormalization as BatchNorm
 
 from gradient_accumulator._keras import graph
+from gradient_accumulator._keras.saving import config_of
 from gradient_accumulator.normalization import _built_in, _layers
 from gradient_accumulator.normalization._contract import Normalization
 from gradient_accumulator.normalization._convert import convert, hidden
@@ -42,7 +43,7 @@ def _delegate(layer: keras.Layer, source: BatchNorm) -> Normalization | None:
     """The built-in that makes just this layer of `source`, if there is one."""
     if not isinstance(layer, BatchNorm):
         return None
-    is_same = BatchNorm.get_config(layer) == BatchNorm.get_config(source)
+    is_same = config_of(layer, BatchNorm) == config_of(source, BatchNorm)
     if not is_same or [*map(id, layer.weights)] != [*map(id, source.weights)]:
         return None
     if type(layer) is _layers.ExactBatchNormalization:

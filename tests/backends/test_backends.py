@@ -47,6 +47,62 @@ def test_importing_loads_no_framework_beyond_those_that_keras_does():
     assert not [name for name in new if others & set(name.split("."))]
 
 
+TRAINING = """
+import sys
+
+import keras
+import numpy as np
+from keras import layers, ops
+
+import gradient_accumulator as ga
+
+
+def root(y, y_pred):
+    return ops.sqrt(ops.mean(ops.square(y - y_pred)))
+
+
+def network():
+    middle = layers.BatchNormalization(gamma_regularizer="l2")
+    return keras.Sequential([keras.Input((4,)), middle, layers.Dense(4, "sigmoid")])
+
+
+def train(what, model, optimizer="sgd", loss="mse"):
+    x = np.random.default_rng(0).random((4, 4), "float32")
+    model.compile(optimizer, loss, metrics=["mae", root], run_eagerly=True)
+    model.fit(x, x, batch_size=2, verbose=0)
+    model.evaluate(x, x, verbose=0)
+    model.train_on_batch(x, x)
+    assert "tensorflow" not in sys.modules, what
+
+
+def accumulating(strategy, target, **options):
+    return ga.get_accumulator(strategy, target, steps=2, **options)
+
+
+@ga.register_normalization("delegating")
+def delegating(layer, steps):
+    return ga.get_normalization("frozen")(layer, steps)
+
+
+train("plain Keras", network())
+losses = "mse", keras.losses.BinaryCrossentropy(), keras.losses.Dice(), root
+for loss, clipper in zip(losses, ("global_norm", "adaptive", "auto", "zclip")):
+    train(loss, accumulating("model", network(), clipper=clipper), loss=loss)
+    train(loss, network(), accumulating("optimizer", "sgd", clipper=clipper), loss)
+for name in ga.list_normalizations():
+    train(name, accumulating("model", network(), normalization=name))
+converted = accumulating("layer", network())
+train("the layer strategy", converted, accumulating("optimizer", "sgd"))
+"""
+
+
+@pytest.mark.slow
+@only_on("jax", "torch", because="on TensorFlow, Keras has loaded it already")
+def test_training_does_not_load_tensorflow():
+    """Keras imports it to serialize any object, which takes hundreds of megabytes."""
+    run_python(TRAINING)
+
+
 def test_only_the_backends_ask_which_backend_is_active():
     sources = (ROOT / "gradient_accumulator").rglob("*.py")
     asking = [p for p in sources if re.search(r"\.backend\(\)", p.read_text())]
