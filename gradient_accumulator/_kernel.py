@@ -1,6 +1,7 @@
 """The accumulation arithmetic, as pure functions on `keras.ops`."""
 
 import math
+import operator
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, TypeAlias
 
@@ -40,10 +41,13 @@ def ratio(part: Tensor, whole: Tensor) -> Tensor:
     return ops.divide_no_nan(part, whole)
 
 
-def means(totals: Sequence[Tensor], weight: Tensor) -> list[Tensor]:
-    """Weighted sums divided by their total weight."""
+def means(
+    totals: Sequence[Tensor], weight: Tensor, in_place: bool = False
+) -> list[Tensor]:
+    """Weighted sums divided by their total weight. `in_place` may write over them."""
     inverse = ratio(ops.ones_like(weight), weight)
-    return [total * ops.cast(inverse, total.dtype) for total in totals]
+    multiply = operator.imul if in_place else operator.mul
+    return [multiply(total, ops.cast(inverse, total.dtype)) for total in totals]
 
 
 def dot(left: Sequence[Tensor | None], right: Sequence[Tensor], dtype: str) -> Tensor:

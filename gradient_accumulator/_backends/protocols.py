@@ -198,6 +198,14 @@ class Buffers(Protocol):
         """What `add_weighted` has added up on this replica, if possible not copied."""
         return ops.convert_to_tensor(variable.value)
 
+    def take(self, variable: Variable) -> Tensor:
+        """Like `total`, but the variable gives its memory up to the result, if it can.
+
+        The caller may write into the result, and keep it. The variable is of no use
+        until it has been cleared.
+        """
+        return self.total(variable)
+
     def clear(self, variables: Sequence[Variable]) -> None:
         """Sets the variables to zero, whatever they hold."""
         for variable in variables:

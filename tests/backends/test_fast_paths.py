@@ -194,7 +194,7 @@ def test_a_scattered_sum_that_was_read_is_safe_from_later_adds(mode):
         found = []
         for row in range(3):
             sums.add([(0, tf.IndexedSlices([[1.0]], tf.constant([row])))], 1.0, False)
-            found.append(sums.read([0], as_mean=False)[0])
+            found.append(sums.local([0])[0])
         sums.clear()
         return tf.concat(found, 1)
 

@@ -335,7 +335,7 @@ def test_the_route_is_printed():
 
 def test_a_fault_of_the_engine_does_not_cancel_out(monkeypatch):
     means = _kernel.means
-    monkeypatch.setattr(_kernel, "means", lambda sums, weight: means(sums, 2 * weight))
+    monkeypatch.setattr(_kernel, "means", lambda x, n, *rest: means(x, 2 * n, *rest))
     report = ga.verify(accumulating("model", steps=3), *regression(12))
     assert (report.exact, report.error) == (False, pytest.approx(0.5, 1e-4))
 

@@ -10,6 +10,7 @@ import tensorflow as tf
 
 from gradient_accumulator import _kernel
 from gradient_accumulator._backends.protocols import Addends, Buffers, Bytes
+from gradient_accumulator._backends.tensorflow.replicas import is_distributed
 from gradient_accumulator._kernel import Tensor, Variable
 
 _SCATTERED = "_was_scattered_into"
@@ -60,23 +61,29 @@ class TfBuffers(Buffers):
             tf.raw_ops.DisableCopyOnRead(resource=variable.value.handle)
         return tf.convert_to_tensor(variable.value)
 
+    def take(self, variable: Variable) -> Tensor:
+        total = self.total(variable)
+        # XLA can't change a variable's shape, and reuses its memory without help.
+        if is_distributed(variable.value) or not _is_never_xla():
+            return total
+        # An operation writes over its input if nothing else refers to that. So the
+        # variable lets go of it first, for a value with no elements.
+        handle = variable.value.handle
+        empty = tf.zeros(tf.minimum(_held_shape(variable), 0), variable.dtype)
+        emptied = tf.raw_ops.AssignVariableOp(resource=handle, value=empty)
+        with tf.control_dependencies([emptied]):
+            return tf.identity(total)
+
     def clear(self, variables: Sequence[Variable]) -> None:
+        # Left to itself, a graph would make all of the zeros at once, while the old
+        # values are still in use, and even if the update that uses them then fails.
+        earlier = _stateful_operations()
         for variable in variables:
-            if isinstance(variable.value, tf.distribute.DistributedValues):
-                super().clear([variable])
-            elif hasattr(variable, _SCATTERED) and not _is_never_xla():
-                # Scattering the zeros saves the copy that assigning them would make.
-                tf.raw_ops.ResourceScatterUpdate(
-                    resource=variable.value.handle,
-                    indices=tf.range(variable.shape[0]),
-                    updates=tf.zeros((), variable.dtype),
-                )
-            else:
-                # Zeros of a known shape would become a constant, which the graph holds
-                # for good and the next add must copy.
-                handle = variable.value.handle
-                zeros = tf.zeros(tf.raw_ops.VariableShape(input=handle), variable.dtype)
-                tf.raw_ops.AssignVariableOp(resource=handle, value=zeros)
+            with tf.control_dependencies(earlier):
+                if is_distributed(variable.value):
+                    super().clear([variable])
+                else:
+                    earlier = [_write_zeros(variable)]
 
     def control_value(self, variable: Variable) -> Tensor:
         # A variable that is mirrored over replicas doesn't convert to a Python number.
@@ -122,7 +129,38 @@ class TfBuffers(Buffers):
 
 
 def _is_never_xla() -> bool:
+    if tf.executing_eagerly():
+        return True
     return bool(getattr(tf.compat.v1.get_default_graph(), NEVER_XLA, False))
+
+
+def _write_zeros(variable: Variable) -> Any:
+    """Returns the operation that does so, or None if there is no graph."""
+    handle = variable.value.handle
+    if hasattr(variable, _SCATTERED) and not _is_never_xla():
+        # Scattering the zeros saves the copy that assigning them would make.
+        return tf.raw_ops.ResourceScatterUpdate(
+            resource=handle,
+            indices=tf.range(variable.shape[0]),
+            updates=tf.zeros((), variable.dtype),
+        )
+    # Zeros of a known shape would become a constant, which the graph holds for good and
+    # the next add must copy. The shape that is held is too small after `take`.
+    zeros = tf.zeros(tf.maximum(_held_shape(variable), variable.shape), variable.dtype)
+    return tf.raw_ops.AssignVariableOp(resource=handle, value=zeros)
+
+
+def _held_shape(variable: Variable) -> Tensor:
+    """The shape of the variable's present value, which a graph can't know ahead."""
+    return tf.raw_ops.VariableShape(input=variable.value.handle)
+
+
+def _stateful_operations() -> list[Any]:
+    """One operation that waits for all reads and writes that the graph has so far."""
+    if tf.executing_eagerly():
+        return []
+    operations = tf.compat.v1.get_default_graph().get_operations()
+    return [tf.group([x for x in operations if x.op_def.is_stateful])]
 
 
 def as_tensor(value: Any) -> Tensor:

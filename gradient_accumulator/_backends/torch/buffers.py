@@ -54,10 +54,21 @@ class TorchBuffers(Buffers):
                 weights = [weight] * len(dense)
                 torch._foreach_addcmul_(*zip(*dense, strict=True), weights)
 
+    def take(self, variable: Variable) -> Tensor:
+        (tensor,) = raw_values([variable])
+        total = tensor.detach()
+        tensor.set_()
+        return total
+
     def clear(self, variables: Sequence[Variable]) -> None:
-        if variables:
-            with torch.no_grad():
-                torch._foreach_zero_(raw_values(variables))
+        if not variables:
+            return
+        tensors = raw_values(variables)
+        with torch.no_grad():
+            for tensor, variable in zip(tensors, variables, strict=True):
+                if not tensor.numel():  # `take` has left it without memory.
+                    tensor.set_(tensor.new_empty(variable.shape))
+            torch._foreach_zero_(tensors)
 
     def add_up(self, values: Sequence[Tensor]) -> Tensor:
         return torch.stack(list(values)).sum(0)

@@ -274,7 +274,7 @@ class Sweeper:
     def _finish(
         self, sums: Sums, use: Any, missing: Any, samples: Tensor, moments: Any
     ) -> Any:
-        means = sums.read([i for i in range(self._count + 1) if i not in missing])
+        means = sums.take([i for i in range(self._count + 1) if i not in missing])
         *gradients, loss = map(means.get, range(self._count + 1))
         pooled = list(map(ops.unstack, moments)) if moments else self.moments.take()
         # Keras moves the statistics again whenever it rematerializes the layer.
@@ -282,6 +282,8 @@ class Sweeper:
             _, mean, variance = pooled[call]
             batch_norm.advance(self._norm_layers[call], mean, variance)
         returned = use(gradients, loss, samples)
+        # The gradients have the sums' memory, which is freed before new zeros are made.
+        del means, gradients
         sums.clear()
         return returned
 

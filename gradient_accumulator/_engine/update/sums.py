@@ -88,21 +88,39 @@ class Sums:
         """
         pairs = [(i, x) for i, x in enumerate(gradients) if x is not None]
         if self.spread and (pairs := [x for x in pairs if x[0] not in self._peaks]):
-            totals = self.read([i for i, _ in pairs], as_mean=False, is_local=True)
+            totals = self.local(i for i, _ in pairs)
             shared = [backend.gradients.dense(x) for _, x in pairs]
-            product = _kernel.dot(shared, list(totals.values()), self.dtype)
+            product = _kernel.dot(shared, totals, self.dtype)
             self.spread.add_to_squares(2 * product + weight * self.square(pairs, 1.0))
 
-    def read(
-        self, positions: Sequence[int], as_mean: bool = True, is_local: bool = False
+    def local(self, positions: Iterable[int]) -> list[Tensor]:
+        """These sums as they stand on this replica, which a later `add` may change."""
+        return list(map(backend.buffers.total, self.variables_at(positions)))
+
+    def read(self, positions: Sequence[int]) -> dict[int, Tensor]:
+        """These sums over all replicas, divided by the total weight, as new tensors."""
+        return self._combined(positions, as_mean=True, in_place=False)
+
+    def take(self, positions: Sequence[int], as_mean: bool = True) -> dict[int, Tensor]:
+        """Like `read`, but in the sums' own memory, so that there is no second copy.
+
+        The sums are then of no use until `clear`, even if this or the update fails.
+        """
+        return self._combined(positions, as_mean, in_place=True)
+
+    def _combined(
+        self, positions: Sequence[int], as_mean: bool, in_place: bool
     ) -> dict[int, Tensor]:
-        """These sums over all replicas, by default divided by the total weight."""
         peaks = {i: read(self._totals[i]) for i in positions if i in self._peaks}
         summed = [i for i in positions if i not in self._peaks]
-        variables = [self._totals[i] for i in summed] + [self._weight]
-        values = list(map(backend.buffers.total, variables))
-        *totals, weight = values if is_local else backend.replicas.all_sum(values)
-        totals = _kernel.means(totals, weight) if as_mean else totals
+        fetch = backend.buffers.take if in_place else backend.buffers.total
+        *totals, weight = backend.replicas.all_sum(
+            [
+                *map(fetch, self.variables_at(summed)),
+                backend.buffers.total(self._weight),
+            ]
+        )
+        totals = _kernel.means(totals, weight, in_place) if as_mean else totals
         return peaks | dict(zip(summed, totals, strict=True))
 
     def clear(self) -> None:

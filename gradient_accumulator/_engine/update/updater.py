@@ -163,6 +163,8 @@ class Updater:
                 return gradient
             return by(gradient, ops.cast(scale, gradient.dtype))
 
+        # Each gradient is replaced in turn, so that the one before can be freed.
+        gradients = list(gradients)
         if self.clipper is not None:
             chosen = [i for i, v in enumerate(variables) if not is_overwritten(v)]
             unscaled = [scaled(gradients[i], ops.divide) for i in chosen]
@@ -171,16 +173,16 @@ class Updater:
             clipped = call_with(
                 hooks, self.monitor.watch, self.clipper, unscaled, owners
             )
+            del unscaled
             # The user's optimizer will unscale the gradients, so scale them again.
-            gradients = list(gradients)
-            for position, gradient in zip(chosen, clipped, strict=True):
-                gradients[position] = scaled(gradient, ops.multiply)
-        if scale is not None:
-            return gradients
-        return [
-            g if g is None or g.dtype == v.dtype else ops.cast(g, v.dtype)
-            for g, v in zip(gradients, variables, strict=True)
-        ]
+            for position in chosen:
+                gradients[position] = scaled(clipped.pop(0), ops.multiply)
+        if scale is None:
+            for position, variable in enumerate(variables):
+                gradient = gradients[position]
+                if gradient is not None and gradient.dtype != variable.dtype:
+                    gradients[position] = ops.cast(gradient, variable.dtype)
+        return gradients
 
     def _check_is_listed(self, variable: Variable) -> None:
         if all(variable is not known for known in self.variables):

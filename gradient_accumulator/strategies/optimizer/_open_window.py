@@ -66,13 +66,13 @@ class OpenWindow:
         """
 
         def update_only(positions: list[int]) -> None:
-            update(self.sums.read(positions, as_mean))
+            update(self.sums.take(positions, as_mean))
 
         def update_flagged() -> None:
             # Each absent variable gets a flag for whether it had a gradient earlier.
             has_gradient = ops.unstack(read(self.has_gradient) > 0)
             flags = {i: has_gradient[i] for i in set(self.positions) - set(present)}
-            gradients = self._read_all(flags, as_mean)
+            gradients = self._take_all(flags, as_mean)
             call_with(self._guards(flags, optimizer), update, gradients)
 
         if (known := self._known()) is not None:
@@ -87,9 +87,9 @@ class OpenWindow:
                 has_no_others, lambda: update_only(present), update_flagged
             )
 
-    def _read_all(self, flags: dict[int, Tensor], as_mean: bool) -> dict[int, Tensor]:
+    def _take_all(self, flags: dict[int, Tensor], as_mean: bool) -> dict[int, Tensor]:
         """A gradient for every variable, also for those whose flag is off."""
-        gradients = self.sums.read(self.positions, as_mean)
+        gradients = self.sums.take(self.positions, as_mean)
         for i, flag in flags.items():
             # Such a gradient becomes the variable's value, so this one changes nothing.
             if is_overwritten(variable := self._trained[i]):

@@ -262,16 +262,20 @@ class AccumulatingOptimizer(OptimizerWrapper):
             )
 
         as_mean = self.reduction == "mean"
-        window.hand_over(update, self.inner_optimizer, present, as_mean)
-        window.clear()
+        try:
+            window.hand_over(update, self.inner_optimizer, present, as_mean)
+            window.clear()
+        except BaseException:
+            # The update has used up the sums, so its window is dropped. Unlike
+            # `finally`, this also completes a clearing that was interrupted.
+            self.reset()
+            raise
         self._watch.end_window()
         for listener in self._listeners:
             listener()
 
     def _pending_gradients(self) -> list[Tensor]:
-        positions = self._window.positions
-        by_position = self._window.sums.read(positions, as_mean=False, is_local=True)
-        return [by_position[position] for position in positions]
+        return self._window.sums.local(self._window.positions)
 
     def _undo_layers(self) -> None:
         for layer in self._watch.layers():
