@@ -46,7 +46,7 @@ def means(
 ) -> list[Tensor]:
     """Weighted sums divided by their total weight. `in_place` may write over them."""
     inverse = ratio(ops.ones_like(weight), weight)
-    multiply = operator.imul if in_place else operator.mul
+    multiply: Callable[..., Tensor] = operator.imul if in_place else operator.mul
     return [multiply(total, ops.cast(inverse, total.dtype)) for total in totals]
 
 

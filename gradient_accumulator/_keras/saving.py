@@ -34,7 +34,7 @@ def config_of(value: Any, cls: Any = None) -> dict[str, Any]:
         return original(module, name)
 
     hook = Hook(_LazyModule, "__getattribute__", look_up)
-    return call_with([hook], (cls or type(value)).get_config, value)
+    return dict(call_with([hook], (cls or type(value)).get_config, value))
 
 
 def prepare_to_save_alone() -> None:
