@@ -9,6 +9,7 @@ from keras import ops, tree
 
 from gradient_accumulator._keras.guards import changed, imported, private, set_private
 from gradient_accumulator._keras.patching import Hook, defining
+from gradient_accumulator._keras.saving import config_of
 from gradient_accumulator._kernel import Tensor
 
 _module = imported("losses.loss")
@@ -158,10 +159,11 @@ def function_of(loss: keras.Loss) -> Any:
 
 
 def option_of(loss: keras.Loss, name: str) -> Any:
-    """An argument that a loss passes to the function that it wraps, or None."""
-    # The config has it too, but Keras imports TensorFlow to serialize the function.
-    is_wrapper = isinstance(loss, _FunctionWrapper)
-    return private(loss, "_fn_kwargs").get(name) if is_wrapper else None
+    """An argument of the stock loss class that `loss` is or extends, or None."""
+    stock = (cls for cls in type(loss).__mro__ if cls.__module__.startswith("keras."))
+    cls: Any = next(stock)
+    # The config of a wrapped function would have to serialize that function.
+    return None if cls is _FunctionWrapper else config_of(loss, cls).get(name)
 
 
 def has_mask(y_pred: Any) -> bool:

@@ -23,8 +23,8 @@ _LazyModule = imported("utils.module_utils:LazyModule")
 def config_of(value: Any, cls: Any = None) -> dict[str, Any]:
     """The config that `cls`, or else the value's own class, gives for it.
 
-    On any backend, Keras would import TensorFlow to ask of each initializer or dtype
-    policy whether it is one of TensorFlow's types. That takes seconds and hundreds of
+    On any backend, Keras would import TensorFlow to ask of each function or object in
+    a config whether it is one of TensorFlow's types. That takes seconds and hundreds of
     megabytes, and no object can be of a module that hasn't been imported.
     """
 

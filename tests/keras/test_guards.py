@@ -223,7 +223,6 @@ NAMES = [
     ("unscale_loss_for_distribution", loss_module, with_totals),
     ("apply_mask", loss_module, by_weight),
     ("fn", losses.Huber.__base__, plain),
-    ("_fn_kwargs", losses.Huber.__base__, plain),
     ("_fn", keras.metrics.MeanMetricWrapper, with_metric),
     ("_clear_losses", keras.Layer, adding(coupled_loss=False)),
     ("_nodes_by_depth", keras.Function, adding()),
