@@ -9,6 +9,7 @@ from keras import ops, tree
 
 from gradient_accumulator._keras.guards import changed, imported, private, set_private
 from gradient_accumulator._keras.patching import Hook, defining
+from gradient_accumulator._keras.saving import config_of
 from gradient_accumulator._kernel import Tensor
 
 _module = imported("losses.loss")
@@ -162,7 +163,7 @@ def option_of(loss: keras.Loss, name: str) -> Any:
     stock = (cls for cls in type(loss).__mro__ if cls.__module__.startswith("keras."))
     cls: Any = next(stock)
     # The config of a wrapped function would have to serialize that function.
-    return None if cls is _FunctionWrapper else cls.get_config(loss).get(name)
+    return None if cls is _FunctionWrapper else config_of(loss, cls).get(name)
 
 
 def has_mask(y_pred: Any) -> bool:
