@@ -49,7 +49,7 @@ def by_blocks(
     # Code around Keras's own `__call__` would be in no block. keras-hub's models check
     # their inputs there, so for the model itself the walk sees what that has changed.
     calls_of = (type(layer).__call__ for layer in layers if layer is not step.model)
-    if not graph.is_readable(step.model) or {*calls_of} - {keras.Layer.__call__}:
+    if not graph.is_readable(step.model) or not all(map(stock.is_from_keras, calls_of)):
         return None
     verdicts: dict[Hashable, Verdict] = {}
 

@@ -90,8 +90,9 @@ def test_a_keras_loss_in_a_compiled_function(run_eagerly, coupled_loss):
         return inner(y, p)
 
     # On jax nothing can be weighted inside, so it counts as any loss of the user's.
-    is_told = BACKEND == "jax" and coupled_loss is False
-    with pytest.raises(ga.InexactWarning) if is_told else contextlib.nullcontext():
+    # It is no mean over samples, so to vouch for it there gives other weights.
+    is_wrong = BACKEND == "jax" and coupled_loss is False
+    with pytest.raises(AssertionError) if is_wrong else contextlib.nullcontext():
         compare(
             build=lambda: tagger(mask_zero=False),
             data=tokens(),
