@@ -84,11 +84,9 @@ class _Walk:
         self._shared: dict[int, Tensor] = {}
 
     def result(self, batch: Any, outputs: Any) -> Network | None:
-        inputs, results = (set(map(id, keras.tree.flatten(x))) for x in self._outermost)
-        is_direct = inputs >= set(
-            map(id, keras.tree.flatten(unpack_x_y_sample_weight(batch)[0]))
-        )
-        if not (is_direct and results >= set(map(id, keras.tree.flatten(outputs)))):
+        """Returns None if other code has come between the batch and the graph."""
+        (arguments, results), x = self._outermost, unpack_x_y_sample_weight(batch)[0]
+        if not (_ids(x) <= _ids(arguments) and _ids(outputs) <= _ids(results)):
             return None
         obstacles = [x for x in self._met if isinstance(x, Obstacle)]
         return Network(
@@ -144,6 +142,10 @@ class _Walk:
         ):
             raise StopPass
         return verdict
+
+
+def _ids(nested: Any) -> set[int]:
+    return set(map(id, keras.tree.flatten(nested)))
 
 
 def _tensors(nested: Any) -> list[Tensor]:

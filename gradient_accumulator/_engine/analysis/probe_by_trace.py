@@ -8,7 +8,7 @@ from collections.abc import Sequence
 
 from gradient_accumulator._backends import backend
 from gradient_accumulator._backends.traces import Spec, Trace
-from gradient_accumulator._engine.analysis import harness, reading
+from gradient_accumulator._engine.analysis import harness, queries, reading
 from gradient_accumulator._engine.analysis.made_up import with_rows
 from gradient_accumulator._engine.analysis.observation import (
     Observation,
@@ -60,7 +60,7 @@ def _read(fewer: _Traced, more: _Traced, samples: tuple[int, int]) -> Verdict | 
         return None
     if not reading.keeps_rows_apart([first, second], len(part.values), samples):
         return None
-    return verdict_of(whole, part, reading.draws(first))
+    return verdict_of(whole, part, queries.draws(first))
 
 
 def _trace(piece: Piece, specs: Sequence[Spec]) -> _Traced:

@@ -11,7 +11,6 @@ count of tokens, may go back into the rows, as it is known before the network ru
 other must not: its gradient would reach the other samples a second time.
 """
 
-import collections
 import math
 from collections.abc import Collection, Iterator, Sequence
 from typing import Any, Literal, NamedTuple
@@ -26,14 +25,16 @@ from gradient_accumulator._backends.traces import (
     Untraceable,
     needed_for,
 )
+from gradient_accumulator._engine.analysis.queries import (
+    Family,
+    by_family,
+    size_source,
+    value_of,
+)
 
 # The level of a total that needs the network. A total of the data has a level from 1
 # on, and needs only those of lower levels.
 NETWORK = 0
-
-# An operation's name, its result's dtype, and whether any input's value reaches it.
-# What a trace does with shapes alone differs with how many of them it knows.
-Family = tuple[str, str, bool]
 
 
 class Total(NamedTuple):
@@ -83,23 +84,6 @@ class _Origin(NamedTuple):
     is_sized: bool = False
 
 
-def by_family(trace: Trace) -> dict[Family, list[Node]]:
-    families, fed = collections.defaultdict(list), _fed(trace)
-    for node in needed_for(trace.outputs, trace.nodes):
-        key = node.results[0]
-        families[node.name, trace.specs[key].dtype, key in fed].append(node)
-    return families
-
-
-def _fed(trace: Trace) -> set[int]:
-    """The keys that the value of some input reaches."""
-    fed = set(trace.inputs)
-    for node in trace.nodes:
-        if node.kind != "shape" and not fed.isdisjoint(node.operands):
-            fed.update(node.results)
-    return fed
-
-
 def read(
     traces: Sequence[Trace],
     loss: int,
@@ -135,14 +119,6 @@ def keeps_rows_apart(
         return first.runs_as(second) and reader.keeps_rows_apart(results)
     except Untraceable:
         return False
-
-
-def draws(trace: Trace) -> bool:
-    """Whether an output depends on numbers that a second pass can't draw again."""
-    nodes = needed_for(trace.outputs, trace.nodes)
-    return any(
-        x.kind == "random" or not trace.live.isdisjoint(x.results) for x in nodes
-    )
 
 
 class _Reader:
@@ -214,7 +190,7 @@ class _Reader:
         )
         # With a third operand, a condition chooses where the NaN goes.
         return len(node.operands) == 2 and any(
-            np.isnan(_value(trace, x)) for x in floats
+            np.isnan(value_of(trace, x)) for x in floats
         )
 
     def _visit_all(self, wanted: Sequence[int]) -> list[Node]:
@@ -300,7 +276,7 @@ class _Reader:
                 continue
             if not self._origin(key).is_sized:
                 continue
-            value, other = (_value(x, key) for x in (self._trace, self._second))
+            value, other = (value_of(x, key) for x in (self._trace, self._second))
             if np.array_equal(value, other):
                 continue
             if not np.allclose(self._factor * value, other, 1e-6, 0):
@@ -351,7 +327,7 @@ class _Reader:
         """That is how a confusion matrix is summed."""
         if node.kind != "scatter" or self._origin(node.operands[0]).is_variable:
             return False
-        return not _value(self._trace, node.operands[0]).any()
+        return not value_of(self._trace, node.operands[0]).any()
 
     def _is_linear(self, node: Node) -> bool:
         key = node.results[0]
@@ -370,60 +346,6 @@ class _Reader:
         return node.kind in ("linear", "reshape", "move")
 
 
-def reads_length(first: Trace, second: Trace, loss: int) -> bool:
-    """Whether the loss scales anything by a length in which these two traces differ."""
-    nodes, others = (needed_for([loss], x.nodes) for x in (first, second))
-    if [x.operands for x in nodes] != [x.operands for x in others]:
-        return False
-
-    def divisor(trace: Trace, node: Node) -> float:
-        shapes = (trace.specs[x].shape for x in (node.operands[0], node.results[0]))
-        taken, left = (math.prod(x or 1 for x in shape) for shape in shapes)
-        return taken / left
-
-    fed = _fed(first)
-    for node in nodes:
-        if node.kind == "mean" and divisor(first, node) != divisor(second, node):
-            return True
-        if (
-            node.kind in ("product", "quotient")
-            and first.specs[node.results[0]].is_float
-        ):
-            numbers = (
-                x for x in node.operands if not (x in fed or first.specs[x].shape)
-            )
-            if any(_value(first, x) != _value(second, x) for x in numbers):
-                return True
-    return False
-
-
-def size_source(trace: Trace, key: int) -> tuple[int, int] | None:
-    """The earliest tensor that has the one unknown size of this one, and its axis.
-
-    The size of what a mask has picked is known from the mask, with no network.
-    """
-    makers = {result: node for node in trace.nodes for result in node.results}
-
-    def is_open(key: int) -> bool:
-        return trace.specs[key].shape.count(None) == 1
-
-    def keeps_size(node: Node, position: int) -> bool:
-        shape = trace.specs[node.operands[position]].shape
-        axes = node.axes[position] if position < len(node.axes) else ()
-        return shape.index(None) not in {axis % len(shape) for axis in axes}
-
-    if None not in trace.specs[key].shape:
-        return None
-    while is_open(key) and (node := makers.get(key)) and node.kind != "reshape":
-        earlier = [i for i, x in enumerate(node.operands) if is_open(x)]
-        # A slice or a tile may change a size, and says so only by its result's shape.
-        may_resize = node.kind == "move" and not node.axes
-        if may_resize or not earlier or not all(keeps_size(node, i) for i in earlier):
-            break
-        key = node.operands[earlier[0]]
-    return key, trace.specs[key].shape.index(None)
-
-
 def _is_float_array(spec: Spec) -> bool:
     return spec.is_float and bool(spec.shape) and 0 not in spec.shape
 
@@ -431,11 +353,3 @@ def _is_float_array(spec: Spec) -> bool:
 def _are_equal(one: Any, other: Any) -> bool:
     to_numpy = ops.convert_to_numpy
     return one is other or np.array_equal(to_numpy(one), to_numpy(other), True)
-
-
-def _value(trace: Trace, key: int) -> np.ndarray[Any, Any]:
-    try:
-        (value,) = trace.evaluate([key], {})
-    except KeyError:
-        raise Untraceable("counts by a shape that depends on the data") from None
-    return np.asarray(ops.convert_to_numpy(value), "float64")

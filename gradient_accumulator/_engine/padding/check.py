@@ -176,7 +176,7 @@ class PaddingCheck:
         try:
             return self.runs.predict(batch)
         except Exception as error:
-            if _is_final(error):
+            if harness.is_final(error):
                 raise
             cut = [x for x, y in zip(self._names, sequences.axes, strict=False) if y]
             raise ValueError(refusals.fixed_length(self._model, cut, error)) from error
@@ -227,16 +227,12 @@ def _agree(one: Scores, other: Any, tolerance: float) -> bool:
     return all(np.allclose(a, b, tolerance, 0) for a, b in pairs)
 
 
-def _is_final(error: Exception) -> bool:
-    return harness.is_fatal(error) or isinstance(error, Warning)
-
-
 @contextlib.contextmanager
 def _as_uncheckable(what: str) -> Iterator[None]:
     try:
         yield
     except Exception as error:
-        if _is_final(error):
+        if harness.is_final(error):
             raise
         message = str(error).strip().partition("\n")[0][:200]
         raise Uncheckable(f"{what} can't be checked ({message})") from error

@@ -17,7 +17,8 @@ from gradient_accumulator._engine.analysis.made_up import (
     resized,
     shortened,
 )
-from gradient_accumulator._engine.analysis.reading import NETWORK, Reading, reads_length
+from gradient_accumulator._engine.analysis.queries import reads_length
+from gradient_accumulator._engine.analysis.reading import NETWORK, Reading
 from gradient_accumulator._engine.analysis.sketch import on_host
 from gradient_accumulator._engine.step.protocol import Step
 from gradient_accumulator._engine.summing.objectives import CacheObjective

@@ -12,12 +12,11 @@ from typing import Any, Literal
 from keras import ops
 
 from gradient_accumulator._backends.traces import Node, Spec, Untraceable
+from gradient_accumulator._engine.analysis.queries import by_family, size_source
 from gradient_accumulator._engine.analysis.reading import (
     NETWORK,
     Reading,
     Total,
-    by_family,
-    size_source,
 )
 from gradient_accumulator._engine.totals.traced import Traced
 from gradient_accumulator._kernel import Tensor

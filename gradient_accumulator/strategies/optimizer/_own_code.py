@@ -52,8 +52,7 @@ def _mixes(model: keras.Model, y: Any, y_pred: Any) -> bool:
             return value
 
         hooks = [losses.on_term(note), losses.instead_of_mean(lambda *_: None)]
-        hooks += [*backend.slices.no_draws(), *backend.slices.no_dropout(lambda: None)]
-        call_with(hooks, compiled.loss(model), *pair)
+        call_with(hooks + harness.comparable(), compiled.loss(model), *pair)
         return term_values
 
     nothing = keras.layers.Identity(name="losses")
