@@ -67,8 +67,8 @@ def runs_only_keras(layer: keras.Layer) -> bool:
 def treats_samples_alone(operation: Any, rank: int | None = None) -> bool:
     """Whether Keras's own code is known to treat each sample alone here.
 
-    Given the `rank` of its inputs, this is stricter. Among two axes, or counting from the
-    last, a layer may work along the batch's. So may an activity regularizer.
+    Given the `rank` of its inputs, this is stricter. With only two axes, or with one
+    counted from the last, a layer may work along the batch. So may a regularizer.
     """
     if not isinstance(operation, keras.Layer) or isinstance(operation, _MAY_MIX):
         return False
