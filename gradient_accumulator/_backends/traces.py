@@ -103,6 +103,8 @@ class Trace:
     # The keys that only a real pass can give a value: a torch module's weights, which
     # want a gradient, and draws that the next pass must repeat.
     live: set[int] = dataclasses.field(default_factory=set)
+    # For inputs that stand for variables, what gives their values once it has ended.
+    readers: dict[int, Callable[[], Tensor]] = dataclasses.field(default_factory=dict)
 
     def new_key(self, spec: Spec) -> int:
         self.specs.append(spec)

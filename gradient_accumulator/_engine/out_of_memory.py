@@ -56,17 +56,22 @@ def updating(sums: int) -> str:
     )
 
 
-def running(route: Route | None, size: int) -> str:
+def running(route: Route | None, size: int, is_for_layer: bool) -> str:
     """For micro-batches of `size` samples, on the route that was being tried."""
     activity = f"it ran micro-batches of size {size}"
     if route is None or route.name in ("sum", "totals"):
         return f"{activity}. To need less, {_smaller(size)}."
+    rewriting = (
+        "Or keep in that layer only what needs the window: layers inside it are sliced."
+        if is_for_layer
+        else "Or write the loss with only sums and means over the batch, for `compile` "
+        "or in `compute_loss`, and drop any `train_step`: nothing is then kept. "
+        f"{_VOUCH} keeps nothing either."
+    )
     return (
         f"{activity} on the route {route.name}, which keeps outputs for the whole "
-        f"window and was taken as {route.reason}. Use fewer `steps`. Or write the loss "
-        "with only sums and means over the batch, for `compile` or in `compute_loss`, "
-        f"and drop any `train_step`: nothing is then kept. {_VOUCH} keeps nothing "
-        f"either. {_if_too_large(size)}"
+        f"window and was taken as {route.reason}. Make the window smaller, with fewer "
+        f"`steps` or smaller batches. {rewriting} {_if_too_large(size)}"
     )
 
 

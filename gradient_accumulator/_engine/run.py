@@ -76,7 +76,7 @@ class Planner:
             except Exception as error:
                 if not backend.devices.is_out_of_memory(error):
                     raise
-                self._halve(window, error)
+                self._halve(window, error, is_for_layer=bool(facts and facts.obstacle))
                 facts = self._facts
         # Findings are kept only now. If the last route had failed too, the fault would
         # lie elsewhere, as in the data, and they would say nothing of the step.
@@ -230,11 +230,12 @@ class Planner:
     def _cut(window: UncutWindow, step: Step) -> Window:
         return window.cut(step.micro_batch_size, step.replicas)
 
-    def _halve(self, window: UncutWindow, error: Exception) -> None:
+    def _halve(self, window: UncutWindow, error: Exception, is_for_layer: bool) -> None:
         """Raises the error of a full memory, unless the size may shrink."""
         step = self._step
         largest = math.ceil(max(self._cut(window, step).sizes) / step.replicas.width)
         if largest <= 1 or not step.finds_size:
-            out_of_memory.explain(error, out_of_memory.running(self.route, largest))
+            note = out_of_memory.running(self.route, largest, is_for_layer)
+            out_of_memory.explain(error, note)
             raise error
         step.halve_micro_batches(largest)

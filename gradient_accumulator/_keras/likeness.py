@@ -1,6 +1,8 @@
 """Tells which layers are alike, as the repeated blocks of a transformer are."""
 
 import functools
+import inspect
+import math
 from typing import Any
 
 import keras
@@ -29,7 +31,13 @@ def likeness(value: Any, outer: tuple[int, ...] = ()) -> object:
         return outer.index(id(value))
     of = functools.partial(likeness, outer=(*outer, id(value)))
     if isinstance(value, keras.Variable):
-        return tuple(value.shape), value.dtype, value.trainable
+        # A single number that isn't trained may be a switch.
+        is_switch = not value.trainable and math.prod(value.shape) == 1
+        return (
+            id(value)
+            if is_switch
+            else (tuple(value.shape), value.dtype, value.trainable)
+        )
     if isinstance(value, list | tuple):
         return tuple(map(of, value))
     if isinstance(value, dict):
@@ -43,6 +51,9 @@ def likeness(value: Any, outer: tuple[int, ...] = ()) -> object:
     if not isinstance(value, keras.Layer):
         return type(value), of(own)
     settings = value.trainable, value.dtype_policy.name, value.activity_regularizer
+    code = getattr(inspect.unwrap(type(value).call), "__code__", None)
+    if code is None or "name" in code.co_names:
+        own["name"] = value.name
     return type(value), of(own), of(settings), of(private(value, "_layers"))
 
 

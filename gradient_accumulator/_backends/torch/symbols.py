@@ -45,6 +45,14 @@ class Symbol(torch.Tensor):
     def grad_fn(self) -> Any:
         raise Untraceable("reads the graph of torch's gradients")
 
+    @property
+    def data(self) -> Tensor:
+        return self.detach()
+
+    @data.setter
+    def data(self, _: Tensor) -> None:
+        raise Untraceable("replaces a tensor's data")
+
     def __repr__(self, **_: Any) -> str:
         return f"Symbol(shape={tuple(self.shape)}, dtype={self.dtype})"
 

@@ -208,7 +208,7 @@ class _Recorder(TorchDispatchMode):
 
 
 def _evaluate(trace: Trace, key: int) -> Tensor:
-    return trace.evaluate([key], {})[0]
+    return trace.evaluate([key], trace.readers)[0]
 
 
 @functools.cache

@@ -13,9 +13,10 @@ from typing import Any, NamedTuple
 import keras
 from keras.utils import unpack_x_y_sample_weight
 
+from gradient_accumulator._backends import backend
 from gradient_accumulator._backends.traces import Spec
 from gradient_accumulator._engine.analysis import harness, stock
-from gradient_accumulator._engine.analysis.pieces import Piece, Template
+from gradient_accumulator._engine.analysis.pieces import Piece, Template, select
 from gradient_accumulator._engine.analysis.probe import probe
 from gradient_accumulator._engine.analysis.verdicts import (
     SEVERAL_ROWS,
@@ -96,9 +97,9 @@ class _Walk:
         )
 
     def _has_rows(self, tensor: Tensor) -> bool:
-        return (
-            tuple(tensor.shape[:1]) == (self._size,) and id(tensor) not in self._shared
-        )
+        # TensorFlow's graph may lose track of the size.
+        is_sized = tuple(tensor.shape[:1]) in ((self._size,), (None,))
+        return is_sized and id(tensor) not in self._shared
 
     def call(self, operation: Any, function: Any, arguments: Any) -> Any:
         if graph.is_readable(operation):
@@ -106,14 +107,19 @@ class _Walk:
             return self._outermost[1]
         is_layer = isinstance(operation, keras.Layer)
         template, tensors = Template.of(arguments)
+        if not all(map(backend.slices.is_dense, tensors)):
+            raise StopPass
         is_row = list(map(self._has_rows, tensors))
         layers, now = [operation] * is_layer, calls.Surroundings.now()
         piece = Piece(None, layers, function, template, tensors, is_row, now, operation)
         verdict = None if self._is_known(piece) else self._judged(piece)
         outputs = call_with(calls.on_no_operation(), function, arguments)
-        if isinstance(verdict, Traits):
-            pairs = zip(_tensors(outputs), verdict.is_row, strict=True)
-            self._shared |= {id(x): x for x, has_rows in pairs if not has_rows}
+        if not isinstance(verdict, Obstacle):
+            results = _tensors(outputs)
+            is_row = verdict.is_row if verdict else [True] * len(results)
+            self._shared |= {id(x): x for x in select(results, is_row, False)}
+            if not all(map(self._has_rows, select(results, is_row, True))):
+                raise StopPass
         return outputs
 
     def _is_known(self, piece: Piece) -> bool:

@@ -9,7 +9,7 @@ import keras
 from keras import ops
 
 from gradient_accumulator._backends import backend
-from gradient_accumulator._backends.slices import refuse_draw
+from gradient_accumulator._backends.slices import Unsliceable, refuse_draw
 from gradient_accumulator._engine import messages
 from gradient_accumulator._engine.analysis import harness
 from gradient_accumulator._engine.analysis.pieces import Piece, Template
@@ -101,6 +101,8 @@ def observe(
     held = (x for layer in piece.inside() for x in attributes.held(layer))
     kept = list(filter(attributes.is_tensor, held))
     template, values = Template.of(outputs)
+    if not all(map(backend.slices.is_dense, values)):
+        raise Unsliceable("gives a sparse or ragged tensor")
     return Observation(
         template, values, variables, writes, draws, norms, bool(added), kept
     )

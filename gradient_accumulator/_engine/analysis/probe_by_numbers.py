@@ -1,7 +1,7 @@
 """Finds out by trying whether a piece of the model treats each sample alone.
 
 A few made-up samples go through it together and then in two parts, which must give
-the same. Then all samples but one are made NaN, which must not reach that one. A NaN
+the same. Then all samples but one are made NaN, which must not change that one. A NaN
 gets through a gate that is still zero and through a signal too weak to measure, so the
 answer holds for the weights that training will bring, too.
 """
@@ -21,6 +21,7 @@ from gradient_accumulator._engine.analysis.observation import (
 )
 from gradient_accumulator._engine.analysis.pieces import Piece
 from gradient_accumulator._engine.analysis.probe_runs import (
+    Poison,
     ProbeRuns,
 )
 from gradient_accumulator._engine.analysis.verdicts import (
@@ -66,6 +67,8 @@ def _compare(runs: ProbeRuns, may_hide_gradient: bool) -> Verdict:
         spared = (x[row] if r else x for x, r in zip(run.values, is_row, strict=False))
         if any(map(_has_nan, spared)):
             return _MIXES
+    if not all(_is_unmoved(runs, whole, row, is_row) for row in (0, runs.count - 1)):
+        return _MIXES
     # Rounding tips kinks such as ReLU's, which moves a deep network's gradient by some
     # percent. So where no custom gradient was seen, only a gross difference counts.
     limit = tolerance if runs.has_custom_gradient else 0.1
@@ -130,7 +133,25 @@ def _poisoned(runs: ProbeRuns) -> Iterator[tuple[int, Observation]]:
     for row, slope in ((0, -1), (runs.count - 1, 1)):
         # Code that refuses a NaN has still passed the comparison.
         with contextlib.suppress(PieceFailed):
-            yield row, runs.run(spared=row, slope=slope)
+            yield row, runs.run(poison=Poison(row, slope))
+
+
+def _is_unmoved(
+    runs: ProbeRuns, whole: Observation, row: int, is_row: list[bool]
+) -> bool:
+    """Whether one sample's results stay as they were when the others are poisoned.
+
+    No NaN gets through a comparison or an integer, but it changes what those give.
+    """
+    # Code may refuse the other integers, as an embedding with few rows does.
+    for changes_integers in (True, False):
+        with contextlib.suppress(PieceFailed):
+            run = runs.run(poison=Poison(row, 0, changes_integers))
+            return all(
+                _is_close(*((x[row], y[row]) if r else (x, y)), runs.tolerance)
+                for x, y, r in zip(whole.values, run.values, is_row, strict=False)
+            )
+    return True
 
 
 def _same_writes(one: Observation, other: Observation) -> bool:

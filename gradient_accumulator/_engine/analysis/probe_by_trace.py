@@ -19,7 +19,7 @@ from gradient_accumulator._engine.analysis.observation import (
 from gradient_accumulator._engine.analysis.pieces import Piece
 from gradient_accumulator._engine.analysis.verdicts import Verdict
 from gradient_accumulator._keras import call_with, calls, random
-from gradient_accumulator._keras.variables import stored
+from gradient_accumulator._keras.variables import read, stored
 from gradient_accumulator._kernel import Tensor
 
 _Traced = tuple[Trace, Observation]
@@ -78,4 +78,7 @@ def _trace(piece: Piece, specs: Sequence[Spec]) -> _Traced:
     hooks = [calls.no_remat(), *random.without_generators()]
     all_specs = [*specs, *(Spec.of(v) for v in variables)]
     with running_piece():
-        return call_with(hooks, backend.trace, flat, all_specs), observations[-1]
+        trace = call_with(hooks, backend.trace, flat, all_specs)
+    for key, variable in zip(trace.inputs[len(specs) :], variables, strict=True):
+        trace.readers[key] = functools.partial(read, variable)
+    return trace, observations[-1]

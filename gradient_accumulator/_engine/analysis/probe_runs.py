@@ -3,7 +3,7 @@
 import functools
 import math
 from collections.abc import Iterable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import keras
 import numpy as np
@@ -25,6 +25,27 @@ from gradient_accumulator._kernel import Tensor, Variable, dot, is_float, sum_dt
 
 # The most numbers for one sample that a result takes to the host.
 _SHORT_ROW = 2**16
+
+
+class Poison(NamedTuple):
+    """Puts NaN into the floats of all samples but one."""
+
+    spared: int
+    # As in `random.predictable`.
+    slope: int = 0
+    # Whether their integers and flags are changed too, which can't be NaN.
+    changes_integers: bool = False
+
+    def applied(self, tensor: Tensor, count: int) -> Tensor:
+        dtype = ops.dtype(tensor)
+        is_spared = np.arange(count) == self.spared
+        is_spared = is_spared.reshape(-1, *[1] * (len(tensor.shape) - 1))
+        if is_float(tensor):
+            return tensor * ops.cast(np.where(is_spared, 1, np.nan).astype("f"), dtype)
+        if not self.changes_integers or dtype == "string":
+            return tensor
+        others = ops.logical_not(tensor) if dtype == "bool" else tensor + 2
+        return ops.where(is_spared, tensor, others)
 
 
 class ProbeRuns:
@@ -80,10 +101,9 @@ class ProbeRuns:
                 self._variables[id(v)], self._values[id(v)] = v, value
 
     def run(
-        self, rows: slice = slice(None), spared: int | None = None, slope: int = 0
+        self, rows: slice = slice(None), poison: Poison | None = None
     ) -> Observation:
-        """Runs these rows, or all of them with NaN in all but the `spared` one."""
-        result = self._call(rows, spared, slope)
+        result = self._call(rows, poison)
         writes = {key: summary_of(value) for key, value in result.writes.items()}
         return result._replace(
             values=list(map(summary_of, result.values)), writes=writes
@@ -130,16 +150,14 @@ class ProbeRuns:
         return [ops.copy(x[rows] if is_row else x) for x, is_row in pairs]
 
     def _call(
-        self, rows: slice, spared: int | None = None, slope: int = 0, run: Any = None
+        self, rows: slice, poison: Poison | None = None, run: Any = None
     ) -> Observation:
         """Calls the piece, or `run` in its place."""
 
+        slope = poison.slope if poison else 0
+
         def poisoned(tensor: Tensor) -> Tensor:
-            if spared is None or not is_float(tensor):
-                return tensor
-            factors = np.where(np.arange(self.count) == spared, 1, np.nan)
-            factors = factors.reshape(-1, *[1] * (len(tensor.shape) - 1))
-            return tensor * ops.cast(factors.astype("float32"), tensor.dtype)
+            return poison.applied(tensor, self.count) if poison else tensor
 
         def on_lookup(ids: Tensor, vectors: Tensor) -> Tensor:
             # An integer can't be NaN, so the vectors that it looks up are.

@@ -68,13 +68,17 @@ def treats_samples_alone(operation: Any, rank: int | None = None) -> bool:
     """Whether Keras's own code is known to treat each sample alone here.
 
     Given the `rank` of its inputs, this is stricter. With only two axes, or with one
-    counted from the last, a layer may work along the batch. So may a regularizer.
+    counted from the last, a layer may work along the batch. So may a regularizer, or
+    an equation.
     """
     if not isinstance(operation, keras.Layer) or isinstance(operation, _MAY_MIX):
         return False
     axes = keras.tree.flatten([getattr(operation, x, None) for x in ("axis", "axes")])
     if rank is not None and (
-        rank < 3 or -rank in axes or operation.activity_regularizer
+        rank < 3
+        or -rank in axes
+        or operation.activity_regularizer
+        or isinstance(operation, keras.layers.EinsumDense)
     ):
         return False
     return (

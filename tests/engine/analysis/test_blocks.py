@@ -1,5 +1,7 @@
 """A graph is probed block by block, by a trace where that is enough."""
 
+import functools
+
 import keras
 import numpy as np
 import pytest
@@ -118,12 +120,23 @@ class Table(keras.Layer):
         return ops.tanh(self.table)
 
 
+def by_longest(x):
+    lengths = ops.count_nonzero(x > 0, (1, 2))
+    return x / ops.cast(ops.max(lengths) + 1, "float32")
+
+
+def by_signs(x):
+    return x * ops.mean(ops.cast(x > -50, "float32"))
+
+
 GRAPHS = {
     "a fold of the batch": (folded, "sum"),
     "time as the first axis": (by_time, "sum"),
     "a table that all samples share": (lambda x: x + 2 * Table()(x), "sum"),
     "a bare mean over positions": (lambda x: x - ops.mean(x, 1, True), "sum"),
     "a bare maximum over samples": (lambda x: x - ops.max(x, 0), "slice"),
+    "a maximum of integers": (by_longest, "slice"),
+    "a share of signs": (lambda x: Block(function=by_signs)(x), "slice"),
     "a stock layer along the batch": (
         lambda x: layers.Softmax(-3)(Block()(x)),
         "slice",
@@ -155,6 +168,55 @@ def test_a_graph_that_mixes_around_its_call(where):
         return Centring(inner.input, inner.output)
 
     compare(build=build, data=DATA, route="slice")
+
+
+@only_on("tensorflow", because="only its graphs lose track of a size")
+@pytest.mark.parametrize("mixes", [False, True])
+def test_a_batch_whose_size_a_layer_hides(mixes):
+    def unknown(x):
+        is_kept = ops.isfinite(ops.nan_to_num(x[:, 0, 0]))
+        return framework.boolean_mask(x, is_kept)
+
+    hidden = functools.partial(layers.Lambda, unknown, lambda shape: shape)
+    build = graph_of(hidden, lambda: Block(0 if mixes else -1))
+    compare(build=build, data=DATA, route="slice" if mixes else "sum")
+
+
+@only_on("tensorflow", because="only it has ragged tensors")
+@pytest.mark.filterwarnings("error:.*probe failed")
+def test_a_ragged_tensor_between_two_blocks():
+    ragged = functools.partial(
+        layers.Lambda, framework.RaggedTensor.from_tensor, lambda shape: shape
+    )
+
+    def dense(x):
+        return ops.reshape(x.to_tensor(), (-1, 12, 3))
+
+    build = graph_of(ragged, lambda: layers.Lambda(dense, lambda shape: shape))
+    compare(build=build, data=DATA)
+
+
+@pytest.mark.parametrize("switch", ["a weight", "the name"])
+def test_blocks_that_differ_only_in_a_switch(switch):
+    class ByWeight(Block):
+        def __init__(self, is_on):
+            super().__init__()
+            start = keras.initializers.Constant(is_on)
+            self.is_on = self.add_weight((), start, trainable=False)
+
+        def call(self, x):
+            return ops.where(self.is_on > 0, x - ops.max(x, 0), x)
+
+    class ByName(Block):
+        def __init__(self, is_on):
+            super().__init__()
+            self.name = "on" if is_on else "off"
+
+        def call(self, x):
+            return x - ops.max(x, 0) if self.name == "on" else x
+
+    kind = ByWeight if switch == "a weight" else ByName
+    compare(build=graph_of(lambda: kind(0), lambda: kind(1)), data=DATA, route="slice")
 
 
 ALONG = {
@@ -214,13 +276,13 @@ def test_a_cache_of_masks_outlasts_a_trace(where):
         def call(self, x):
             masks = in_closure if where == "a closure" else self.masks
             if "only" not in masks:
-                masks["only"] = ops.tril(ops.ones((12, 12)))
+                masks["only"] = ops.tril(ops.ones((12, 12))) * self.scale
             return masks["only"] @ x
 
     def make():
         in_closure.clear()
         layer = Masking()
-        layer.masks = {}
+        layer.masks, layer.scale = {}, layer.add_weight((), "ones", trainable=False)
         return layer
 
     in_closure = {}
