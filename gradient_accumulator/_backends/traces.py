@@ -115,9 +115,11 @@ class Trace:
         return key
 
     def runs_as(self, other: "Trace") -> bool:
-        """Whether both have the same operations, whatever their shapes are."""
+        """Whether both have the same operations, whatever their sizes are."""
         steps = ([(x.name, x.operands) for x in each.nodes] for each in (self, other))
-        return next(steps) == next(steps) and self.outputs == other.outputs
+        ranks = ([len(x.shape) for x in each.specs] for each in (self, other))
+        is_alike = next(steps) == next(steps) and next(ranks) == next(ranks)
+        return is_alike and self.outputs == other.outputs
 
     def without_repeats(self, nodes: Iterable[Node]) -> Iterator[Node]:
         """Has a node hand on an earlier one's results, if it would give the same.

@@ -233,7 +233,10 @@ class Planner:
     def _halve(self, window: UncutWindow, error: Exception, is_for_layer: bool) -> None:
         """Raises the error of a full memory, unless the size may shrink."""
         step = self._step
-        largest = math.ceil(max(self._cut(window, step).sizes) / step.replicas.width)
+        whole = math.ceil(
+            max(map(size_of, window.shares(step.replicas))) / step.replicas.width
+        )
+        largest = min(whole, step.micro_batch_size or whole)
         if largest <= 1 or not step.finds_size:
             note = out_of_memory.running(self.route, largest, is_for_layer)
             out_of_memory.explain(error, note)

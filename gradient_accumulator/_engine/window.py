@@ -136,6 +136,13 @@ class UncutWindow:
             self._last = size, replicas, Window(self.batches, size, replicas)
         return self._last[2]
 
+    def shares(self, replicas: Replicas) -> list[Any]:
+        """The batches of each local replica. Unlike `cut`, this asks no other worker."""
+        return [share for batch in self.batches for share in replicas.shares(batch)]
+
+    def can_be_cut(self, replicas: Replicas) -> bool:
+        return len(_lengths(self.shares(replicas)[0])) == 1
+
     def first_round(self, size: int | None, replicas: Replicas) -> list[Any]:
         """A micro-batch for each local replica, to try the step on."""
         if replicas.are_independent:

@@ -75,9 +75,12 @@ class Analyzer:
         others = (x for x in graph.operations(step.model) if id(x) not in trusted)
         if all(map(stock.treats_samples_alone, others)):
             return facts
-        network = self._probed(
-            self._first_round(step, window), trusted, facts.is_traced
+        # A step that is sliced may take a batch that can't be cut.
+        can_cut = window.can_be_cut(replicas)
+        batches = window.first_round(
+            step.micro_batch_size if can_cut else None, replicas
         )
+        network = self._probed(batches, trusted, facts.is_traced)
         return facts._replace(**network._asdict())
 
     def _probed(

@@ -26,13 +26,12 @@ from gradient_accumulator._engine.analysis.probe_runs import (
 )
 from gradient_accumulator._engine.analysis.verdicts import (
     DRAWS,
+    MIXES,
     SEVERAL_ROWS,
     Obstacle,
     Traits,
     Verdict,
 )
-
-_MIXES = Obstacle("mixes samples")
 
 
 def judge_by_numbers(
@@ -59,16 +58,16 @@ def _compare(runs: ProbeRuns, may_hide_gradient: bool) -> Verdict:
     tolerance = runs.tolerance
     if not _agree(whole, parts, tolerance):
         repeats = _agree(whole, [runs.run()], tolerance)
-        return _MIXES if repeats else DRAWS
+        return MIXES if repeats else DRAWS
     pairs = zip(whole.values, parts[0].values, strict=True)
     is_row = [x.shape != part.shape for x, part in pairs]
     poisoned = dict(_poisoned(runs))
     for row, run in poisoned.items():
         spared = (x[row] if r else x for x, r in zip(run.values, is_row, strict=False))
         if any(map(_has_nan, spared)):
-            return _MIXES
+            return MIXES
     if not all(_is_unmoved(runs, whole, row, is_row) for row in (0, runs.count - 1)):
-        return _MIXES
+        return MIXES
     # Rounding tips kinks such as ReLU's, which moves a deep network's gradient by some
     # percent. So where no custom gradient was seen, only a gross difference counts.
     limit = tolerance if runs.has_custom_gradient else 0.1

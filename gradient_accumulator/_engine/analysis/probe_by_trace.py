@@ -17,7 +17,7 @@ from gradient_accumulator._engine.analysis.observation import (
     verdict_of,
 )
 from gradient_accumulator._engine.analysis.pieces import Piece
-from gradient_accumulator._engine.analysis.verdicts import Verdict
+from gradient_accumulator._engine.analysis.verdicts import MIXES, Verdict
 from gradient_accumulator._keras import call_with, calls, random
 from gradient_accumulator._keras.variables import read, stored
 from gradient_accumulator._kernel import Tensor
@@ -39,7 +39,10 @@ def judge_by_trace(piece: Piece, specs: Sequence[Spec], count: int) -> Verdict |
     tries = [(1, 2)] * (count < 4) + [(2, 4)]
     with harness.restoring(piece.inside()):
         verdicts = (_read(trace(a), trace(b), (a, b)) for a, b in tries)
-        return next(filter(None, verdicts), None)
+        try:
+            return next(filter(None, verdicts), None)
+        except reading.Mixes:
+            return MIXES
 
 
 def _read(fewer: _Traced, more: _Traced, samples: tuple[int, int]) -> Verdict | None:

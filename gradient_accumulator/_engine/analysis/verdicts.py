@@ -43,6 +43,7 @@ class Obstacle(NamedTuple):
 
 Verdict = Traits | Obstacle
 
+MIXES = Obstacle("mixes samples")
 DRAWS = Obstacle(DRAWS_ELSEWHERE, may_be_totals=True)
 SEVERAL_ROWS = Obstacle("gives several rows for each sample", may_be_totals=True)
 

@@ -15,10 +15,10 @@ from gradient_accumulator._engine.analysis import blocks, probe, probe_runs
 from gradient_accumulator._engine.analysis.observation import PieceFailed
 from gradient_accumulator._engine.analysis.pieces import Piece
 from gradient_accumulator._engine.analysis.probe_by_trace import judge_by_trace
+from gradient_accumulator._engine.analysis.verdicts import Traits
 from gradient_accumulator._keras.likeness import likeness
 from tests.shared.oracle import (
     BACKEND,
-    accumulating,
     compare,
     fit,
     flat,
@@ -254,11 +254,11 @@ def test_a_trace_clears_only_code_that_treats_each_sample_alone(steps, count):
         )
     except PieceFailed:
         verdict = None
-    if verdict:
+    if isinstance(verdict, Traits):
         parts = [function(x[:1]), function(x[1:])]
         np.testing.assert_allclose(flat(parts), flat([function(x)]), 1e-5, 1e-6)
     if all(axis and name != "lower" for name, axis in steps):
-        assert verdict
+        assert isinstance(verdict, Traits)
 
 
 def test_wide_results_come_to_the_host_as_sketches():
@@ -270,29 +270,27 @@ def test_wide_results_come_to_the_host_as_sketches():
 
 
 @only_on("torch", because="only there is eager code traced")
+@pytest.mark.filterwarnings("error:.*probe failed")
 @pytest.mark.parametrize("where", ["a closure", "an attribute"])
 def test_a_cache_of_masks_outlasts_a_trace(where):
     class Masking(Block):
         def call(self, x):
-            masks = in_closure if where == "a closure" else self.masks
-            if "only" not in masks:
-                masks["only"] = ops.tril(ops.ones((12, 12))) * self.scale
-            return masks["only"] @ x
+            masks = (
+                in_closure.setdefault(id(self), {})
+                if where == "a closure"
+                else self.masks
+            )
+            if x.device not in masks:
+                masks[x.device] = ops.tril(ops.ones((12, 12))) * self.scale
+            return masks[x.device] @ x
 
     def make():
-        in_closure.clear()
         layer = Masking()
         layer.masks, layer.scale = {}, layer.add_weight((), "ones", trainable=False)
         return layer
 
     in_closure = {}
-    goal, model = (
-        accumulating("model", graph_of(make), steps=3, coupled_loss=coupled)
-        for coupled in (False, "auto")
-    )
-    for each in (model, goal):
-        fit(each, DATA, 4)
-    np.testing.assert_allclose(flat(model), flat(goal), 1e-5, 1e-6)
+    compare(build=graph_of(make), data=DATA)
 
 
 def uniform(shape):
