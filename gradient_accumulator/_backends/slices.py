@@ -120,6 +120,10 @@ class Slices(ABC):
         Eager code may keep a tensor for its next call, and a trace's has no value.
         """
 
+    def stand_for(self, weights: Sequence[tuple[Variable, Tensor]]) -> None:
+        """Learns which of a trace's inputs are variables, and so have a value later."""
+        return
+
     @abstractmethod
     def on_custom_gradient(self, notify: Callable[[], None]) -> list[Hook]:
         """Tells when eager code may have defined a gradient of its own."""

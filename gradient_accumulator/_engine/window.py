@@ -137,7 +137,7 @@ class UncutWindow:
         return self._last[2]
 
     def shares(self, replicas: Replicas) -> list[Any]:
-        """The batches of each local replica. Unlike `cut`, this asks no other worker."""
+        """Each local replica's batches. Unlike `cut`, this asks no other worker."""
         return [share for batch in self.batches for share in replicas.shares(batch)]
 
     def can_be_cut(self, replicas: Replicas) -> bool:

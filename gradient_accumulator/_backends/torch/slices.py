@@ -1,6 +1,7 @@
 """Slices in a Python loop, as one node of autograd's graph."""
 
 import contextlib
+import functools
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -11,7 +12,7 @@ from gradient_accumulator._backends import slices
 from gradient_accumulator._backends.slices import Backward, Body, Tensors, each, present
 from gradient_accumulator._backends.torch import devices
 from gradient_accumulator._keras import Hook, attributes, calls, random, threads
-from gradient_accumulator._keras.variables import stored
+from gradient_accumulator._keras.variables import read, stored
 from gradient_accumulator._kernel import Tensor, Variable
 
 
@@ -170,6 +171,10 @@ class TorchSlices(slices.TapedSlices):
         # A symbol that outlives its trace works out its value, if it can have one.
         return True
 
+    def stand_for(self, weights: Sequence[tuple[Variable, Tensor]]) -> None:
+        for variable, symbol in weights:
+            symbol.trace.readers[symbol.key] = functools.partial(read, variable)
+
     def refusing_hidden(self, run: Callable[[], Any], reads: dict[int, Any]) -> Any:
         before, result = devices.rng_states(), run()
         if not all(map(torch.equal, before, devices.rng_states())):
@@ -194,7 +199,9 @@ class TorchSlices(slices.TapedSlices):
         is_wrapper = isinstance(layer, keras.layers.TorchModuleWrapper)
         tensors += layer.buffers(recurse=is_wrapper)
         # A sparse or an expanded tensor is a constant, and couldn't be written back.
-        return [x for x in tensors if self.is_dense(x) and 0 not in x.stride()]
+        # One on the meta device is left from building the layer, and has no value.
+        real = (x for x in tensors if self.is_dense(x) and not x.is_meta)
+        return [x for x in real if 0 not in x.stride()]
 
     def put_back(self, variable: Any, value: Tensor) -> None:
         if isinstance(variable, keras.Variable):

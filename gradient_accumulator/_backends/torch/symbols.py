@@ -2,14 +2,14 @@
 
 import functools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import keras
 import optree
 import torch
 
-from gradient_accumulator._backends.traces import Spec, Untraceable
+from gradient_accumulator._backends.traces import Spec, Trace, Untraceable
 from gradient_accumulator._kernel import Tensor
 
 # A mask is taken to pick a multiple of this, so that each size which this divides is
@@ -22,8 +22,9 @@ class Symbol(torch.Tensor):
 
     __torch_function__ = torch._C._disabled_torch_function_impl
 
-    # Its trace sets this as it ends. It raises a `KeyError` if an input is needed.
-    evaluate: Callable[[], Tensor]
+    # Its trace sets these.
+    trace: Trace
+    key: int
 
     @classmethod
     def __torch_dispatch__(
@@ -58,8 +59,10 @@ class Symbol(torch.Tensor):
 
 
 def _value_of(leaf: Any) -> Any:
+    if not isinstance(leaf, Symbol):
+        return leaf
     try:
-        return leaf.evaluate() if isinstance(leaf, Symbol) else leaf
+        return leaf.trace.evaluate([leaf.key], leaf.trace.readers)[0]
     except KeyError:
         raise RuntimeError(
             "This tensor is left from a trace of the step, and has no value. Return "

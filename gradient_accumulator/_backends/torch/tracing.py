@@ -95,7 +95,7 @@ class _Recorder(TorchDispatchMode):
         self._keys[id(tensor)] = tensor, (key := self.trace.new_key(spec_of(tensor)))
         self._computed.add(id(tensor))
         if isinstance(tensor, Symbol):
-            tensor.evaluate = functools.partial(_evaluate, self.trace, key)
+            tensor.trace, tensor.key = self.trace, key
         return key
 
     def key_of(self, value: Any) -> int:
@@ -154,7 +154,7 @@ class _Recorder(TorchDispatchMode):
         used = {key, *(x for node in nodes for x in (*node.operands, *node.results))}
         if not used.isdisjoint([*trace.inputs, *trace.live]):
             raise Untraceable("reads a tensor's value in Python")
-        return _evaluate(trace, key)
+        return trace.evaluate([key], {})[0]
 
     def _record(
         self, op: Any, arguments: dict[str, Any], tensors: list[Tensor], is_random: bool
@@ -205,10 +205,6 @@ class _Recorder(TorchDispatchMode):
             raise Untraceable("changes its own state, or a tensor's shape, in place")
         self._stale |= self._sharing.get(id(target), set()) - {id(target)}
         return target
-
-
-def _evaluate(trace: Trace, key: int) -> Tensor:
-    return trace.evaluate([key], trace.readers)[0]
 
 
 @functools.cache

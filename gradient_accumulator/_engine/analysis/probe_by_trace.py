@@ -19,7 +19,7 @@ from gradient_accumulator._engine.analysis.observation import (
 from gradient_accumulator._engine.analysis.pieces import Piece
 from gradient_accumulator._engine.analysis.verdicts import MIXES, Verdict
 from gradient_accumulator._keras import call_with, calls, random
-from gradient_accumulator._keras.variables import read, stored
+from gradient_accumulator._keras.variables import stored
 from gradient_accumulator._kernel import Tensor
 
 _Traced = tuple[Trace, Observation]
@@ -72,7 +72,8 @@ def _trace(piece: Piece, specs: Sequence[Spec]) -> _Traced:
 
     def flat(tensors: list[Tensor]) -> list[Tensor]:
         inputs, values = tensors[: len(specs)], tensors[len(specs) :]
-        weights = zip(variables, values, strict=True)
+        weights = list(zip(variables, values, strict=True))
+        backend.slices.stand_for(weights)
         seen = observe(piece, lambda _: piece.run(inputs)[0], weights)
         observations.append(seen._replace(values=list(map(Spec.of, seen.values))))
         state = (x for key, x in seen.writes.items() if key not in seen.draws)
@@ -81,7 +82,4 @@ def _trace(piece: Piece, specs: Sequence[Spec]) -> _Traced:
     hooks = [calls.no_remat(), *random.without_generators()]
     all_specs = [*specs, *(Spec.of(v) for v in variables)]
     with running_piece():
-        trace = call_with(hooks, backend.trace, flat, all_specs)
-    for key, variable in zip(trace.inputs[len(specs) :], variables, strict=True):
-        trace.readers[key] = functools.partial(read, variable)
-    return trace, observations[-1]
+        return call_with(hooks, backend.trace, flat, all_specs), observations[-1]
