@@ -114,7 +114,7 @@ def test_batches_of_different_lengths_are_exact_and_not_retraced():
         supports_masking = True
 
         def call(self, x):
-            if hasattr(x, "graph"):  # The probe's eager tensors have none.
+            if hasattr(x, "graph"):
                 traces.append(x.shape)
             return x
 
@@ -135,7 +135,8 @@ def test_batches_of_different_lengths_are_exact_and_not_retraced():
     fit(model, (part for part in parts), steps_per_epoch=12)
     assert_exact(model, goal, start)
     if BACKEND == "tensorflow":
-        assert len(traces) == 3  # The dry run, the first shape, and any shape.
+        # The probe has three. Then come the dry run, the first shape, and any shape.
+        assert len(traces) == 3 + 3
 
 
 @only_on("tensorflow", because="only TensorFlow has ragged tensors")
