@@ -68,11 +68,11 @@ def test_the_papers_numbers_are_the_measured_ones():
 
 
 def test_the_figure_shows_each_models_own_results():
-    rows = headlines.rows("models")
-    distance, memory, _ = plots.models(rows).axes
-    shown = [x for x in rows if x["setup"] == "oneDNN"]
+    rows = headlines.rows("peaks")
+    distance, memory, _ = plots.models(headlines.rows("models"), rows).axes
+    shown = [x for x in rows if x["backend"] == "tensorflow" and x["what"] == "peak"]
     names = [label.get_text() for label in distance.get_yticklabels()]
-    peaks = {(x["model"], x["what"]): x.get("peak_mb") for x in shown}
+    peaks = {(x["model"], x["run"]): x["peak_mb"] for x in shown}
     ours = [peaks[name, "model"] / peaks[name, "large batch"] for name in names]
     assert list(memory.lines[0].get_xdata()) == ours
 
