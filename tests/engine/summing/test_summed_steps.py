@@ -192,6 +192,8 @@ def test_merged_graphs_are_never_joined(build):
 def test_a_user_who_vouches_for_a_sum_has_nothing_tried(monkeypatch):
     for name in (
         "analysis.probes.probe",
+        "analysis.analyzer.probe",
+        "analysis.analyzer.by_blocks",
         "totals.finding.with_totals",
         "summing.loss_check.LossCheck.__call__",
     ):
