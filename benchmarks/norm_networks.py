@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 import keras
 import numpy as np
-from keras import layers
+from keras import layers, ops
 
 from benchmarks import common
 
@@ -57,6 +57,53 @@ def unet(side: int) -> keras.Model:
     return keras.Model(inputs, layers.Conv3D(1, 1, activation="sigmoid")(x))
 
 
+class Normed(layers.Layer):
+    """A convolution, and batch norm after it."""
+
+    def __init__(self, filters: int, size: int, strides: int = 1) -> None:
+        super().__init__()
+        self.convolution = layers.Conv2D(filters, size, strides, "same")
+        self.norm = layers.BatchNormalization(epsilon=1.001e-5)
+
+    def call(self, x: Any) -> Any:
+        return self.norm(self.convolution(x))
+
+
+class Bottleneck(layers.Layer):
+    def __init__(self, filters: int, strides: int, projects: bool) -> None:
+        super().__init__()
+        self.shortcut = Normed(4 * filters, 1, strides) if projects else None
+        self.narrow, self.middle = Normed(filters, 1, strides), Normed(filters, 3)
+        self.widen = Normed(4 * filters, 1)
+
+    def call(self, x: Any) -> Any:
+        branch = self.widen(ops.relu(self.middle(ops.relu(self.narrow(x)))))
+        return ops.relu(branch + (self.shortcut(x) if self.shortcut else x))
+
+
+class SubclassedResNet(keras.Model):
+    """The layers of Keras's ResNet-50, with no graph for the library to read."""
+
+    input_shape = (None, 64, 64, 3)
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.stem, self.pool = Normed(64, 7, 2), layers.MaxPooling2D(3, 2, "same")
+        self.blocks = [
+            Bottleneck(64 << stage, 2 if stage and not index else 1, not index)
+            for stage, count in enumerate((3, 4, 6, 3))
+            for index in range(count)
+        ]
+        self.head = layers.Dense(10, "softmax")
+        self(np.zeros((1, *self.input_shape[1:]), keras.config.floatx()))
+
+    def call(self, x: Any) -> Any:
+        x = self.pool(ops.relu(self.stem(x)))
+        for block in self.blocks:
+            x = block(x)
+        return self.head(ops.mean(x, (1, 2)))
+
+
 def _classifier(name: str) -> Callable[[], keras.Model]:
     options = {"weights": None, "input_shape": (64, 64, 3), "classes": 10}
     return lambda: getattr(keras.applications, name)(**options)
@@ -65,6 +112,7 @@ def _classifier(name: str) -> Callable[[], keras.Model]:
 _LABELS = "sparse_categorical_crossentropy"
 WORKLOADS = {
     "ResNet-50": Workload(_classifier("ResNet50"), _LABELS, 4, 16),
+    "ResNet-50, subclassed": Workload(SubclassedResNet, _LABELS, 4, 16),
     "MobileNetV2": Workload(_classifier("MobileNetV2"), _LABELS, 4, 16),
     "3D U-Net": Workload(lambda: unet(32), "dice", 2, 16),
     "4 layers": Workload(lambda: chain(4, 32), "dice", 2, 8),

@@ -105,6 +105,13 @@ class Gradients(Protocol):
         """A scalar that has these gradients for the outputs. Its value is of no use."""
         return _kernel.dot(gradients, outputs, dtype)
 
+    def without_products(self) -> Context:
+        """Lets convolutions and matrix products give anything, but for their gradients.
+
+        A compiler drops an operation whose result isn't read, and needs no telling.
+        """
+        return contextlib.nullcontext()
+
     def dense(self, gradient: Tensor) -> Tensor:
         """A gradient as an ordinary tensor, with repeated rows summed."""
         return ops.convert_to_tensor(gradient)

@@ -9,6 +9,7 @@ import itertools
 from collections.abc import (
     Callable,
     Collection,
+    Container,
     Hashable,
     Iterable,
     Iterator,
@@ -168,13 +169,15 @@ class Trace:
         return list(map(value, wanted))
 
 
-def needed_for(wanted: Iterable[int], nodes: Sequence[Node]) -> list[Node]:
-    """The nodes that these keys depend on, in their order."""
-    keys, needed = set(wanted), []
+def needed_for(
+    wanted: Iterable[int], nodes: Sequence[Node], known: Container[int] = ()
+) -> list[Node]:
+    """The nodes that these keys depend on, in their order, back to `known` keys."""
+    keys, needed = {key for key in wanted if key not in known}, []
     for node in reversed(nodes):
         if not keys.isdisjoint(node.results):
             needed.append(node)
-            keys.update(node.operands)
+            keys.update(key for key in node.operands if key not in known)
     return needed[::-1]
 
 

@@ -59,7 +59,6 @@ def _by_table(facts: Facts, options: Options) -> Route:
         return Route(
             "slice",
             why_slice,
-            opens_backbones=options.may_sum,
             why_no_trimming=why_slice,
             is_compiled=not facts.needs_host,
         )
@@ -89,11 +88,6 @@ def _why_slice(facts: Facts, options: Options) -> str | None:
             return "an output has no row for each sample"
         if dry_run and dry_run.calls_network:
             return f"{facts.loss} calls a layer"
-    # This only saves time, so it is done only where it costs little memory.
-    is_cheap = facts.is_divided and facts.output_bytes <= BUDGET
-    has_levels = facts.has_backbone and options.may_sum and options.has_store
-    if has_levels and is_cheap and not _why_unsliceable(facts):
-        return f"`{type(facts.model).__name__}` holds a graph with batch norm"
     return None
 
 

@@ -28,8 +28,6 @@ class Route(NamedTuple):
     falls_back: bool = False
     # Whether the totals give way to a joined loss, if they count the padding.
     may_join: bool = False
-    # Whether a slice runs the code around a deep graph whole, to reach its batch norm.
-    opens_backbones: bool = False
     # How exact batch norm runs on any route but slice.
     batch_norm: Literal["levels", "sweeps"] | None = None
     why_sweeps: str | None = None

@@ -87,6 +87,18 @@ class Window:
         other._plain = self  # noqa: SLF001
         return other
 
+    def can_be_merged(self) -> bool:
+        leaves = optree.tree_leaves(self.micro_batches[0])
+        is_plain = all(len(x.shape) and backend.slices.is_dense(x) for x in leaves)
+        return is_plain and can_join(self.micro_batches)
+
+    def merged(self, count: int) -> "Window":
+        """The same window, with `count` micro-batches at a time joined as one."""
+        other, starts = copy.copy(self), range(0, len(self.sizes), count)
+        other.micro_batches = [join(self.micro_batches[i : i + count]) for i in starts]
+        other.sizes = [sum(self.sizes[i : i + count]) for i in starts]
+        return other
+
     def filled(self) -> list[Any]:
         """The micro-batches that have any samples."""
         return list(itertools.compress(self.micro_batches, self.sizes))

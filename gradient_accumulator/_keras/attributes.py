@@ -56,6 +56,16 @@ class SavedAttributes:
                 vars(layer).update({name: before[name]} if name in before else {})
             vars(layer).update(saved)
 
+    def have_changed(self) -> bool:
+        def is_same(new: Any, old: Any) -> bool:
+            return new is old or (isinstance(new, _SIMPLE) and repr(new) == repr(old))
+
+        return not all(
+            is_same(value, saved.get(name))
+            for layer, saved in self._saved
+            for name, value in _plain(layer).items()
+        )
+
     def reset(self) -> None:
         for layer, saved in self._saved:
             vars(layer).update(saved)

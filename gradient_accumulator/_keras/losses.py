@@ -118,8 +118,8 @@ def on_add_loss(handler: Callable[[keras.Layer, Tensor], Tensor]) -> Hook:
     return Hook(keras.Layer, "add_loss", add_loss)
 
 
-def instead_of_add_loss(handler: Callable[[Any], None]) -> Hook:
-    return Hook(keras.Layer, "add_loss", lambda _, layer, loss: handler(loss))
+def instead_of_add_loss(handler: Callable[[keras.Layer, Any], None]) -> Hook:
+    return Hook(keras.Layer, "add_loss", lambda _, layer, loss: handler(layer, loss))
 
 
 def clear_added_losses(model: keras.Layer) -> None:

@@ -22,6 +22,7 @@ _make_global = imported("random.seed_generator:global_seed_generator")
 _draw_seed = imported("random.seed_generator:draw_seed")
 _BETWEEN_REPLICAS = 1_640_531_527
 _SIMPLE = ("dropout", "normal", "truncated_normal", "uniform", "randint")
+_ALL = (*_SIMPLE, "shuffle", "categorical", "beta", "gamma", "binomial")
 _PYTHON_DRAWS = (
     *("random", "uniform", "randint", "randrange", "choice", "choices", "sample"),
     *("shuffle", "permutation", "gauss", "normal", "rand", "randn", "beta", "binomial"),
@@ -109,8 +110,16 @@ def predictable(
             return ops.full(drawn.shape, 0.5 if name == "beta" else 1, drawn.dtype)
         return stand_in(name, arguments, slope)
 
-    names = (*_SIMPLE, "shuffle", "categorical", "beta", "gamma", "binomial")
-    return _on_draws(draw, names)
+    return _on_draws(draw, _ALL)
+
+
+def instead_of_draws(handler: Callable[[Callable[[Any], Any], Any], Any]) -> list[Hook]:
+    """Has `handler(draw, arguments)` stand in for `draw(arguments)`."""
+
+    def draw(_: str, original: Any, *args: Any, **kwargs: Any) -> Tensor:
+        return handler(lambda x: original(*x[0], **x[1]), (args, kwargs))
+
+    return _on_draws(draw, _ALL)
 
 
 def _on_draws(draw: Callable[..., Tensor], names: tuple[str, ...]) -> list[Hook]:

@@ -10,6 +10,7 @@ import torch
 from keras import ops
 
 from gradient_accumulator._backends.protocols import Add, Gradients, Grads, Scalar
+from gradient_accumulator._backends.torch.products import WithoutProducts
 from gradient_accumulator._keras import call_with
 from gradient_accumulator._keras.variables import raw_values, sparse_lookups
 from gradient_accumulator._kernel import Tensor, Variable, sum_dtype
@@ -90,6 +91,9 @@ class TorchGradients(Gradients):
             if g is not None
         )
         return sum(products, ops.zeros((), dtype))
+
+    def without_products(self) -> Any:
+        return WithoutProducts()
 
     def dense(self, gradient: Tensor) -> Tensor:
         return ops.convert_to_tensor(gradient).to_dense()

@@ -21,7 +21,6 @@ from gradient_accumulator._engine.analysis.sketch import on_host, sketch
 from gradient_accumulator._engine.analysis.verdicts import (
     Obstacle,
     for_summing,
-    holds_backbone,
 )
 from gradient_accumulator._engine.step.forward_pass import ForwardPass
 from gradient_accumulator._engine.step.packing import pack_all
@@ -104,7 +103,6 @@ class Analyzer:
         return Network(
             draws_elsewhere=verdict.draws_elsewhere,
             has_shared_output=any(rank and not is_row for is_row, rank in outputs),
-            has_backbone=holds_backbone(model, verdict),
         )
 
     def with_joining(self, facts: Facts, window: UncutWindow) -> Facts:
@@ -166,7 +164,7 @@ class Analyzer:
     def with_window(self, facts: Facts, window: Window) -> Facts:
         facts = facts._replace(is_divided=window.is_divided)
         assert facts.dry_run is not None
-        is_sized = facts.may_couple or facts.obstacle or facts.has_backbone
+        is_sized = facts.may_couple or facts.obstacle
         if not (window.is_divided and (is_sized or self._coupled_loss is True)):
             return facts
         # The workers must all decide alike, but each sees only its own micro-batches.

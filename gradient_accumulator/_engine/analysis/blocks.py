@@ -39,7 +39,6 @@ class Network(NamedTuple):
     obstacle: Obstacle | None = None
     draws_elsewhere: bool = False
     has_shared_output: bool = False
-    has_backbone: bool = False
 
 
 def by_blocks(

@@ -53,8 +53,6 @@ class Facts(NamedTuple):
     draws_elsewhere: bool = False
     # Whether an output, such as a table of prototypes, is the same for all samples.
     has_shared_output: bool = False
-    # Whether the model's own `call` hides a deep graph with batch norm.
-    has_backbone: bool = False
 
     # What a dry run on one micro-batch has found. None is made for a sliced step.
     dry_run: DryRun | None = None

@@ -89,7 +89,7 @@ def observe(
         *backend.slices.inlining(),
         *random.on_python_draw(refuse_draw),
         batch_norm.on_training_call(on_norm),
-        losses.instead_of_add_loss(added.append),
+        losses.instead_of_add_loss(lambda _, loss: added.append(loss)),
     ]
     # `harness.restoring` has set the RNG state aside, for all runs together.
     with harness.sandboxed(weights, keeps_rng_state=False) as sandbox, running_piece():

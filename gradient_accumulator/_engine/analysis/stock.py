@@ -25,6 +25,18 @@ _MAY_MIX = (
 )
 
 
+# These hold a value for each pair of positions, or several for each time step.
+_HEAVY = (
+    *(keras.layers.Attention, keras.layers.MultiHeadAttention),
+    *(keras.layers.GroupQueryAttention, keras.layers.RNN, keras.layers.TimeDistributed),
+)
+_PRODUCTS = {
+    getattr(keras.layers, name.format(rank)).call
+    for name in ("Conv{}D", "Conv{}DTranspose", "DepthwiseConv2D", "Dense")
+    for rank in (1, 2, 3)
+}
+
+
 def is_known_to_couple(loss: keras.Loss, rank: int | None = None) -> bool:
     """Whether this is one of Keras's losses, set to reduce over the batch axis."""
     function = function_of(loss)
@@ -62,6 +74,28 @@ def runs_only_keras(layer: keras.Layer) -> bool:
     functions = filter(callable, (getattr(layer, name, None) for name in names))
     is_stock = all(map(is_from_keras, (layer.call, *functions)))
     return is_stock and not isinstance(layer, _WRAPPERS)
+
+
+def is_light(layer: keras.Layer) -> bool:
+    """Whether its own code needs about as much memory as its inputs and outputs."""
+    return runs_only_keras(layer) and not isinstance(layer, _HEAVY)
+
+
+def is_sum(layer: keras.Layer) -> bool:
+    """Whether it only adds or joins tensors."""
+    is_known = type(layer) in (keras.layers.Add, keras.layers.Concatenate)
+    return is_known and not layer.activity_regularizer
+
+
+def is_product(layer: keras.Layer) -> bool:
+    """Whether it is one convolution or matrix product, with at most a bias after it."""
+    return (
+        type(layer).call in _PRODUCTS
+        and is_from_keras(layer)
+        and layer.activation is keras.activations.linear
+        and not (layer.activity_regularizer or layer.quantization_mode)
+        and not getattr(layer, "lora_enabled", False)
+    )
 
 
 def treats_samples_alone(operation: Any, rank: int | None = None) -> bool:

@@ -1,11 +1,10 @@
 """What a probe may find out about a piece of the model."""
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import keras
 
 from gradient_accumulator._backends.slices import DRAWS_ELSEWHERE
-from gradient_accumulator._keras import graph
 from gradient_accumulator._kernel import Variable
 
 # With fewer calls of batch norm, the sweeps cost less than an uncompiled step would.
@@ -60,17 +59,3 @@ def for_summing(verdict: Verdict) -> Verdict:
     # A write to a weight, as in spectral norm, comes before its gradient.
     is_plain = not any(variable.trainable for variable in verdict.written)
     return Obstacle("moves its state at each call", may_be_totals=is_plain)
-
-
-def holds_backbone(network: Any, traits: Traits) -> bool:
-    """Whether its own code hides deep graphs that make most of its batch norm calls.
-
-    That code had better run on the whole window, so that each is called alone.
-    """
-    if graph.is_readable(network) or len(traits.norms) < LEAST_NORMS:
-        return False
-    graphs = filter(graph.is_readable, graph.all_layers(network))
-    insides = (set(map(id, graph.all_layers(inner))) for inner in graphs)
-    norms = list(map(id, traits.norms))
-    deep = [x for x in insides if sum(map(x.__contains__, norms)) >= LEAST_NORMS]
-    return 2 * sum(map(set().union(*deep).__contains__, norms)) > len(norms)

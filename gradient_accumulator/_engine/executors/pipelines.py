@@ -38,6 +38,8 @@ class Pipeline(NamedTuple):
     objective: Objective
     stages: Sequence[Stage]
     check: Check | None = None
+    # Comes before the stages, and returns the window as they are to run it.
+    prepare: Callable[[Sweeper, Window], Window] = lambda _, window: window
 
 
 class _Parts:
@@ -106,9 +108,13 @@ class Pipelines:
             stages.append(lambda _, __, plan: plan.with_context(is_summed=flags))
         if route.batch_norm == "levels":
             parts.objective.resume = self._levels.resume
-            levels = self._levels
-            stages = [levels.prepare, *stages, levels.forward, *parts.from_network]
-        elif route.batch_norm == "sweeps":
+            stages += [self._levels.forward, *parts.from_network]
+            # The user's loss may take any amount of memory, or only one size of batch.
+            is_stock = not (facts.has_opaque_loss or facts.has_opaque_metrics)
+            may_merge = is_stock or route.name == "cache" or route.is_checked
+            prepare = functools.partial(self._levels.prepare, may_merge)
+            return Pipeline(parts.objective, stages, parts.check, prepare)
+        if route.batch_norm == "sweeps":
             sweeps = parts.sweeps
             if facts.is_divided:
                 self._tell(sweeps.describe(route.why_sweeps))

@@ -80,7 +80,7 @@ class SliceExecutor:
         if self._levels.can_uncompile and not route.is_compiled:
             self._levels.can_uncompile = False
             self._compiled.clear()
-        return self._run(batch, size, route.opens_backbones)
+        return self._run(batch, size)
 
     def describe(
         self, route: Route, is_for_layers: bool, samples: int, size: int
@@ -122,13 +122,13 @@ class SliceExecutor:
             put_back()
         return None
 
-    def _run(self, batch: Any, size: int | None, opens_backbones: bool) -> Logs:
+    def _run(self, batch: Any, size: int | None) -> Logs:
         # A disk may fill up between one of a step's updates and the next.
         levels = self._levels
         may_fail = levels.store not in (None, "memory") and not levels.can_uncompile
         self._is_guarded = self._must_guard or (may_fail and self._updates != 1)
         self._updates = 0
-        key = size_of(batch), size, opens_backbones
+        key = size_of(batch), size
         is_new = key not in self._compiled
         if is_new:
             self._compiled[key] = self._compile(*key)
@@ -156,10 +156,8 @@ class SliceExecutor:
             raise
         return self._finish(dict(logs))
 
-    def _compile(
-        self, samples: int, size: int | None, opens_backbones: bool
-    ) -> Compiled:
-        call = functools.partial(self._call, samples, size, opens_backbones)
+    def _compile(self, samples: int, size: int | None) -> Compiled:
+        call = functools.partial(self._call, samples, size)
         function = self._step.function(call)
         state = [*function.state, *self._updater.variables, self._is_finite]
         # Like Keras, this lets the step reuse the buffers that it replaces.
@@ -169,9 +167,7 @@ class SliceExecutor:
             function._replace(mode=mode, state=state, donated=donated)
         )
 
-    def _call(
-        self, samples: int, size: int | None, opens_backbones: bool, batch: Any
-    ) -> Logs:
+    def _call(self, samples: int, size: int | None, batch: Any) -> Logs:
         step = self._step
         self._slicer = slicer = Slicer(
             size,
@@ -180,7 +176,6 @@ class SliceExecutor:
             self._warn,
             samples,
             self._levels,
-            opens_backbones,
         )
         if step.needs_gradients:
             self._updater.monitor.start_window()

@@ -131,6 +131,7 @@ class SumExecutor:
     def _sweep(self, pipeline: Pipeline, window: Window) -> WindowResult:
         """Sums the micro-batches' gradients so that their mean is the large batch's."""
         sweeper = self._sweeper
+        window = pipeline.prepare(sweeper, window)
         with contextlib.ExitStack() as resources:
             plan = sweeper.start(window, resources)
             for stage in pipeline.stages:

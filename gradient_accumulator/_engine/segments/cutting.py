@@ -7,6 +7,7 @@ norm has a segment to itself, so that the sweeps which it needs repeat nothing e
 
 import contextlib
 import dataclasses
+import functools
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from typing import Any
 
@@ -15,7 +16,12 @@ from keras import ops
 
 from gradient_accumulator._backends import backend
 from gradient_accumulator._engine.segments.program import Call, Program, Unreadable
-from gradient_accumulator._engine.segments.values import Boundary, Values, value_of
+from gradient_accumulator._engine.segments.values import (
+    OTHER,
+    Boundary,
+    Values,
+    value_of,
+)
 from gradient_accumulator._engine.step.forward_pass import StopPass
 from gradient_accumulator._keras import batch_norm, call_with, calls, losses
 from gradient_accumulator._kernel import Tensor, Variable
@@ -42,9 +48,27 @@ class Segment:
     def is_random(self) -> bool:
         return any(call.is_random for call in self.calls)
 
-    def run(self, boundary: Boundary) -> tuple[Values, Seen]:
-        """Returns all its tensors, and what its calls of batch norm have got."""
-        return _run(self.calls, boundary, ())
+    @functools.cached_property
+    def unread(self) -> frozenset[int]:
+        """The keys of the products whose values no gradient in the segment reads.
+
+        Mostly that is the convolution before the next batch norm, and so most of the
+        segment's work. Its gradient needs only its inputs.
+        """
+        read: set[int] = set()
+        for call in reversed(self.calls):
+            if not (call.is_sum and read.isdisjoint(call.outputs)):
+                read.update(call.inputs)
+        return frozenset({x.outputs[0] for x in self.calls if x.is_product} - read)
+
+    def run(
+        self, boundary: Boundary, for_gradient: bool = False
+    ) -> tuple[Values, Seen]:
+        """Returns its tensors, and what its calls of batch norm have got.
+
+        Those that are made `for_gradient` alone may have any values.
+        """
+        return _run(self.calls, boundary, (), self.unread if for_gradient else ())
 
     def run_up_to(self, boundary: Boundary, norms: Collection[int]) -> Seen:
         """Stops each layer that hides one of these calls, when it gets there."""
@@ -81,7 +105,7 @@ def cut(program: Program) -> list[Segment]:
         stages.update(dict.fromkeys([*call.outputs, *call.losses], stage))
     run_at.setdefault(max(run_at) + max(run_at) % 2, [])
     segments: list[Segment] = []
-    needed = {*program.end.inputs, *program.adders}
+    needed = {*program.outputs, *program.adders}
     for stage in sorted(run_at, reverse=True):
         own, measured = run_at[stage], measured_at.get(stage, [])
         made = {key for call in own for key in (*call.outputs, *call.losses)}
@@ -130,7 +154,10 @@ def run_calls(
 
 
 def _run(
-    chosen: Sequence[Call], boundary: Boundary, stops: Collection[int]
+    chosen: Sequence[Call],
+    boundary: Boundary,
+    stops: Collection[int],
+    unread: Collection[int] = (),
 ) -> tuple[Values, Seen]:
     seen: Seen = {}
     added: list[Tensor] = []
@@ -138,13 +165,13 @@ def _run(
 
     def on_norm(layer: keras.Layer, inputs: Tensor, mask: Any) -> Tensor:
         if (index := next(numbers, None)) is None:
-            raise ValueError(_IRREGULAR.format(layer.name))
+            raise ValueError(IRREGULAR.format(layer.name))
         seen[index] = inputs, mask
         if index in stops:
             raise StopPass
         window_moments = boundary.moments[index]
         return batch_norm.normalize_as_in_inference(
-            layer, inputs, mask, window_moments[0], window_moments[1]
+            layer, inputs, mask, window_moments[1], window_moments[2]
         )
 
     def on_add_loss(layer: keras.Layer, value: Tensor) -> Tensor:
@@ -155,10 +182,13 @@ def _run(
         nonlocal numbers
         numbers = iter(call.norms)
         added.clear()
+        if call.is_product and call.outputs[0] in unread:
+            with backend.gradients.without_products():
+                return call(values)
         with contextlib.suppress(StopPass):
             made = call(_copied(values, call, boundary) if call.is_custom else values)
             if next(numbers, None) is not None or len(added) != len(call.losses):
-                raise ValueError(_IRREGULAR.format(call.operation.name))
+                raise ValueError(IRREGULAR.format(call.operation.name))
             return made | dict(zip(call.losses, map(value_of, added), strict=True))
         return {}
 
@@ -173,12 +203,14 @@ def _copied(values: Values, call: Call, boundary: Boundary) -> Values:
     copies = {key: values[key] for key in call.inputs}
     for key in copies.keys() & boundary.values.keys():
         copies[key] = {
-            k: backend.slices.snapshot(x, True) for k, x in copies[key].items()
+            name: x if name == OTHER else backend.slices.snapshot(x, True)
+            for name, x in copies[key].items()
         }
     return copies
 
 
-_IRREGULAR = (
+IRREGULAR = (
     "The calls of batch norm or `add_loss` at {!r} changed from one micro-batch to the "
-    "next, so `exact_batch` can't match them up. Make the same calls for every batch."
+    "next, so exact batch norm can't match them up. Make the same calls for every "
+    "batch, and call `compile` again after a change such as freezing a layer."
 )

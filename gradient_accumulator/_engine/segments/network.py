@@ -3,32 +3,72 @@
 from collections.abc import Callable, Sequence
 from typing import Any
 
+from gradient_accumulator._backends import backend
 from gradient_accumulator._backends.protocols import Function
 from gradient_accumulator._engine import messages
+from gradient_accumulator._engine.analysis import harness
 from gradient_accumulator._engine.segments.cutting import cut
+from gradient_accumulator._engine.segments.merging import Merging
 from gradient_accumulator._engine.segments.passes import Passes, Target
-from gradient_accumulator._engine.segments.program import Program
+from gradient_accumulator._engine.segments.program import Unreadable
+from gradient_accumulator._engine.segments.shapes import Read, Shapes
 from gradient_accumulator._engine.segments.space import Layout, Space
-from gradient_accumulator._engine.window import elements_of, size_of
+from gradient_accumulator._engine.segments.values import Value
+from gradient_accumulator._engine.window import bytes_of, elements_of, size_of
+
+
+class Outdated(Exception):
+    """The network must be read anew."""
 
 
 class Network:
-    """`batch` is the micro-batch that was read. `like` and `target` go to `Passes`."""
+    """Reads the network for a micro-batch's `inputs`, whose samples are in `batch`.
+
+    `like` and `target` go to `Passes`.
+    """
 
     def __init__(
         self,
-        program: Program,
+        read: Read,
+        inputs: list[Value],
         batch: Any,
         store: Any,
         like: Function,
         target: Target | None = None,
     ) -> None:
-        self.program, self.segments = program, cut(program)
+        self.shapes = Shapes(read(inputs), inputs)
+        self.program = program = self.shapes.program
+        self.segments = cut(program)
         self.passes = Passes(program, like, target)
         self.space = Space(program, self.segments, store)
+        trained = self.passes.trained(*self.segments) if target else []
+        self.merging = Merging(program, self.segments, sum(map(bytes_of, trained)))
+        self._is_eager = not backend.compiling.is_traced(like.mode)
         self._samples = max(1, size_of(batch))
         self._elements = self._samples * max(1, elements_of(batch))
         self._told: set[tuple[bool, bool]] = set()
+
+    def prepare(
+        self, merged: Callable[[int], list[list[Value]]], count: int, read: Read
+    ) -> int:
+        """Gets ready for the inputs `merged(count)`, or failing that for `merged(1)`.
+
+        Returns the count that it is ready for.
+        Raises `Outdated` if eager code has changed, and `Unreadable` as `read` does.
+        """
+        parts = merged(count)
+        if self._is_eager and not self.shapes.refresh(parts):
+            raise Outdated
+        try:
+            self.shapes.learn(parts, read)
+        except (Unreadable, Exception) as error:
+            if count == 1 or (isinstance(error, Exception) and harness.is_final(error)):
+                raise
+        else:
+            return count
+        # The code takes no larger batch, or does other things for one.
+        self.merging.is_on = False
+        return self.prepare(merged, 1, read)
 
     @property
     def depth(self) -> int:

@@ -6,7 +6,6 @@ mean and variance. Once the gradients for those two are known, the second way ad
 """
 
 import functools
-import math
 from collections.abc import Callable, Collection, Sequence
 from typing import Any, NamedTuple
 
@@ -15,7 +14,6 @@ from keras import ops
 from gradient_accumulator import _kernel
 from gradient_accumulator._backends import backend
 from gradient_accumulator._backends.protocols import Compiled, Function, Grads
-from gradient_accumulator._backends.slices import widened
 from gradient_accumulator._engine.segments.cutting import Seen, Segment
 from gradient_accumulator._engine.segments.program import Program
 from gradient_accumulator._engine.segments.values import (
@@ -25,9 +23,10 @@ from gradient_accumulator._engine.segments.values import (
     restored,
     value_of,
 )
+from gradient_accumulator._engine.segments.window_moments import Pooling
 from gradient_accumulator._engine.update.sums import Sums
 from gradient_accumulator._keras.variables import Sandbox, assign, current, read
-from gradient_accumulator._kernel import Moments, Tensor, Variable
+from gradient_accumulator._kernel import Tensor, Variable
 
 
 class Task(NamedTuple):
@@ -55,7 +54,8 @@ class Shared(NamedTuple):
 
 class ForwardResult(NamedTuple):
     values: Values
-    moments: dict[int, Moments]
+    # For each call that it has measured: the size, the mean and the variance, stacked.
+    moments: dict[int, Tensor]
     seeds_before: list[Tensor]
     seeds_after: list[Tensor]
 
@@ -90,9 +90,10 @@ class Passes:
         self._like = like._replace(executables={})
         # Only a summed step's outputs go on to a loss in the same compiled function.
         normed = {call.inputs[0] for call in program.calls if call.is_norm}
-        self._for_loss = {*program.end.inputs} - normed if target else set()
+        self._for_loss = {*program.outputs} - normed if target else set()
         self.replicas = like.replicas
         self._compiled: dict[Any, Compiled] = {}
+        self.pooling = Pooling(self._like)
 
     def forward(self, segment: Segment) -> Compiled:
         return self._compile(self._forward, segment)
@@ -104,16 +105,17 @@ class Passes:
         """Differentiates for the moments. Given keys, for those and the weights too."""
         sums: list[Variable] = []
         if self._target and wanted is not None:
-            places = (self._target.positions[id(v)] for v in self._trained(segment))
+            places = (self._target.positions[id(v)] for v in self.trained(segment))
             sums = self._target.sums.variables_at(places)
         keys = None if wanted is None else frozenset(wanted)
         return self._compile(self._backward, segment, keys, sums=sums)
 
-    def _trained(self, segment: Segment) -> list[Variable]:
+    def trained(self, *segments: Segment) -> list[Variable]:
         """A model trains only the variables that it lists, whatever it reads."""
+        variables = {id(v): v for x in segments for v in x.variables}.values()
         if self._target is None:
-            return [v for v in segment.variables if v.trainable and _kernel.is_float(v)]
-        return [v for v in segment.variables if id(v) in self._target.positions]
+            return [v for v in variables if v.trainable and _kernel.is_float(v)]
+        return [v for v in variables if id(v) in self._target.positions]
 
     def _compile(
         self, method: Callable[..., Any], segment: Segment, *fixed: Any, sums: Any = ()
@@ -150,9 +152,12 @@ class Passes:
             seen = segment.run_up_to(boundary, segment.hidden[depth])
         return ForwardResult({}, self._moments(seen), [], [])
 
-    def _moments(self, seen: Seen) -> dict[int, Moments]:
+    def _moments(self, seen: Seen) -> dict[int, Tensor]:
         norms = self._program.norms
-        return {i: _moments(x, norms[i].axis, mask) for i, (x, mask) in seen.items()}
+        return {
+            index: ops.stack(_kernel.moments(inputs, norms[index].axis, mask))
+            for index, (inputs, mask) in seen.items()
+        }
 
     def _backward(
         self, segment: Segment, wanted: Any, task: Task, shared: Shared
@@ -165,12 +170,13 @@ class Passes:
         inputs = {key: task.values[key] for key in segment.takes}
         boundary = Boundary({k: inputs[k] for k in wanted or ()}, shared.moments)
         floats = boundary.floats()
-        trained = [] if wanted is None else self._trained(segment)
+        trained = [] if wanted is None else self.trained(segment)
 
         def function(sources: Grads) -> Grads:
             start = boundary.with_floats(sources[: len(floats)])
             with Sandbox(zip(trained, sources[len(floats) :], strict=True)):
-                values, seen = segment.run(start._replace(values=inputs | start.values))
+                start = start._replace(values=inputs | start.values)
+                values, seen = segment.run(start, for_gradient=True)
             values |= self._outputs(segment, values)
             terms = (self._term(i, *seen[i], task, shared) for i in hidden)
             return [*(values[key][name] for key, name in places), *terms]
@@ -238,16 +244,6 @@ class Passes:
             return correction
         is_kept = ops.expand_dims(ops.cast(mask, "bool"), -1)
         return ops.where(is_kept, correction, ops.zeros_like(correction))
-
-
-def _moments(inputs: Tensor, axis: int, mask: Tensor | None) -> Moments:
-    if mask is not None:
-        return _kernel.moments(inputs, axis, mask)
-    # The framework's own function is faster, and nothing is differentiated here.
-    shape = ops.shape(inputs)
-    axes = [other for other in range(len(shape)) if other != axis % len(shape)]
-    size = math.prod(shape[other] for other in axes)
-    return Moments(size, *ops.moments(widened(inputs), axes))
 
 
 def _sandbox(segment: Segment, task: Task, shared: Shared) -> Sandbox:

@@ -12,46 +12,90 @@ from typing import Any
 
 import keras
 import numpy as np
+import optree
 
 from gradient_accumulator._backends import backend
 from gradient_accumulator._engine.analysis import harness
 from gradient_accumulator._engine.analysis.facts import Replan
-from gradient_accumulator._engine.segments.network import Network
+from gradient_accumulator._engine.segments.cutting import IRREGULAR
+from gradient_accumulator._engine.segments.network import Network, Outdated
 from gradient_accumulator._engine.segments.passes import Target
-from gradient_accumulator._engine.segments.program import (
-    Program,
-    Unreadable,
-    read_program,
-)
+from gradient_accumulator._engine.segments.program import Program, Unreadable
+from gradient_accumulator._engine.segments.reader import read_program
 from gradient_accumulator._engine.segments.space import Layout
 from gradient_accumulator._engine.segments.traversal import Traversal
-from gradient_accumulator._engine.segments.values import OTHER, Boundary, restored
+from gradient_accumulator._engine.segments.values import (
+    OTHER,
+    Boundary,
+    Value,
+    restored,
+)
 from gradient_accumulator._engine.summing.objectives import Objective
 from gradient_accumulator._engine.summing.plan import EarlierLevels, Plan
 from gradient_accumulator._engine.summing.sweeper import Sweeper
-from gradient_accumulator._engine.window import Window
+from gradient_accumulator._engine.window import Window, bytes_of
 from gradient_accumulator._keras import Sandbox, losses
 from gradient_accumulator._keras.variables import assign
 from gradient_accumulator._kernel import Tensor
 
+_ELSEWHERE = "another worker can't read the network"
+
 
 class LevelByLevel:
-    """Two stages. All the routes of one step share them, and their compiled code."""
+    """All the routes of one step share this, and its compiled code."""
 
     def __init__(self, objective: Objective, tell: Callable[[str], None]) -> None:
         self._objective, self._step, self._tell = objective, objective.step, tell
         self._network: Network | None = None
         self._layout: Layout | None = None
 
-    def prepare(self, sweeper: Sweeper, window: Window, plan: Plan) -> Plan:
-        """A stage that comes first, so that no other has run if it must replan."""
-        if window.is_divided:
-            self._network = self._network or self._read(sweeper, window)
+    def prepare(self, may_merge: bool, sweeper: Sweeper, window: Window) -> Window:
+        """Returns the window as it is to run. No stage has run yet, if it must replan.
+
+        `may_merge` says whether the loss can take several micro-batches as one.
+        """
+        if not window.is_divided:
+            return window
+        replicas, why = self._step.replicas, None
+        try:
+            merged = self._merged(may_merge and replicas.total == 1, sweeper, window)
+        except Unreadable as reason:
+            why = str(reason)
+        else:
+            assert self._network is not None
             self._layout = self._network.layout(window.micro_batches)
-            # The workers must all run the window in the same way.
-            if self._step.replicas.most(self._layout is None):
-                raise Replan(has_room_for_levels=False)
-        return plan
+        # The workers must all run the window in the same way.
+        if trouble := replicas.most(2 if why else self._layout is None):
+            why = next(filter(None, replicas.exchange("the levels", why)), _ELSEWHERE)
+            is_for_room = trouble == 1
+            raise (
+                Replan(has_room_for_levels=False)
+                if is_for_room
+                else Replan(why_unreadable=why)
+            )
+        return merged
+
+    def _merged(self, may_merge: bool, sweeper: Sweeper, window: Window) -> Window:
+        step, batches = self._step, window.micro_batches
+        if self._network is None:
+            positions = {id(v): i for i, v in enumerate(self._objective.variables)}
+            target, like = Target(sweeper.sums, positions), step.function(None)
+            first = [{OTHER: batches[0]}]
+            self._network = Network(
+                self._read, first, batches[0], step.store, like, target
+            )
+        network, count = self._network, 1
+        if may_merge and network.merging.is_on and window.can_be_merged():
+            copied = sum(map(bytes_of, optree.tree_leaves(batches)))
+            scale = max(map(network.scale, batches))
+            count = network.merging.count(len(batches), scale, copied)
+        merged = functools.cache(window.merged)
+        try:
+            count = network.prepare(lambda n: _inputs(merged(n)), count, self._read)
+        except Outdated:
+            self._network = None
+            return self._merged(may_merge, sweeper, window)
+        return merged(count)
 
     def forward(self, sweeper: Sweeper, window: Window, plan: Plan) -> Plan:
         if not window.is_divided:
@@ -64,7 +108,7 @@ class LevelByLevel:
         traversal = Traversal(
             network,
             layout,
-            [[{OTHER: batch}] for batch in window.micro_batches],
+            _inputs(window),
             [np.array(size, self._objective.dtype) for size in window.sizes],
             lambda _, index: draws([index]),
         )
@@ -89,7 +133,7 @@ class LevelByLevel:
             keras.Layer.add_loss(layer, restored(values[key]))
         return program.result(values)
 
-    def _read(self, sweeper: Sweeper, window: Window) -> Network:
+    def _read(self, inputs: list[Value]) -> Program:
         step = self._step
 
         def predict(inputs: list[Any]) -> Any:
@@ -102,20 +146,17 @@ class LevelByLevel:
             except Unreadable as reason:
                 return reason
 
-        batches = window.micro_batches[: step.replicas.local]
-        positions = {id(v): i for i, v in enumerate(self._objective.variables)}
-        target, like = Target(sweeper.sums, positions), step.function(None)
-        network, why = None, None
-        try:
-            if isinstance(program := harness.trace(step, read, batches), Unreadable):
-                raise program
-            network = Network(program, batches[0], step.store, like, target)
-        except Unreadable as reason:
-            why = str(reason)
-        why = next(filter(None, step.replicas.exchange("the levels", why)), None)
-        if why or network is None:
-            raise Replan(why_unreadable=why)
-        return network
+        program = harness.trace(step, read, [inputs[0][OTHER]] * step.replicas.local)
+        if isinstance(program, Unreadable):
+            raise program
+        layers = self._objective.calls.pooled_layers
+        if [*map(id, program.norms)] != [*map(id, layers)]:
+            raise ValueError(IRREGULAR.format(step.model.name))
+        return program
+
+
+def _inputs(window: Window) -> list[list[Value]]:
+    return [[{OTHER: batch}] for batch in window.micro_batches]
 
 
 class _Earlier(EarlierLevels):

@@ -42,16 +42,17 @@ class Traversal:
         self,
         network: Network,
         layout: Layout,
-        inputs: Sequence[Sequence[Value]],
+        inputs: Sequence[list[Value]],
         weights: Sequence[Tensor],
         around: Callable[[Segment, int], Any],
         values: dict[int, Tensor] | None = None,
     ) -> None:
         self._passes, self._layout, self._around = network.passes, layout, around
-        self._inputs, self._weights, self._values = inputs, weights, values
+        self._inputs = list(map(network.shapes.tagged, inputs))
+        self._values = values
         pairs = [(x, np.asarray(x and 1 / x, x.dtype)) for x in weights]
         self._weight_pairs = backend.buffers.to_tensors(pairs)
-        self.moments = WindowMoments(network.program.norms, self._passes.replicas)
+        self.moments = WindowMoments(network.program.norms, self._passes.pooling)
         # For each segment, the seeds from which each micro-batch starts.
         self.seeds: dict[Segment, list[Any]] = {}
         # The seeds as the first micro-batch has left them, by their ids.
@@ -87,7 +88,7 @@ class Traversal:
 
     def give(self, user: Segment | None, index: int, gradient: Boundary) -> None:
         """Takes what a segment, or the network's caller, has found for its inputs."""
-        self.moments.add_gradients(gradient.moments, self._weights[index])
+        self.moments.add_gradients(gradient.moments, self._weight_pairs[index][0])
         for key, value in gradient.values.items():
             self._users.setdefault(key, {})[user] = None
             self._store.put((index, key, user), value)
@@ -145,7 +146,7 @@ class Traversal:
         # Each of these sweeps gets one more level right, from the deepest down.
         for _ in segment.hidden:
             results = self._sweep(passes.backward(segment, None), segment, True)
-            for result, weight in zip(results, self._weights, strict=True):
+            for result, (weight, _) in zip(results, self._weight_pairs, strict=True):
                 self.moments.add_gradients(result.gradient.moments, weight)
             self.moments.settle_gradients()
         sources = len(self._inputs[0])

@@ -53,7 +53,7 @@ class Boundary(NamedTuple):
     """What one segment needs of earlier ones, or else the gradient for that."""
 
     values: Values
-    # For each of its batch norm calls, the window's mean stacked on its variance.
+    # For each of its batch norm calls, the window's size, mean and variance, stacked.
     moments: dict[int, Tensor]
 
     def floats(self) -> list[Tensor]:

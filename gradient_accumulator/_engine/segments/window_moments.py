@@ -1,58 +1,93 @@
 """The window's mean and variance for each batch norm call, and their gradients.
 
-These are a few numbers for each channel, so the host pools them, in float64.
+They are pooled on the device, so the host can queue the next level without waiting.
+Only several replicas send theirs through the host, once for each level.
 """
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import keras
 import numpy as np
 from keras import ops
 
+from gradient_accumulator import _kernel
+from gradient_accumulator._backends import backend
+from gradient_accumulator._backends.protocols import Function
 from gradient_accumulator._backends.replicas import Replicas
-from gradient_accumulator._engine.analysis.sketch import on_host
 from gradient_accumulator._kernel import Moments, Tensor, sum_dtype
 
 
+class Pooling:
+    """The two compiled functions, which all windows share."""
+
+    def __init__(self, like: Function) -> None:
+        self._replicas = like.replicas
+
+        def compiled(call: Callable[..., Tensor]) -> Callable[..., Tensor]:
+            function = like._replace(call=call, replicas=Replicas(), state=[])
+            run = backend.compiling.compile(function._replace(donated=()))
+            return lambda first, *shared: run([first], *shared)[0]
+
+        self._pooled, self._correction = compiled(_pooled), compiled(_correction)
+
+    def moments(self, parts: list[Tensor]) -> Tensor:
+        return self._pooled(self._everyones(parts))
+
+    def correction(self, parts: list[tuple[Tensor, Tensor]], moments: Tensor) -> Tensor:
+        gradients, weights = (self._everyones(x) for x in zip(*parts, strict=True))
+        return self._correction(gradients, weights, moments)
+
+    def _everyones(self, parts: Sequence[Tensor]) -> list[Tensor]:
+        if self._replicas.total == 1:
+            return list(parts)
+        own = np.stack(backend.buffers.to_host(parts))
+        return list(map(ops.convert_to_tensor, np.asarray(self._replicas.gather(own))))
+
+
+def _pooled(parts: list[Tensor]) -> Tensor:
+    rows = ops.stack(parts, 1)
+    # A micro-batch with no samples may have given NaN.
+    rows = ops.where(rows[:1] > 0, rows, ops.zeros_like(rows))
+    whole = _kernel.pool(
+        Moments(*ops.unstack(rows)), lambda values: [ops.sum(x, 0) for x in values]
+    )
+    return ops.stack(whole)
+
+
+def _correction(parts: list[Tensor], weights: list[Tensor], moments: Tensor) -> Tensor:
+    by_part = ops.reshape(ops.stack(weights), (-1, 1, 1))
+    total = ops.sum(_kernel.weighted(ops.stack(parts), by_part, moments.dtype), 0)
+    gradient = total / ops.maximum(moments[:1], 1)
+    return ops.stack([gradient[1], 2 * gradient[2], moments[1]])
+
+
 class WindowMoments:
-    def __init__(self, layers: Sequence[keras.Layer], replicas: Replicas) -> None:
-        self._layers, self._replicas = layers, replicas
-        self._known: dict[int, Moments] = {}
-        self._parts: dict[int, list[tuple[Tensor, Any]]] = {}
-        self._gradients: dict[int, Any] = {}
+    """Each call's moments are its size, its mean and its variance, stacked."""
+
+    def __init__(self, layers: Sequence[keras.Layer], pooling: Pooling) -> None:
+        self._layers, self._pooling = layers, pooling
+        self._known: dict[int, Tensor] = {}
+        self._parts: dict[int, list[tuple[Tensor, Tensor]]] = {}
+        self._corrections: dict[int, Tensor] = {}
 
     def are_known(self, calls: Iterable[int]) -> bool:
         return all(call in self._known for call in calls)
 
-    def pool(self, parts: Sequence[dict[int, Moments]]) -> None:
+    def pool(self, parts: Sequence[dict[int, Tensor]]) -> None:
         """Takes each local micro-batch's moments, by call."""
         for call in sorted(parts[0]):
-            rows = [np.broadcast_arrays(*map(on_host, part[call])) for part in parts]
-            by_worker = self._gathered(rows).swapaxes(0, 1)
-            # A micro-batch with no samples has given NaN.
-            sizes, means, variances = np.where(by_worker[0], by_worker, 0)
-            # An overflow is for the loss scaler or `skip_nonfinite` to see to.
-            with np.errstate(all="ignore"):
-                shares = sizes / np.maximum(sizes.sum(0), 1)
-                mean = (shares * means).sum(0)
-                variance = (shares * (variances + (means - mean) ** 2)).sum(0)
-            self._known[call] = Moments(sizes.sum(0), mean, variance)
+            self._known[call] = self._pooling.moments([part[call] for part in parts])
 
     def tensors(self, calls: Iterable[int]) -> dict[int, Tensor]:
-        """Each call's mean stacked on its variance, or 0 and 1 until it is known."""
-        by_call = {}
-        for call in calls:
-            ones = np.ones(self._layers[call].moving_mean.shape)
-            _, *rows = self._known.get(call, (ones, 0 * ones, ones))
-            by_call[call] = self._tensor(call, rows)
-        return by_call
+        """Until a call's own are known, any finite moments will do."""
+        known = self._known
+        return {x: known[x] if x in known else self._ones(x) for x in calls}
 
     def all(self) -> list[Tensor]:
-        """Every call's stacked size, mean and variance, in order."""
-        return [self._tensor(call, rows) for call, rows in sorted(self._known.items())]
+        return [moments for _, moments in sorted(self._known.items())]
 
-    def add_gradients(self, gradients: dict[int, Tensor], weight: Any) -> None:
+    def add_gradients(self, gradients: dict[int, Tensor], weight: Tensor) -> None:
         """Takes one micro-batch's gradients for `tensors`."""
         for call, gradient in gradients.items():
             self._parts.setdefault(call, []).append((gradient, weight))
@@ -60,29 +95,17 @@ class WindowMoments:
     def settle_gradients(self) -> None:
         """Sums what has been added since the last time, in place of any earlier sum."""
         for call, parts in sorted(self._parts.items()):
-            with np.errstate(all="ignore"):
-                # A micro-batch with no samples may have given NaN.
-                rows = [np.where(n, n * on_host(part), 0) for part, n in parts]
-                self._gradients[call] = self._gathered(rows).sum(0)
+            self._corrections[call] = self._pooling.correction(parts, self._known[call])
         self._parts.clear()
 
     def forget_gradients(self) -> None:
         self._parts.clear()
-        self._gradients.clear()
+        self._corrections.clear()
 
     def corrections(self, calls: Iterable[int]) -> dict[int, Tensor]:
         """As in `Shared`, for those of the calls that the loss depends on."""
-        by_call = {}
-        for call in filter(self._gradients.__contains__, calls):
-            size, mean, _ = self._known[call]
-            by_mean, by_variance = self._gradients[call] / np.maximum(size, 1)
-            by_call[call] = self._tensor(call, [by_mean, 2 * by_variance, mean])
-        return by_call
+        return {x: self._corrections[x] for x in calls if x in self._corrections}
 
-    def _gathered(self, rows: list[Any]) -> Any:
-        return np.asarray(self._replicas.gather(np.stack(rows)))
-
-    def _tensor(self, call: int, rows: Sequence[Any]) -> Tensor:
-        dtype = sum_dtype(self._layers[call].compute_dtype)
-        with np.errstate(all="ignore"):
-            return ops.convert_to_tensor(np.array(rows, dtype), dtype)
+    def _ones(self, call: int) -> Any:
+        layer = self._layers[call]
+        return ops.ones((3, *layer.moving_mean.shape), sum_dtype(layer.compute_dtype))

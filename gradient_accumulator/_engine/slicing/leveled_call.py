@@ -8,9 +8,11 @@ does that, gets the gradient of the same piece run by sweeps, with the same draw
 import contextlib
 import dataclasses
 import functools
+import itertools
 from collections.abc import Callable, Hashable
 from typing import Any, NamedTuple
 
+import keras
 import numpy as np
 import optree
 from keras import ops
@@ -30,11 +32,13 @@ from gradient_accumulator._engine.analysis.facts import Replan
 from gradient_accumulator._engine.analysis.pieces import Piece, Template, select
 from gradient_accumulator._engine.analysis.verdicts import Traits
 from gradient_accumulator._engine.segments.cutting import Segment, run_calls
-from gradient_accumulator._engine.segments.network import Network
-from gradient_accumulator._engine.segments.program import Call, Unreadable, read_program
+from gradient_accumulator._engine.segments.network import Network, Outdated
+from gradient_accumulator._engine.segments.program import Call, Unreadable
+from gradient_accumulator._engine.segments.reader import read_program
+from gradient_accumulator._engine.segments.shapes import Read
 from gradient_accumulator._engine.segments.store import StoreError
 from gradient_accumulator._engine.segments.traversal import Traversal
-from gradient_accumulator._engine.segments.values import Boundary, Value
+from gradient_accumulator._engine.segments.values import Boundary, Value, value_of
 from gradient_accumulator._engine.slicing.sliced_call import SlicedCall, shifted
 from gradient_accumulator._engine.window import cut
 from gradient_accumulator._keras import attributes, batch_norm, call_with, calls, graph
@@ -44,6 +48,7 @@ from gradient_accumulator._kernel import Tensor
 
 class _Known(NamedTuple):
     network: Network
+    read: Read
     # The piece's arguments that aren't tensors, which its compiled levels have fixed.
     constants: list[Any]
     surroundings: calls.Surroundings
@@ -81,6 +86,8 @@ class LeveledCall(SlicedCall):
             *(self._values[id(v)] for v in self._trained),
         ]
         self._traversal: Traversal | None = None
+        # The rows of each part of the traversal.
+        self._sizes: list[int] = []
 
     def run(self) -> Any:
         try:
@@ -115,11 +122,7 @@ class LeveledCall(SlicedCall):
             self._traversal.close()
 
     def _check(self) -> None:
-        piece, traits = self._piece, self._traits
-        if not graph.is_readable(piece.network):
-            raise Unreadable(
-                f"`{type(piece.network).__name__}` has a `call` of its own"
-            )
+        traits = self._traits
         if traits.has_state:
             raise Unreadable("a layer moves some state at each call")
         if not all(traits.is_row):
@@ -137,26 +140,35 @@ class LeveledCall(SlicedCall):
             f"layers. It can't go level by level, as {reason}."
         )
 
-    @functools.cached_property
-    def _sizes(self) -> list[int]:
-        count = count_of(select(self._piece.tensors, self._piece.is_row, True))
-        return [min(self._size, count - start) for start in range(0, count, self._size)]
+    def _cut(self, count: int) -> list[int]:
+        """The rows of each call, if that takes `count` slices."""
+        total = count_of(select(self._piece.tensors, self._piece.is_row, True))
+        size = count * self._size
+        return [min(size, total - start) for start in range(0, total, size)]
+
+    def _slices(self, count: int) -> list[list[Value]]:
+        sizes, tensors = self._cut(count), self._piece.tensors
+        columns = [
+            backend.buffers.split(x, sizes) if is_row else [x] * len(sizes)
+            for x, is_row in zip(
+                map(backend.slices.constant, tensors), self._piece.is_row, strict=True
+            )
+        ]
+        return [[{"value": x} for x in part] for part in zip(*columns, strict=True)]
 
     def _forward(self) -> tuple[_Known, Boundary]:
         """Returns the piece's outputs on the whole window, and changes no variable."""
-        piece, constant = self._piece, backend.slices.constant
-        tensors = list(map(constant, piece.tensors))
-        columns = [
-            backend.buffers.split(x, self._sizes) if is_row else [x] * len(self._sizes)
-            for x, is_row in zip(tensors, piece.is_row, strict=True)
-        ]
-        slices = list(zip(*columns, strict=True))
-        inputs = [[{"value": x} for x in part] for part in slices]
-        rows = [select(part, piece.is_row, True) for part in slices]
-        values = {key: constant(value) for key, value in self._values.items()}
-        known = self._known(inputs[0], rows[0], values)
+        slices = functools.cache(self._slices)
+        rows = [select(part, self._piece.is_row, True) for part in slices(1)]
+        values = {key: backend.slices.constant(x) for key, x in self._values.items()}
+        with Sandbox((v, values[id(v)]) for v in self._traits.variables):
+            try:
+                known, count = self._prepared(slices, rows)
+            finally:
+                self._counters.reset()
+        inputs, self._sizes = slices(count), self._cut(count)
         network, ones = known.network, [np.ones((), "float32")] * len(inputs)
-        keys = network.program.end.inputs
+        keys = network.program.outputs
         size = sum(network.program.sizes[key] or 0 for key in keys)
         self._keep(int(size * sum(map(network.scale, rows))))
         while layout := network.layout(rows):
@@ -178,24 +190,28 @@ class LeveledCall(SlicedCall):
                 return known, Boundary(joined, {})
         raise Unreadable("there is no room to store a level")
 
-    def _known(self, inputs: list[Value], rows: Any, values: dict[int, Any]) -> _Known:
+    def _prepared(self, slices: Any, rows: list[Any]) -> tuple[_Known, int]:
+        """The network, and how many slices it is ready to take at a time."""
         piece, known = self._piece._replace(tensors=[]), self._shared.known
         constants = [*piece.arguments.leaves, *piece.surroundings.settings.values()]
         constants = [x for x in constants if isinstance(x, float | np.floating)]
         entry = known.get(self._key)
-        if entry is None or (
-            isinstance(entry, _Known) and entry.constants != constants
-        ):
-            try:
-                with Sandbox((v, values[id(v)]) for v in self._traits.variables):
-                    entry = _read(piece, inputs, rows, constants, self._shared)
-            except Unreadable as reason:
-                entry = str(reason)
-            known[self._key] = entry
-            self._counters.reset()
         if isinstance(entry, str):
             raise Unreadable(entry)
-        return entry
+        try:
+            if entry is None or entry.constants != constants:
+                entry = _read(piece, slices(1)[0], rows[0], constants, self._shared)
+            known[self._key], network, count = entry, entry.network, 1
+            # A second derivative runs slice by slice, and must draw the same numbers.
+            if not any(segment.is_random for segment in network.segments):
+                count = network.merging.count(len(rows), network.scale(rows[0]))
+            return entry, network.prepare(slices, count, entry.read)
+        except Unreadable as reason:
+            known[self._key] = str(reason)
+            raise
+        except Outdated:
+            del known[self._key]
+        return self._prepared(slices, rows)
 
     def _seeds(self, segment: Segment, values: dict[int, Tensor]) -> list[list[Tensor]]:
         """The same seeds for each slice as `SlicedCall` gives it."""
@@ -205,7 +221,7 @@ class LeveledCall(SlicedCall):
                 shifted(values[id(v)], start) if id(v) in by_sample else values[id(v)]
                 for v in segment.seeds
             ]
-            for start in range(0, sum(self._sizes), self._size)
+            for start in itertools.accumulate(self._sizes[:-1], initial=0)
         ]
 
     def _backward(
@@ -260,8 +276,16 @@ class LeveledCall(SlicedCall):
         """The results' floats again, in a way that has derivatives of any order."""
 
         def function(arguments: Any) -> Tensors:
-            values = {i: {"value": x} for i, x in enumerate(Template.of(arguments)[1])}
-            values = run_calls(network.program.calls, values, Call.__call__)
+            if any(segment.is_random for segment in network.segments):
+                # Only the program's own calls draw the numbers of the first pass.
+                inputs = [{"value": x} for x in Template.of(arguments)[1]]
+                values = dict(enumerate(network.shapes.tagged(inputs)))
+                values = run_calls(network.program.calls, values, Call.__call__)
+            else:
+                leaves = map(
+                    value_of, keras.tree.flatten(self._piece.function(arguments))
+                )
+                values = dict(zip(network.program.outputs, leaves, strict=True))
             floats = Boundary({key: values[key] for key in like.values}, {}).floats()
             # New tensors have no masks on them.
             return [x * 1 for x in floats]
@@ -311,13 +335,13 @@ def _read(
         after[:] = [surroundings]
         return outputs
 
-    program = read_program(piece.network, run, inputs)
+    read = functools.partial(read_program, piece.network, run)
     like = Function(run, levels.mode, Replicas(), [])
-    network = Network(program, rows, levels.store, like)
+    network = Network(read, inputs, rows, levels.store, like)
     seeds = [id(v) for segment in network.segments for v in segment.seeds]
     if len(set(seeds)) < len(seeds):
         raise Unreadable("layers at different depths share one seed generator")
-    return _Known(network, constants, *after)
+    return _Known(network, read, constants, *after)
 
 
 def _total(parts: Tensors) -> Tensor | None:

@@ -166,7 +166,7 @@ class SlicedCall:
             *calls.on_no_call(),
             *backend.slices.inlining(),
             batch_norm.on_training_call(norms),
-            losses.instead_of_add_loss(added.append),
+            losses.instead_of_add_loss(lambda _, loss: added.append(loss)),
         ]
         if self._traits.norms or self._traits.written:
             hooks.append(calls.no_remat())

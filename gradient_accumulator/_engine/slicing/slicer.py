@@ -29,7 +29,6 @@ from gradient_accumulator._engine.analysis.verdicts import (
     Obstacle,
     Traits,
     Verdict,
-    holds_backbone,
 )
 from gradient_accumulator._engine.slicing.leveled_call import (
     LeveledCall,
@@ -68,7 +67,6 @@ class Slicer:
         warn: Gets each cause of an inexact result.
         samples: The window's size, if that is known.
         levels: Lets "exact_batch" go level by level.
-        opens_backbones: As in `Route`.
     """
 
     def __init__(
@@ -79,7 +77,6 @@ class Slicer:
         warn: Callable[[str], None],
         samples: int | None = None,
         levels: Levels | None = None,
-        opens_backbones: bool = False,
     ) -> None:
         self._size, self._mode, self._probes = size, batch_norm_mode, probes
         self._warn, self._samples = warn, samples
@@ -88,7 +85,6 @@ class Slicer:
         self._levels = levels if is_exact and levels and levels.store else None
         # A call refers to this slicer, and must be freed as soon as its outputs are.
         self._leveled: list[weakref.ref[LeveledCall]] = []
-        self._opens_backbones = self._levels is not None and opens_backbones
         # The innermost layers that ran on the whole window, by name, with the reasons.
         self.whole: dict[str, Obstacle] = {}
 
@@ -153,8 +149,6 @@ class Slicer:
         for _ in range(2):
             if isinstance(verdict := self._judged(piece), Obstacle):
                 return verdict, None
-            if self._opens_backbones and holds_backbone(piece.network, verdict):
-                return Obstacle("holds a graph with batch norm"), None
             if verdict.norms and self._mode in (None, "batch"):
                 self._warn(messages.batch_norm(verdict.norms))
             elif verdict.norms and backend.replicas.is_one_of_several():
