@@ -97,7 +97,8 @@ class SubclassedResNet(keras.Model):
         self.head = layers.Dense(10, "softmax")
         self(np.zeros((1, *self.input_shape[1:]), keras.config.floatx()))
 
-    def call(self, x: Any) -> Any:
+    # Keras hands `training` on to the blocks, but only if the model takes it.
+    def call(self, x: Any, training: bool = False) -> Any:
         x = self.pool(ops.relu(self.stem(x)))
         for block in self.blocks:
             x = block(x)

@@ -148,6 +148,8 @@ class Compiling(Protocol):
 
     # Whether a failed computation leaves its outputs unusable, and says so later.
     fails_late: bool = False
+    # Whether one trace can serve for several sizes. `trace` then takes a `Spec` too.
+    has_unknown_sizes: bool = False
 
     @abstractmethod
     def compile(self, function: Function) -> Compiled: ...

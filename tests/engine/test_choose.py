@@ -95,9 +95,6 @@ ROWS = {
         {**OWN_LOSS, "dry_run": None, "fails_dry_run": True},
         {**OWN_LOSS, "has_shared_output": True},
     ],
-    "A subclassed model": [
-        {"has_backbone": True, "exact_batch": True, "has_store": True}
-    ],
     "A loss of yours that reads": [HIDDEN | NO_TOTALS],
     "`coupled_loss=True`, or Keras's": [
         {**cause, **more}
@@ -266,7 +263,7 @@ def findings(chosen):
 
 
 FLAGS = ["has_own_step", "has_opaque_loss", "has_opaque_metrics", "has_shared_output"]
-FLAGS += ["has_backbone", "loss_differs", "exact_batch", "has_store", "is_uneven"]
+FLAGS += ["loss_differs", "exact_batch", "has_store", "is_uneven"]
 CASES = st.fixed_dictionaries(
     dict.fromkeys([*FLAGS, "is_divided", "needs_gradients"], st.booleans())
     | {

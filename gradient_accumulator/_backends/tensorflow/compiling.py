@@ -12,6 +12,7 @@ from gradient_accumulator._backends.protocols import Branch, F, Function
 from gradient_accumulator._backends.tensorflow.buffers import NEVER_XLA, as_tensor
 from gradient_accumulator._backends.tensorflow.inlining import inlining
 from gradient_accumulator._backends.tensorflow.replicas import in_replica
+from gradient_accumulator._backends.traces import Spec
 from gradient_accumulator._keras import call_with
 from gradient_accumulator._kernel import Tensor
 
@@ -85,6 +86,8 @@ def _round(function: Function, arguments: Sequence[Any], shared: Any = ()) -> An
 
 
 class TfCompiling(protocols.Compiling):
+    has_unknown_sizes = True
+
     def compile(self, function: Function) -> protocols.Compiled:
         graphs: dict[Any, _Graphs] = {}
 
@@ -117,7 +120,12 @@ class TfCompiling(protocols.Compiling):
         def symbolic(*leaves: Tensor) -> None:
             _round(function, structure.unflatten(leaves))
 
-        specs = [tf.type_spec_from_value(leaf) for leaf in leaves]
+        specs = [
+            tf.TensorSpec(x.shape, x.dtype)
+            if isinstance(x, Spec)
+            else tf.type_spec_from_value(x)
+            for x in leaves
+        ]
         tf.function(symbolic, autograph=False).get_concrete_function(*specs)
 
     def concrete(self, value: Tensor) -> np.ndarray[Any, Any] | None:

@@ -19,7 +19,8 @@ class Merging:
         sizes = {key: size or 0 for key, size in program.sizes.items()}
 
         def made(calls: list[Call]) -> int:
-            return sum((x.scratch or 0) + sum(map(sizes.get, x.outputs)) for x in calls)  # type: ignore[arg-type]
+            inside = sum(call.scratch or 0 for call in calls)
+            return inside + sum(sizes[key] for call in calls for key in call.outputs)
 
         levels = [made(x.calls) + sum(sizes[key] for key in x.takes) for x in segments]
         # A loss makes a few tensors of the outputs' size.
@@ -40,4 +41,4 @@ class Merging:
         self._longest = total = max(self._longest, micro_batches)
         most = max(1, min(most, total))
         even = max(count for count in range(1, most + 1) if not total % count)
-        return even if 2 * even >= most else most
+        return even if 2 * even > most else most

@@ -36,7 +36,7 @@ class Network:
         like: Function,
         target: Target | None = None,
     ) -> None:
-        self.shapes = Shapes(read(inputs), inputs)
+        self.shapes = Shapes(read(inputs), inputs, like.mode)
         self.program = program = self.shapes.program
         self.segments = cut(program)
         self.passes = Passes(program, like, target)

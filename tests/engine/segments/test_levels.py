@@ -9,7 +9,7 @@ from keras import layers, ops
 
 from tests.shared.levels import EAGER, HOST_ONLY, Counted, Twice, chain, dense
 from tests.shared.models import SPARSE
-from tests.shared.norms import EXACT_BATCH, Block, gently, norm, stored
+from tests.shared.norms import EXACT_BATCH, gently, norm, stored
 from tests.shared.oracle import (
     BACKEND,
     accumulating,
@@ -78,13 +78,6 @@ def regularized():
     return mlp(norm(), dense(**options), norm(), dense(**options), **options)
 
 
-def hiding():
-    inputs = keras.Input((5,))
-    x = norm()(dense()(inputs))
-    x = Block()(x) + Twice(name="right")(Twice(name="first")(x))
-    return keras.Model(inputs, layers.Dense(2)(norm()(ops.tanh(x))))
-
-
 def ignored_head():
     inputs = keras.Input((5,))
     x = norm()(dense()(inputs))
@@ -130,16 +123,6 @@ def test_graphs(graph, tmp_path, capsys):
     assert "sweeps" not in told
 
 
-@pytest.mark.slow
-def test_only_the_layers_that_hide_batch_norm_are_swept(capsys):
-    compare("model", hiding, (X, Y), gently, batch_size=2, **EXACT_BATCH)
-    told = capsys.readouterr().out
-    assert "level by level, for a depth of 6 " in told
-    assert (
-        "hidden in 'first', 'block', 'right', so that part alone takes up to 6" in told
-    )
-
-
 @HOST_ONLY
 @settings(max_examples=6)
 @given(
@@ -157,7 +140,7 @@ def test_any_graph(recipe):
         return keras.Model(inputs, layers.Dense(2)(made[-1]))
 
     data = regression(12)
-    compare("model", build, data, gently, compiling=EAGER, **stored("memory"))
+    compare("model", build, data, gently, compiling=EAGER, rows=12, **stored("memory"))
 
 
 @HOST_ONLY
@@ -243,7 +226,8 @@ class Subclassed(keras.Model):
         self.first, self.twice, self.last = dense(), Twice(), layers.Dense(2)
 
     def call(self, x, training=None):
-        return self.last(self.twice(self.first(x)))
+        self.latest = self.twice(self.first(x))
+        return self.last(self.latest)
 
 
 def subclassed():
@@ -310,7 +294,7 @@ class Scaled(layers.Layer):
 OBSTACLES = {
     "'keeping' keeps a tensor": lambda: mlp(norm(), Keeping(name="keeping"), norm()),
     "other than a dense tensor passes": counting_rows,
-    "`Subclassed` has a `call` of its own": subclassed,
+    "`Subclassed` changes one of its attributes": subclassed,
     "changes the mask of its own input": remasked,
     "'tracking' moves some state": lambda: mlp(norm(), Tracking(), norm()),
 }

@@ -109,17 +109,10 @@ class Wrapper(keras.Model):
         return self.head(self.norm(ops.tanh(self.backbone(2 * x))))
 
 
-@pytest.mark.parametrize("has_room", [True, False])
 @pytest.mark.slow
-@HOST_ONLY
-def test_a_subclass_around_a_backbone(has_room, request, capsys):
-    if not has_room:
-        request.getfixturevalue("no_budget")
-    route = "slice" if has_room else "sum"
-    compare("model", Wrapper, regression(20), gently, route=route, **EXACT_BATCH)
-    told = capsys.readouterr().out
-    assert ("level by level, for a depth of 3 " in told) == has_room
-    assert ("9 sweeps over each window" in told) != has_room
+def test_a_subclass_around_a_backbone(capsys):
+    assert_same(Wrapper, in_training, **EXACT_BATCH)
+    assert "level by level, for a depth of 4 " in capsys.readouterr().out
 
 
 @HOST_ONLY
@@ -131,8 +124,9 @@ def test_a_layer_runs_twice_on_each_slice(sizes):
     assert sizes == [4, 4, 3] * 2
 
 
+@pytest.mark.parametrize("build", [deep, Wrapper])
 @pytest.mark.slow
-def test_a_gradient_penalty():
+def test_a_gradient_penalty(build):
     def loss_of(network, x):
         def call(x):
             # On jax, the statistics must not move inside the inner gradient.
@@ -141,13 +135,13 @@ def test_a_gradient_penalty():
 
         return ops.mean(ops.square(slope(call, x))) + in_training(network, x)
 
-    assert_same(deep, loss_of, **stored("memory"))
+    assert_same(build, loss_of, **stored("memory"))
 
 
 @pytest.mark.slow
 def test_a_second_derivative_sees_the_dropout_of_the_first_pass():
     def build():
-        return deep(layers.Dropout(0.5), norm(), layers.Dropout(0.3))
+        return deep(layers.Dropout(0.5), Twice(layers.Dropout(0.3)))
 
     def first_order(nested):
         keras.utils.set_random_seed(0)
@@ -242,7 +236,6 @@ OBSTACLES = {
     "moves some state": lambda: deep(Ticking()),
     "has no row for each sample": with_a_constant_output,
     "share one seed generator": with_one_generator,
-    "`Wrapper` has a `call` of its own": Wrapper,
     "no room to store": deep,
 }
 
