@@ -1,4 +1,4 @@
-"""Where a framework computes, how precisely, and how it says that memory is full.
+"""Where a framework computes, how precisely, and what it says of its memory.
 
 The frameworks keep the default device and the precision for each thread. So a thread
 that the library starts would compute elsewhere, and otherwise, than its caller does.
@@ -42,6 +42,14 @@ class Devices(ABC):
             return True
         message = str(error) if isinstance(error, self.general_errors) else ""
         return any(words in message for words in _OUT_OF_MEMORY)
+
+    @abstractmethod
+    def has_own_memory(self) -> bool:
+        """Whether the caller computes on an accelerator that doesn't use the host's."""
+
+    def free_memory(self) -> int:
+        """The bytes that this process may still take there, or 0 if it is unknown."""
+        return 0
 
     @abstractmethod
     def full_precision(self) -> Context:

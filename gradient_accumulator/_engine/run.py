@@ -15,6 +15,7 @@ from gradient_accumulator._engine.executors.sliced import SliceExecutor
 from gradient_accumulator._engine.executors.summed import SumExecutor
 from gradient_accumulator._engine.padding.refusals import warn_of_no_effect
 from gradient_accumulator._engine.route import Options, Route
+from gradient_accumulator._engine.segments.device_loan import DeviceLoan
 from gradient_accumulator._engine.step.protocol import Step
 from gradient_accumulator._engine.totals import finding as totals
 from gradient_accumulator._engine.window import UncutWindow, Window, join, size_of
@@ -48,6 +49,7 @@ class Planner:
         self._tell = functools.cache(tell)
         self._analyzer = Analyzer(step, options.coupled_loss, needs_host)
         self._summed: SumExecutor | None = None
+        self._loan = DeviceLoan()
         self._recent: deque[tuple[Facts, Route]] = deque(maxlen=4)
         self._has_described = not step.needs_gradients
         self._has_announced = False
@@ -66,7 +68,7 @@ class Planner:
                 if more := self._missing_facts(facts, route, window):
                     facts = more
                     continue
-                finish = self._attempt(route, facts, window)
+                finish = self._attempt_on_loan(route, facts, window)
                 break
             except Replan as finding:
                 # Each finding rules out the route that it came from, so this ends. One
@@ -142,6 +144,28 @@ class Planner:
             if failed.why_not_summable or (may_slice and is_auto):
                 return failed
             raise
+
+    def _attempt_on_loan(
+        self, route: Route, facts: Facts, window: UncutWindow
+    ) -> Finish:
+        """Lets exact batch norm keep tensors on the device, until that runs out."""
+        is_sliced = route.name == "slice"
+        # These routes undo a failed run. A worker among others can't start anew alone.
+        is_undone = is_sliced or route.batch_norm == "levels"
+        try:
+            with self._loan.offered(is_undone and self._step.replicas.workers == 1):
+                return self._attempt(route, facts, window)
+        except Exception as error:
+            is_late = is_sliced and self._loan.is_taken and self._sliced.has_changed
+            is_full = self._loan.is_taken and backend.devices.is_out_of_memory(error)
+            if is_late or not is_full:
+                raise
+        self._loan.end()
+        self._tell(
+            "exact_batch: the device has run out of memory, so from now on no tensors "
+            "wait there."
+        )
+        raise Replan()
 
     def _attempt(self, route: Route, facts: Facts, window: UncutWindow) -> Finish:
         self.route = route

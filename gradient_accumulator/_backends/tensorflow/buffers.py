@@ -13,6 +13,7 @@ from gradient_accumulator._backends.protocols import Addends, Buffers, Bytes
 from gradient_accumulator._backends.tensorflow.replicas import is_distributed
 from gradient_accumulator._kernel import Tensor, Variable
 
+_SHARED = (np.float16, np.float32, np.float64)
 _SCATTERED = "_was_scattered_into"
 # Marks a graph that the library calls itself, without XLA.
 NEVER_XLA = "_is_never_xla"
@@ -120,10 +121,15 @@ class TfBuffers(Buffers):
         # Unlike `numpy`, this doesn't copy a tensor that is on the host already.
         array = value._numpy()
         dtype, shape = array.dtype, array.shape
+        # DLPack saves a copy, but only of NumPy's own floats, and for the first CPU.
+        can_share = value.backing_device.endswith("CPU:0") and dtype in _SHARED
 
         # The function that gets the tensor moves it to its own device.
         def rebuild(data: Bytes) -> Tensor:
-            return tf.convert_to_tensor(data.view(dtype).reshape(shape))
+            elements = data.view(dtype).reshape(shape)
+            if can_share and elements.flags.writeable:
+                return tf.experimental.dlpack.from_dlpack(elements.__dlpack__())
+            return tf.convert_to_tensor(elements)
 
         return array.reshape(-1).view("uint8"), rebuild
 

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import sys
 from collections.abc import Callable, Iterator
 
 import tensorflow as tf
@@ -13,6 +14,16 @@ from gradient_accumulator._backends.devices import Context, Devices
 class TfDevices(Devices):
     memory_errors = (tf.errors.ResourceExhaustedError,)
     general_errors = (tf.errors.InternalError, tf.errors.UnknownError)
+
+    # No public call gives a GPU's size, so `free_memory` stays unknown.
+
+    def has_own_memory(self) -> bool:
+        # A Mac's GPU shares the host's memory.
+        if sys.platform == "darwin":
+            return False
+        # This leaves any trace, but stays in its device scope.
+        with tf.init_scope():
+            return "CPU:" not in tf.identity(0.0).backing_device
 
     @contextlib.contextmanager
     def full_precision(self) -> Iterator[None]:

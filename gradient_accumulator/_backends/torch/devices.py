@@ -17,6 +17,30 @@ class TorchDevices(Devices):
     memory_errors = (torch.OutOfMemoryError,)
     general_errors = (RuntimeError,)
 
+    def has_own_memory(self) -> bool:
+        device = ops.zeros(()).device
+        if device.type not in ("cuda", "xpu"):
+            return device.type not in ("cpu", "mps", "meta")
+        # A GPU on the processor's own chip, such as a Jetson's, shares the host's.
+        properties = torch.get_device_module(device).get_device_properties(device)
+        flags = ("is_integrated", "is_integrated_gpu")
+        return not any(getattr(properties, flag, False) for flag in flags)
+
+    def free_memory(self) -> int:
+        device = ops.zeros(()).device
+        if device.type not in ("cuda", "xpu"):
+            return 0
+        module = torch.get_device_module(device)
+        try:
+            free, total = module.mem_get_info(device)
+        except RuntimeError:  # Some of Intel's GPUs can't say.
+            return 0
+        # torch keeps the blocks that it has freed, and the driver counts them as used.
+        limit = free + module.memory_reserved(device)
+        if fraction := getattr(module, "get_per_process_memory_fraction", None):
+            limit = min(limit, fraction(device) * total)
+        return max(0, int(limit - module.memory_allocated(device)))
+
     @contextlib.contextmanager
     def full_precision(self) -> Iterator[None]:
         root = torch.backends

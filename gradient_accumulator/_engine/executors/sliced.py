@@ -123,7 +123,7 @@ class SliceExecutor:
         return None
 
     def _run(self, batch: Any, size: int | None, opens_backbones: bool) -> Logs:
-        # A disk may fill up between one of a step's updates and the next.
+        # A disk or a device may fill up between one of a step's updates and the next.
         levels = self._levels
         may_fail = levels.store not in (None, "memory") and not levels.can_uncompile
         self._is_guarded = self._must_guard or (may_fail and self._updates != 1)
@@ -136,7 +136,7 @@ class SliceExecutor:
         if self._is_guarded:
             self._rollback.start()
             self._rollback.note(*self._model.trainable_variables)
-        if self._is_guarded or is_new:
+        if self._is_guarded or is_new or may_fail:
             self._rollback.note_layers(graph.all_layers(self._model))
         if self._may_skip:
             self._is_finite.assign(True)

@@ -24,7 +24,7 @@ from gradient_accumulator._engine.analysis.facts import Facts, Replan
 from gradient_accumulator._engine.executors.pipelines import Pipeline, Pipelines
 from gradient_accumulator._engine.padding.trimmer import Trimmer, hint
 from gradient_accumulator._engine.route import Route
-from gradient_accumulator._engine.segments.store import StoreError
+from gradient_accumulator._engine.segments.store_file import StoreError
 from gradient_accumulator._engine.state import ReplicaState, Rollback
 from gradient_accumulator._engine.step.protocol import Step
 from gradient_accumulator._engine.summing.drift import Drift

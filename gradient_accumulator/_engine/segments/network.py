@@ -25,7 +25,7 @@ class Network:
     ) -> None:
         self.program, self.segments = program, cut(program)
         self.passes = Passes(program, like, target)
-        self.space = Space(program, self.segments, store)
+        self.space = Space(program, self.segments, store, like.replicas.workers)
         self._samples = max(1, size_of(batch))
         self._elements = self._samples * max(1, elements_of(batch))
         self._told: set[tuple[bool, bool]] = set()

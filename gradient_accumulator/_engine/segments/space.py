@@ -7,23 +7,22 @@ takes one more forward pass, and about the square root of the space (Chen et al.
 
 import itertools
 import math
-import os
 import shutil
-import tempfile
 from collections.abc import Iterable
 from typing import NamedTuple
 
-import psutil
-
+from gradient_accumulator._backends import backend
+from gradient_accumulator._engine.segments import device_loan, host
 from gradient_accumulator._engine.segments.cutting import Segment
 from gradient_accumulator._engine.segments.program import Program
-from gradient_accumulator._engine.segments.store import StoreError
+from gradient_accumulator._engine.segments.store_file import StoreError
 
-# "auto" keeps this share of one micro-batch's activations in memory, or this many bytes
-# if that is more. A segment needs much less than the network, which makes up for it.
+# Where the network runs in the host's memory, "auto" keeps this share of one
+# micro-batch's activations there, or this many bytes if that is more. A segment needs
+# much less than the network, which makes up for it.
 _IN_MEMORY, _LEAST_IN_MEMORY = 1 / 4, 4 * 2**20
-# It leaves the other part of the free disk space to everyone else.
-_ON_DISK = 1 / 2
+# It leaves the other part of the host's free memory and disk space to everyone else.
+_OF_HOST = 1 / 2
 
 
 class Layout(NamedTuple):
@@ -33,26 +32,42 @@ class Layout(NamedTuple):
     # As for `Store`.
     memory: float
     directory: str | None
+    device: float = 0
 
     @property
     def is_on_disk(self) -> bool:
-        return self.directory is not None and self.size > self.memory
+        return self.directory is not None and self.size > self.device + self.memory
 
     def describe(self) -> str:
-        where = f"a file in {self.directory!r}" if self.is_on_disk else "memory"
         if len(self.groups) == 1:
             cost = "one more forward pass"
         else:
             cost = "two more forward passes, as there is no room for every level"
         megabytes = max(0.1, self.size / 2**20)
-        return f"which takes {cost}, and stores {megabytes:.1f} MB in {where}"
+        return f"which takes {cost}, and stores {megabytes:.1f} MB in {self._places()}"
+
+    def _places(self) -> str:
+        file = f"a file in {self.directory!r}"
+        if not backend.devices.has_own_memory():
+            return file if self.is_on_disk else "memory"
+        places = {
+            "the device's memory": self.device > 0,
+            "the host's memory": self.memory > 0 and self.size > self.device,
+            file: self.is_on_disk,
+        }
+        return ", then ".join(filter(places.__getitem__, places)) or "memory"
 
 
 class Space:
-    """Lays out the windows of one program, for the option `store`."""
+    """Lays out the windows of one program, for the option `store`.
 
-    def __init__(self, program: Program, segments: list[Segment], store: str) -> None:
-        self._segments, self._store = segments, store
+    `workers` is the number of processes that train together, each with a store.
+    """
+
+    def __init__(
+        self, program: Program, segments: list[Segment], store: str, workers: int = 1
+    ) -> None:
+        self._segments, self._store, self._workers = segments, store, workers
         self._sizes = {key: size or 0 for key, size in program.sizes.items()}
         self._peaks: dict[int, tuple[list[list[Segment]], int]] = {}
         # The least space that has run out, though the disk had seemed to have it.
@@ -65,40 +80,47 @@ class Space:
         The window is `scale` times the size of the batch that the program was read on,
         and its largest micro-batch `largest` times.
         """
-        memory, directory, room = self._place(largest)
+        place, room = self._place(largest)
         for count in range(1, len(self._segments) + 1):
             groups, peak = self._grouped(count)
-            self._last = Layout(groups, math.ceil(peak * scale), memory, directory)
+            self._last = place._replace(groups=groups, size=math.ceil(peak * scale))
             if self._last.size <= room:
                 return self._last
-            if directory and self._store != "auto":
+            if place.directory and self._store != "auto":
                 needed, free = self._last.size / 2**20, room / 2**20
                 why = f"they take {needed:.1f} MB, and {free:.1f} MB are free"
-                raise StoreError.at(directory, why)
+                raise StoreError.at(place.directory, why)
         return None
 
     def shrink(self) -> bool:
         """Has the next layout use less of the disk than the last, if it may."""
         if self._store != "auto" or self._last is None:
             return False
-        self._too_much = self._last.size - self._last.memory
+        self._too_much = self._last.size - self._last.device - self._last.memory
         return True
 
-    def _place(self, largest: float) -> tuple[float, str | None, float]:
-        """The bytes to keep in memory, the directory for the rest, and all the room."""
+    def _place(self, largest: float) -> tuple[Layout, float]:
+        """A layout with nothing in it yet, and all the room that it has."""
         if self._store == "memory":
-            return math.inf, None, math.inf
+            return Layout([], 0, math.inf, None), math.inf
         if self._store != "auto":
             try:
-                return 0, self._store, shutil.disk_usage(self._store).free
+                return Layout([], 0, 0, self._store), shutil.disk_usage(
+                    self._store
+                ).free
             except OSError as error:
                 raise StoreError.at(self._store, error) from error
         activations = sum(self._sizes.values()) * largest
-        memory = max(_LEAST_IN_MEMORY, _IN_MEMORY * activations)
-        if self._too_much <= 0 or (directory := _disk_directory()) is None:
-            return memory, None, memory
-        free = min(shutil.disk_usage(directory).free, self._too_much)
-        return memory, directory, memory + _ON_DISK * free
+        share = _OF_HOST / host.processes(self._workers)
+        if backend.devices.has_own_memory():
+            device = device_loan.borrow(activations)
+            memory = share * host.available_memory()
+        else:
+            device, memory = 0, max(_LEAST_IN_MEMORY, _IN_MEMORY * activations)
+        if self._too_much <= 0 or (directory := host.disk_directory()) is None:
+            return Layout([], 0, memory, None, device), device + memory
+        disk = min(share * shutil.disk_usage(directory).free, self._too_much / 2)
+        return Layout([], 0, memory, directory, device), device + memory + disk
 
     def _grouped(self, count: int) -> tuple[list[list[Segment]], int]:
         """At most `count` groups of about equal size, and the bytes that they need."""
@@ -136,16 +158,3 @@ def inner_keys(groups: list[list[Segment]], number: int) -> set[int]:
         key for x in groups[number + 1 :] for segment in x for key in segment.takes
     }
     return {key for segment in groups[number] for key in segment.gives} - later
-
-
-def _disk_directory() -> str | None:
-    """A directory for temporary files that isn't itself held in memory."""
-    mounts = psutil.disk_partitions(all=True)
-    kinds = {mount.mountpoint.rstrip(os.sep) + os.sep: mount.fstype for mount in mounts}
-    for directory in (tempfile.gettempdir(), "/var/tmp"):
-        path = os.path.realpath(directory) + os.sep
-        mount = max(filter(path.startswith, kinds), key=len, default="")
-        is_usable = os.access(path, os.W_OK | os.X_OK)
-        if is_usable and kinds.get(mount) not in ("tmpfs", "ramfs"):
-            return directory
-    return None

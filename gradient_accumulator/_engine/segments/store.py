@@ -1,163 +1,239 @@
-"""Where a window's tensors wait between levels: in the host's memory, then in a file.
+"""Where a window's tensors wait between levels: the device, the host, then a file.
 
-The file has no name and only its owner may read it. The system removes it when it is
-closed or the process dies. A thread moves the tensors while the network runs. Where a
-device allows only one thread at a time, the second handles nothing but the file.
+A level's tensors are read by the next level at once, and then not until the backward
+pass, the oldest last. A gradient is read by the next level, and dropped. So a full
+memory makes room by moving on the oldest tensors that have been read. If there are
+none, all that it holds is needed sooner than the new tensor, which moves on instead.
+
+A thread makes the slow moves while the network runs. Where a device allows only one
+thread at a time, the second handles nothing but the file.
 """
 
 import collections
+import dataclasses
 import functools
-import tempfile
-import weakref
+import math
 from collections.abc import Callable, Hashable, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
-from typing import IO, Any, NamedTuple, TypeVar
-
-import numpy as np
+from typing import Any, TypeVar
 
 from gradient_accumulator._backends import backend
 from gradient_accumulator._backends.protocols import Bytes
+from gradient_accumulator._engine.segments.store_file import Extent, StoreFile
 from gradient_accumulator._engine.segments.values import Value
 from gradient_accumulator._engine.window import bytes_of
 from gradient_accumulator._kernel import Tensor
 
 K = TypeVar("K")
-# The offset and the length of a stretch of the file.
-Extent = tuple[int, int]
+T = TypeVar("T")
 # A tensor's bytes on the host, and the function that makes it again from those.
 Serialized = tuple[Bytes, Callable[[Bytes], Tensor]]
-# How many tensors may wait to be moved. Each is still on the device until then.
-_BACKLOG = 4
-# The frameworks take over an array that is aligned like this, and copy any other.
-_ALIGNMENT = 64
+# A tensor that waits to be moved still takes up the memory that it is leaving. So only
+# this many may wait, and more than one only within this many bytes.
+_BACKLOG, _BACKLOG_BYTES = 4, 16 * 2**20
+# Handing fewer bytes than this to the thread costs about as much as copying them.
+_WORTH_A_THREAD = 2**21
 
 
-class StoreError(OSError):
-    """The file couldn't be made, written or read."""
-
-    @classmethod
-    def at(cls, directory: str, why: Any) -> "StoreError":
-        return cls(
-            f"`exact_batch` can't store its tensors in {directory!r}: {why}. Pass "
-            'another `store` to `get_normalization("exact_batch", ...)`: a directory '
-            'with room, "auto", "memory", or None to store nothing.'
-        )
-
-
-class _Entry(NamedTuple):
+@dataclasses.dataclass(eq=False, slots=True)
+class _Entry:
     size: int
-    # Does the mover's part of loading. What it returns does the rest.
-    load: Callable[[], Callable[[], Tensor]]
-    is_moved: bool
+    # Whether the thread may copy the tensor off its device, and back.
+    in_background: bool
+    is_from_host: bool
+    # The tensor until it is moved, and from then on a function that gives its bytes.
+    tensor: Tensor | None
+    read: Callable[[], Serialized] | None = None
+    # Its stretches of the file, if it is there.
     extents: list[Extent] | None = None
 
 
-class Store:
-    """Keeps up to `memory` bytes in memory, and the rest in `directory` if given."""
+class _Memory:
+    """The entries that the device or the host holds, within `room` bytes."""
 
-    def __init__(self, memory: float, directory: str | None) -> None:
-        self._memory, self._directory = memory, directory
+    def __init__(self, room: float) -> None:
+        self.room, self.used = room, 0
+        self.entries: set[_Entry] = set()
+        # Those that have been read, the oldest first.
+        self.spent: collections.OrderedDict[_Entry, None] = collections.OrderedDict()
+
+    def add(self, entry: _Entry) -> None:
+        self.entries.add(entry)
+        self.used += entry.size
+
+    def mark_spent(self, entry: _Entry) -> None:
+        if entry in self.entries:
+            self.spent[entry] = None
+
+    def discard(self, entry: _Entry) -> None:
+        if entry in self.entries:
+            self.entries.remove(entry)
+            self.spent.pop(entry, None)
+            self.used -= entry.size
+
+
+class Store:
+    """Keeps up to `device` bytes on an accelerator, and `memory` bytes on the host.
+
+    The rest goes to a file in `directory`, or without one to the host too.
+    """
+
+    def __init__(self, memory: float, directory: str | None, device: float = 0) -> None:
+        self._device = _Memory(device)
+        self._host = _Memory(memory if directory else math.inf)
+        self._directory = directory
         self._entries: dict[Hashable, dict[str, _Entry]] = {}
-        self._in_memory = self._file_size = 0
-        self._free: list[Extent] = []
-        self._file: _File | None = None
-        # One thread does all the moves in order, so no read can overtake a write.
-        self._mover = ThreadPoolExecutor(1, "exact_batch")
-        self._backlog: collections.deque[Future[Any]] = collections.deque()
-        self._callers_device = backend.devices.thread_scope()
+        self._file: StoreFile | None = None
+        self._mover = _Mover()
 
     def __contains__(self, name: Hashable) -> bool:
         return name in self._entries
 
     def put(self, name: Hashable, value: Value) -> None:
+        self.drop(name)
         self._entries[name] = {key: self._entry(x) for key, x in value.items()}
 
     def fetch(self, names: Mapping[K, Hashable]) -> Callable[[], dict[K, Value]]:
         """Begins to load these values. The function that it returns waits for them."""
         wanted = {key: self._entries[name] for key, name in names.items()}
-
-        def load() -> dict[K, dict[str, Callable[[], Tensor]]]:
-            return {
-                key: {part: entry.load() for part, entry in entries.items()}
-                for key, entries in wanted.items()
-            }
-
-        is_moved = any(x.is_moved for xs in wanted.values() for x in xs.values())
-        loaded = self._submit(load).result if is_moved else load
-        return lambda: {
-            key: {part: finish() for part, finish in parts.items()}
-            for key, parts in loaded().items()
+        entries = [entry for parts in wanted.values() for entry in parts.values()]
+        for entry in entries:
+            self._device.mark_spent(entry)
+            self._host.mark_spent(entry)
+        # An entry may be moved on before the thread gets to it.
+        loaders = {
+            key: {part: _loader(entry) for part, entry in parts.items()}
+            for key, parts in wanted.items()
         }
+        moved = [entry for entry in entries if entry.read]
+        loaded = self._mover.move_in(lambda: _call_all(loaders), moved)
+        return lambda: _call_all(loaded())
 
     def drop(self, name: Hashable) -> None:
         for entry in self._entries.pop(name, {}).values():
-            if entry.extents is None:
-                self._in_memory -= entry.size
-            else:
-                self._free += reversed(entry.extents)
+            self._device.discard(entry)
+            self._host.discard(entry)
+            if self._file and entry.extents:
+                self._file.free(entry.extents)
 
     def close(self) -> None:
-        self._mover.shutdown(cancel_futures=True)
-        self._entries.clear()
-        self._backlog.clear()
+        self._mover.close()
+        for name in list(self._entries):
+            self.drop(name)
         if self._file:
             self._file.close()
 
     def _entry(self, tensor: Tensor) -> _Entry:
         size, buffers = bytes_of(tensor), backend.buffers
-        is_fixed = not (size and buffers.has_bytes(tensor))
-        if self._directory and not is_fixed and self._in_memory + size > self._memory:
-            self._file = file = self._file or _File(self._directory)
-            extents = self._allocate(size)
-            pack = _packing(tensor)
-            written = self._move(lambda: file.write(pack(), extents))
-            return _moved(tensor, lambda: file.read(written.result(), extents), extents)
-        self._in_memory += size
-        if is_fixed or buffers.is_on_host(tensor):
-            return _Entry(size, lambda: lambda: tensor, False)
-        return _moved(tensor, self._move(_packing(tensor)).result)
+        if not (size and buffers.has_bytes(tensor)):
+            return _Entry(size, False, True, tensor)
+        in_background = backend.devices.allows_background_copy(tensor)
+        entry = _Entry(size, in_background, buffers.is_on_host(tensor), tensor)
+        memory = self._host if entry.is_from_host else self._device
+        if self._make_room(memory, size):
+            memory.add(entry)
+        else:
+            self._move_on(entry, memory)
+        return entry
 
-    def _move(self, function: Callable[[], Any]) -> Future[Any]:
-        while len(self._backlog) >= _BACKLOG:
-            self._backlog.popleft().result()
-        self._backlog.append(self._submit(function))
-        return self._backlog[-1]
+    def _make_room(self, memory: _Memory, size: int) -> bool:
+        while size <= memory.room < memory.used + size and memory.spent:
+            oldest = next(iter(memory.spent))
+            memory.discard(oldest)
+            self._move_on(oldest, memory)
+            self._host.mark_spent(oldest)
+        return memory.used + size <= memory.room
 
-    def _submit(self, function: Callable[[], Any]) -> Future[Any]:
-        def on_callers_device() -> Any:
-            with self._callers_device():
-                return function()
+    def _move_on(self, entry: _Entry, full: _Memory) -> None:
+        """Moves the entry to the next place after `full` that has room."""
+        pack = entry.read or _packing(entry)
+        if full is self._device and self._make_room(self._host, entry.size):
+            entry.read = self._mover.move_out(pack, entry)
+            self._host.add(entry)
+        else:
+            assert self._directory is not None
+            self._file = file = self._file or StoreFile(self._directory)
+            entry.extents = extents = file.allocate(entry.size)
 
-        return self._mover.submit(on_callers_device)
+            def write() -> Callable[[Bytes], Tensor]:
+                data, rebuild = pack()
+                file.write(data, extents)
+                return rebuild
 
-    def _allocate(self, size: int) -> list[Extent]:
-        """Fills the gaps first, so the file is never larger than what it must hold."""
-        extents = []
-        while size and self._free:
-            offset, length = self._free.pop()
-            if length > size:
-                self._free.append((offset + size, length - size))
-            extents.append((offset, min(length, size)))
-            size -= extents[-1][1]
-        if size:
-            extents.append((self._file_size, size))
-            self._file_size += size
-        return extents
+            written = self._mover.move_out(write, entry)
+
+            def read() -> Serialized:
+                rebuild = written()
+                return file.read(extents), rebuild
+
+            entry.read = read
+        entry.tensor = None
 
 
-def _packing(tensor: Tensor) -> Callable[[], Serialized]:
-    """For the mover to call. A copy that it may not make itself is made now."""
-    if backend.devices.allows_background_copy(tensor):
-        return functools.partial(backend.buffers.to_bytes, tensor)
-    packed = backend.buffers.to_bytes(tensor)
+class _Mover:
+    """Makes all the moves in order, so that no read or write can overtake another."""
+
+    def __init__(self) -> None:
+        self._thread = ThreadPoolExecutor(1, "exact_batch")
+        self._callers_device = backend.devices.thread_scope()
+        self._pending: set[Future[Any]] = set()
+        self._backlog: collections.deque[tuple[Future[Any], int]] = collections.deque()
+
+    def move_in(self, load: Callable[[], T], entries: list[_Entry]) -> Callable[[], T]:
+        """Begins to move these entries. The function that it returns waits for that."""
+        return self._start(load, entries).result
+
+    def move_out(self, save: Callable[[], T], entry: _Entry) -> Callable[[], T]:
+        """The same, but first waits until the backlog has room for the entry."""
+        backlog = self._backlog
+        while backlog and (
+            backlog[0][0].done()
+            or len(backlog) >= _BACKLOG
+            or sum(size for _, size in backlog) + entry.size > _BACKLOG_BYTES
+        ):
+            backlog.popleft()[0].result()
+        backlog.append((self._start(save, [entry]), entry.size))
+        return backlog[-1][0].result
+
+    def close(self) -> None:
+        self._thread.shutdown(cancel_futures=True)
+        self._backlog.clear()
+
+    def _start(self, move: Callable[[], T], entries: list[_Entry]) -> Future[T]:
+        # However small a copy off a device is, it waits for all that is queued there.
+        is_quick = (
+            all(entry.is_from_host for entry in entries)
+            and sum(entry.size for entry in entries) < _WORTH_A_THREAD
+        )
+        if not entries or (is_quick and not self._pending):
+            future: Future[T] = Future()
+            future.set_result(move())
+            return future
+        scope = self._callers_device
+
+        def on_callers_device() -> T:
+            with scope():
+                return move()
+
+        future = self._thread.submit(on_callers_device)
+        self._pending.add(future)
+        future.add_done_callback(self._pending.discard)
+        return future
+
+
+def _packing(entry: _Entry) -> Callable[[], Serialized]:
+    """For the thread to call. A copy that it may not make itself is made now."""
+    if entry.in_background:
+        return functools.partial(backend.buffers.to_bytes, entry.tensor)
+    packed = backend.buffers.to_bytes(entry.tensor)
     return lambda: packed
 
 
-def _moved(
-    tensor: Tensor, read: Callable[[], Serialized], extents: list[Extent] | None = None
-) -> _Entry:
-    """The entry of a tensor whose bytes `read` gives. It doesn't hold the tensor."""
-    in_background = backend.devices.allows_background_copy(tensor)
+def _loader(entry: _Entry) -> Callable[[], Callable[[], Tensor]]:
+    """Does the thread's part of loading. What it returns does the rest."""
+    tensor, read, in_background = entry.tensor, entry.read, entry.in_background
+    if read is None:
+        return lambda: lambda: tensor
 
     def load() -> Callable[[], Tensor]:
         data, rebuild = read()
@@ -166,48 +242,11 @@ def _moved(
         loaded = rebuild(data)
         return lambda: loaded
 
-    return _Entry(bytes_of(tensor), load, True, extents)
+    return load
 
 
-class _File:
-    def __init__(self, directory: str) -> None:
-        self._directory = directory
-        try:
-            self._file: IO[bytes] = tempfile.TemporaryFile(dir=directory)  # noqa: SIM115
-        except OSError as error:
-            raise StoreError.at(directory, error) from error
-        # A sliced layer's caller may never ask for the gradient that would close it.
-        self.close = weakref.finalize(self, _close, self._file)
-
-    def write(
-        self, packed: Serialized, extents: list[Extent]
-    ) -> Callable[[Bytes], Tensor]:
-        """Returns the function that makes the tensor again from its bytes."""
-        data, rebuild = packed
-        self._transfer(self._file.write, data, extents)
-        return rebuild
-
-    def read(
-        self, rebuild: Callable[[Bytes], Tensor], extents: list[Extent]
-    ) -> Serialized:
-        size = sum(length for _, length in extents)
-        room = np.empty(size + _ALIGNMENT, "uint8")
-        start = -room.ctypes.data % _ALIGNMENT
-        data = room[start : start + size]
-        self._transfer(self._file.readinto, data, extents)  # type: ignore[attr-defined]
-        return data, rebuild
-
-    def _transfer(self, move: Any, data: Any, extents: list[Extent]) -> None:
-        try:
-            for offset, length in extents:
-                self._file.seek(offset)
-                move(data[:length])
-                data = data[length:]
-            self._file.flush()
-        except OSError as error:
-            raise StoreError.at(self._directory, error) from error
-
-
-def _close(file: Any) -> None:
-    # Closing the buffer would try once more to write what a full disk has refused.
-    file.raw.close()
+def _call_all(functions: dict[K, dict[str, Callable[[], T]]]) -> dict[K, dict[str, T]]:
+    return {
+        key: {part: function() for part, function in parts.items()}
+        for key, parts in functions.items()
+    }

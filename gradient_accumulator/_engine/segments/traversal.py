@@ -60,7 +60,8 @@ class Traversal:
 
     def reopen(self) -> None:
         """Starts with an empty store. The moments and the seeds stay as they were."""
-        self._store = Store(self._layout.memory, self._layout.directory)
+        layout = self._layout
+        self._store = Store(layout.memory, layout.directory, layout.device)
         # For each key, the segments that have stored a gradient for it.
         self._users: dict[int, dict[Segment | None, None]] = {}
         self.moments.forget_gradients()

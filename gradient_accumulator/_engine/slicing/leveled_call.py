@@ -32,7 +32,7 @@ from gradient_accumulator._engine.analysis.verdicts import Traits
 from gradient_accumulator._engine.segments.cutting import Segment, run_calls
 from gradient_accumulator._engine.segments.network import Network
 from gradient_accumulator._engine.segments.program import Call, Unreadable, read_program
-from gradient_accumulator._engine.segments.store import StoreError
+from gradient_accumulator._engine.segments.store_file import StoreError
 from gradient_accumulator._engine.segments.traversal import Traversal
 from gradient_accumulator._engine.segments.values import Boundary, Value
 from gradient_accumulator._engine.slicing.sliced_call import SlicedCall, shifted

@@ -6,7 +6,10 @@ import re
 import signal
 import stat
 import tempfile
+import threading
 import types
+import weakref
+from concurrent.futures import Future
 from unittest import mock
 
 import keras
@@ -19,7 +22,9 @@ from keras import layers, ops
 
 import gradient_accumulator as ga
 from gradient_accumulator._backends import backend
+from gradient_accumulator._engine.segments import store as store_module
 from gradient_accumulator._engine.segments.store import Store
+from gradient_accumulator._engine.segments.store_file import StoreFile
 from tests.shared.levels import EAGER, HOST_ONLY, chain, filling, open_files
 from tests.shared.norms import EXACT_BATCH, gently, stored
 from tests.shared.oracle import (
@@ -39,12 +44,16 @@ DATA = regression(12)
 LEVEL = 12 * 4 * 4
 
 
+def file_size(store):
+    return getattr(vars(store)["_file"], "size", 0)
+
+
 @pytest.fixture
 def largest_file(monkeypatch):
     sizes, close = [0], Store.close
 
     def noting(store):
-        sizes.append(vars(store)["_file_size"])
+        sizes.append(file_size(store))
         close(store)
 
     monkeypatch.setattr(Store, "close", noting)
@@ -193,37 +202,145 @@ def test_a_killed_process_leaves_no_file(tmp_path):
 
 
 DTYPES = st.sampled_from(["float32", "bfloat16", "float16", "int32", "bool"])
+NAMES = st.integers(0, 3)
+PUTS = st.tuples(NAMES, st.sampled_from([0, 1, 5, 12]), DTYPES)
 
 
 @given(
-    st.lists(st.tuples(st.integers(0, 3), st.sampled_from([0, 1, 5, 12]), DTYPES)),
-    st.sampled_from([0, 40]),
+    st.lists(PUTS | NAMES),
+    st.sampled_from([0, 40, 150]),
+    st.sampled_from([0, 40, 150]),
+    st.sampled_from([0, 50, 2**20]),
     st.booleans(),
     st.booleans(),
 )
-def test_a_store_gives_back_what_it_holds(writes, memory, is_on_host, in_background):
-    store, held, most = Store(memory, tempfile.gettempdir()), {}, 0
+def test_a_store_gives_back_what_it_holds(
+    steps, memory, device, worth_a_thread, is_on_host, in_background
+):
+    """A step puts a tensor, or begins a fetch that isn't waited for until the end."""
+    store, held, most = Store(memory, tempfile.gettempdir(), device), {}, 0
+    fetches = []
     with (
+        mock.patch.object(store_module, "_WORTH_A_THREAD", worth_a_thread),
         mock.patch.object(backend.buffers, "is_on_host", return_value=is_on_host),
         mock.patch.object(
             backend.devices, "allows_background_copy", return_value=in_background
         ),
     ):
-        for number, (name, rows, dtype) in enumerate(writes):
-            store.drop(name)
-            held[name] = ops.cast(
-                (np.arange(rows * 3) + number).reshape(-1, 3) % 7, dtype
-            )
-            store.put(name, {"value": held[name]})
+        for number, step in enumerate(steps):
+            if step in held:
+                fetches.append((store.fetch({0: step}), held[step]))
+            elif isinstance(step, tuple):
+                name, rows, dtype = step
+                store.drop(name)
+                values = (np.arange(rows * 3) + number).reshape(-1, 3) % 7
+                held[name] = ops.cast(values, dtype)
+                store.put(name, {"value": held[name]})
             most = max(most, sum(ops.convert_to_numpy(x).nbytes for x in held.values()))
-        found = store.fetch({name: name for name in held})()
-    for name, tensor in held.items():
-        assert (found[name]["value"].dtype, found[name]["value"].shape) == (
-            tensor.dtype,
-            tensor.shape,
-        )
-        np.testing.assert_array_equal(flat([found[name]["value"]]), flat([tensor]))
-    assert vars(store)["_file_size"] <= most
+            assert vars(store)["_host"].used <= memory
+            assert vars(store)["_device"].used <= device
+        fetches += [(store.fetch({0: name}), tensor) for name, tensor in held.items()]
+        pairs = [(wait()[0]["value"], tensor) for wait, tensor in fetches]
+    for loaded, tensor in pairs:
+        assert (loaded.dtype, loaded.shape) == (tensor.dtype, tensor.shape)
+        np.testing.assert_array_equal(flat([loaded]), flat([tensor]))
+    assert file_size(store) <= most
+    store.close()
+
+
+@pytest.fixture
+def moves(monkeypatch):
+    """The first element of each float32 tensor that is written to a file, or read."""
+    noted = types.SimpleNamespace(written=[], read=[])
+    write, read = StoreFile.write, StoreFile.read
+
+    def writing(file, data, extents):
+        noted.written.append(data.view("float32")[0])
+        write(file, data, extents)
+
+    def reading(file, extents):
+        data = read(file, extents)
+        noted.read.append(data.view("float32")[0])
+        return data
+
+    monkeypatch.setattr(StoreFile, "write", writing)
+    monkeypatch.setattr(StoreFile, "read", reading)
+    return noted
+
+
+def put(store, number):
+    """Puts 16 bytes, which hold their own name."""
+    store.put(number, {"value": ops.full((4,), number, "float32")})
+
+
+@pytest.mark.parametrize("place", ["host", "device"])
+def test_the_oldest_levels_go_to_the_file_and_no_gradient_does(
+    place, moves, tmp_path, monkeypatch
+):
+    monkeypatch.setattr(backend.buffers, "is_on_host", lambda _: place == "host")
+    device = 32 if place == "device" else 0
+    store = Store(48 - device, str(tmp_path), device)
+    for level in range(1, 9):
+        put(store, level)
+        store.fetch({0: level})()
+    assert not moves.read
+    put(store, -8)
+    for level in range(8, 1, -1):
+        store.fetch({0: level - 1, 1: -level})()
+        store.drop(level)
+        store.drop(-level)
+        put(store, 1 - level)
+    store.close()
+    assert moves.written == [1, 2, 3, 4, 5, 6]
+    assert moves.read == [6, 5, 4, 3, 2, 1]
+
+
+def test_a_level_that_is_larger_than_the_memory_keeps_its_start_there(moves, tmp_path):
+    store = Store(32, str(tmp_path))
+    for number in range(4):
+        put(store, number)
+    store.fetch({number: number for number in range(4)})()
+    store.close()
+    assert moves.written == moves.read == [2, 3]
+
+
+@pytest.mark.parametrize(("limit", "most"), [(8, 1), (40, 2), (2**20, 4)])
+def test_few_bytes_wait_for_a_slow_disk(limit, most, tmp_path, monkeypatch):
+    """The disk finishes a write only once the caller has had to wait for it."""
+    turns, write, result = threading.Semaphore(0), StoreFile.write, Future.result
+    written, waiting = [], []
+
+    def slowly(*arguments):
+        assert turns.acquire(timeout=60)
+        write(*arguments)
+        written.append(1)
+
+    def waited(future):
+        turns.release()
+        return result(future)
+
+    monkeypatch.setattr(StoreFile, "write", slowly)
+    monkeypatch.setattr(Future, "result", waited)
+    monkeypatch.setattr(store_module, "_WORTH_A_THREAD", 0)
+    monkeypatch.setattr(store_module, "_BACKLOG_BYTES", limit)
+    store = Store(0, str(tmp_path))
+    for number in range(8):
+        put(store, number)
+        waiting.append(number + 1 - len(written))
+    turns.release(8)
+    store.close()
+    assert max(waiting) == most
+
+
+def test_a_tensor_that_has_gone_to_the_file_is_let_go(tmp_path, on_cpu):
+    store, tensor = Store(16, str(tmp_path)), ops.ones((4,)) * 2
+    store.put(0, {"value": tensor})
+    store.fetch({0: 0})()
+    reference = weakref.ref(tensor)
+    del tensor
+    assert reference() is not None
+    put(store, 1)
+    assert reference() is None
     store.close()
 
 
