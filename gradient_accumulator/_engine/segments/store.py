@@ -30,7 +30,7 @@ T = TypeVar("T")
 Serialized = tuple[Bytes, Callable[[Bytes], Tensor]]
 # A tensor that waits to be moved still takes up the memory that it is leaving. So only
 # this many may wait, and more than one only within this many bytes.
-_BACKLOG, _BACKLOG_BYTES = 4, 16 * 2**20
+_BACKLOG, _BACKLOG_BYTES = 4, 8 * 2**20
 # Handing fewer bytes than this to the thread costs about as much as copying them.
 _WORTH_A_THREAD = 2**21
 
