@@ -72,6 +72,7 @@ class Pipelines:
     Attributes:
         objective: That of a window with no check. All of the step's objectives have the
             same variables and batch norm layers as this one.
+        levels: Runs exact batch norm for all of them.
     """
 
     def __init__(
@@ -89,7 +90,7 @@ class Pipelines:
         self.objective = (OwnStepObjective if step.has_own_step else kind)(
             step, dry_run
         )
-        self._levels = LevelByLevel(self.objective, tell)
+        self.levels = LevelByLevel(self.objective, tell)
 
     def of(self, route: Route, facts: Facts) -> Pipeline:
         reading = (
@@ -107,12 +108,12 @@ class Pipelines:
             flags = np.array(is_summed, self.objective.dtype)
             stages.append(lambda _, __, plan: plan.with_context(is_summed=flags))
         if route.batch_norm == "levels":
-            parts.objective.resume = self._levels.resume
-            stages += [self._levels.forward, *parts.from_network]
+            parts.objective.resume = self.levels.resume
+            stages += [self.levels.forward, *parts.from_network]
             # The user's loss may take any amount of memory, or only one size of batch.
             is_stock = not (facts.has_opaque_loss or facts.has_opaque_metrics)
             may_merge = is_stock or route.name == "cache" or route.is_checked
-            prepare = functools.partial(self._levels.prepare, may_merge)
+            prepare = functools.partial(self.levels.prepare, may_merge)
             return Pipeline(parts.objective, stages, parts.check, prepare)
         if route.batch_norm == "sweeps":
             sweeps = parts.sweeps
@@ -123,10 +124,6 @@ class Pipelines:
         else:
             stages += parts.from_network
         return Pipeline(parts.objective, stages, parts.check)
-
-    def can_store_less(self) -> bool:
-        """Whether a window whose store has failed is worth another try."""
-        return self._levels.can_do_with_less()
 
     def _new_parts(self, route: Route, facts: Facts) -> _Parts:
         step, dry_run = self._step, self._dry_run

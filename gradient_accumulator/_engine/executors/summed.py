@@ -24,7 +24,7 @@ from gradient_accumulator._engine.analysis.facts import Facts, Replan
 from gradient_accumulator._engine.executors.pipelines import Pipeline, Pipelines
 from gradient_accumulator._engine.padding.trimmer import Trimmer, hint
 from gradient_accumulator._engine.route import Route
-from gradient_accumulator._engine.segments.store import StoreError
+from gradient_accumulator._engine.segments.store_file import StoreError
 from gradient_accumulator._engine.state import ReplicaState, Rollback
 from gradient_accumulator._engine.step.protocol import Step
 from gradient_accumulator._engine.summing.drift import Drift
@@ -123,7 +123,7 @@ class SumExecutor:
             self._check_noise(route)
         except BaseException as error:
             self._rollback.restore()
-            if isinstance(error, StoreError) and self._pipelines.can_store_less():
+            if self._pipelines.levels.can_do_with_less(error):
                 raise Replan() from error
             raise
         return functools.partial(self._finish, result)

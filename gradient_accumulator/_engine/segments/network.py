@@ -40,7 +40,7 @@ class Network:
         self.program = program = self.shapes.program
         self.segments = cut(program)
         self.passes = Passes(program, like, target)
-        self.space = Space(program, self.segments, store)
+        self.space = Space(program, self.segments, store, like.replicas.workers)
         trained = self.passes.trained(*self.segments) if target else []
         self.merging = Merging(program, self.segments, sum(map(bytes_of, trained)))
         self._is_eager = not backend.compiling.is_traced(like.mode)

@@ -23,6 +23,7 @@ from gradient_accumulator._engine.segments.passes import Target
 from gradient_accumulator._engine.segments.program import Program, Unreadable
 from gradient_accumulator._engine.segments.reader import read_program
 from gradient_accumulator._engine.segments.space import Layout
+from gradient_accumulator._engine.segments.store_file import StoreError
 from gradient_accumulator._engine.segments.traversal import Traversal
 from gradient_accumulator._engine.segments.values import (
     OTHER,
@@ -48,6 +49,7 @@ class LevelByLevel:
         self._objective, self._step, self._tell = objective, objective.step, tell
         self._network: Network | None = None
         self._layout: Layout | None = None
+        self._is_merged = False
 
     def prepare(self, may_merge: bool, sweeper: Sweeper, window: Window) -> Window:
         """Returns the window as it is to run. No stage has run yet, if it must replan.
@@ -95,6 +97,7 @@ class LevelByLevel:
         except Outdated:
             self._network = None
             return self._merged(may_merge, sweeper, window)
+        self._is_merged = count > 1
         return merged(count)
 
     def forward(self, sweeper: Sweeper, window: Window, plan: Plan) -> Plan:
@@ -116,10 +119,17 @@ class LevelByLevel:
         traversal.forward(network.segments[:-1])
         return plan._replace(earlier=_Earlier(network, traversal, self._objective))
 
-    def can_do_with_less(self) -> bool:
-        """Whether a window whose store has failed is worth another try."""
-        is_alone = self._step.replicas.workers == 1
-        return is_alone and bool(self._network and self._network.space.shrink())
+    def can_do_with_less(self, error: BaseException) -> bool:
+        """Whether a window that has failed is worth a try with less disk or memory."""
+        if self._network is None or self._step.replicas.workers > 1:
+            return False
+        if isinstance(error, StoreError):
+            return self._network.space.shrink()
+        was_merged, self._is_merged = self._is_merged, False
+        if was_merged and backend.devices.is_out_of_memory(error):
+            self._network.merging.is_on = False
+            return True
+        return False
 
     def resume(self, boundary: Boundary) -> Any:
         """The model's prediction, from what the earlier segments have stored."""

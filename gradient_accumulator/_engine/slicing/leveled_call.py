@@ -36,7 +36,7 @@ from gradient_accumulator._engine.segments.network import Network, Outdated
 from gradient_accumulator._engine.segments.program import Call, Unreadable
 from gradient_accumulator._engine.segments.reader import read_program
 from gradient_accumulator._engine.segments.shapes import Read
-from gradient_accumulator._engine.segments.store import StoreError
+from gradient_accumulator._engine.segments.store_file import StoreError
 from gradient_accumulator._engine.segments.traversal import Traversal
 from gradient_accumulator._engine.segments.values import Boundary, Value, value_of
 from gradient_accumulator._engine.slicing.sliced_call import SlicedCall, shifted
