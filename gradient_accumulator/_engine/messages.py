@@ -7,6 +7,8 @@ from typing import Any
 
 import keras
 
+from gradient_accumulator._backends.traces import Untraceable
+
 COUPLED_REMEDY = "Use the model strategy, and leave `coupled_loss` at its default."
 SLICING_REMEDY = (
     "Use the model strategy on one device, and leave `coupled_loss` at its default."
@@ -306,6 +308,16 @@ def summary(error: BaseException) -> str:
     message = str(error).partition("Arguments received by")[0]
     message = re.sub(r"Exception encountered when calling .*|\x1b\[\d+m", "", message)
     return textwrap.shorten(f"{type(error).__name__}: {message}", 200)
+
+
+def why_untraceable(error: BaseException) -> str:
+    """Keras wraps an error from inside a layer in another, with a longer message."""
+    cause: BaseException | None = error
+    while cause and not isinstance(cause, Untraceable):
+        cause = cause.__cause__ or cause.__context__
+    if cause:
+        return summary(cause).partition(": ")[2]
+    return f"can't be traced ({summary(error)})"
 
 
 def short_epochs(batches: int, steps: int) -> str:

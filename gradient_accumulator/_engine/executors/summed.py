@@ -31,7 +31,6 @@ from gradient_accumulator._engine.summing.drift import Drift
 from gradient_accumulator._engine.summing.loss_check import NothingShown
 from gradient_accumulator._engine.summing.objectives import Objective
 from gradient_accumulator._engine.summing.sweeper import Sweeper, WindowResult
-from gradient_accumulator._engine.totals.finding import why_untraceable
 from gradient_accumulator._engine.totals.objective import CodeChanged, CountsPadding
 from gradient_accumulator._engine.update import noise
 from gradient_accumulator._engine.window import Window
@@ -150,7 +149,7 @@ class SumExecutor:
         except WorkerLost:
             raise
         except Exception as error:
-            own = _finding(route, error), why_untraceable(error)
+            own = _finding(route, error), messages.why_untraceable(error)
             everyones = [x for x in replicas.exchange("a finding", own) if x[0]]
             finding, why = max(everyones, key=lambda x: _FINDINGS.index(x[0]))
             if finding == "fatal":

@@ -15,6 +15,7 @@ from keras.layers import BatchNormalization as BatchNorm
 
 from gradient_accumulator._backends import backend
 from gradient_accumulator._backends.traces import Spec, Trace, Untraceable
+from gradient_accumulator._engine import messages
 from gradient_accumulator._engine.analysis import harness
 from gradient_accumulator._engine.analysis.pieces import Template
 from gradient_accumulator._keras import (
@@ -83,6 +84,7 @@ class LayerCode:
     ) -> None:
         self._layer, self._run, self._start = layer, run, Surroundings.now()
         self._on_norm, self._calls = on_norm, list[InnerCall]()
+        self._held = set(map(id, graph.all_layers(layer)))
         self.inputs, _ = Form.of(tensors)
         with WatchedSandbox(()) as sandbox:
             outputs, self.end = self._start.run(lambda: self._with(self._make, tensors))
@@ -98,7 +100,10 @@ class LayerCode:
         def on_operation(operation: Any, function: Any, arguments: Any) -> Any:
             if operation is self._layer or not isinstance(operation, keras.Layer):
                 return function(arguments)
-            return handler("layer", operation, function, arguments)
+            # A layer that the code makes anew each time, such as `Add()`, is glue.
+            if id(operation) in self._held or operation.variables:
+                return handler("layer", operation, function, arguments)
+            return function(arguments)
 
         def on_norm(layer: keras.Layer, inputs: Tensor, mask: Any) -> Tensor:
             function = functools.partial(_normalize, layer)
@@ -144,10 +149,9 @@ class LayerCode:
             trace = backend.trace(functools.partial(self._glue, traced), specs)
             has_changed = saved.have_changed()
         except Exception as error:
-            if harness.is_final(error) or isinstance(error, Untraceable):
+            if harness.is_final(error):
                 raise
-            # An inner call in one of the framework's own loops ends up here.
-            raise Untraceable("can't be traced apart from its layers") from error
+            raise Untraceable(messages.why_untraceable(error)) from None
         finally:
             saved.restore()
             containers.restore()

@@ -43,6 +43,8 @@ class Call(NamedTuple):
     is_product: bool = False
     # The bytes of the tensors inside it, or None if there may be any number of those.
     scratch: int | None = 0
+    # If it hides batch norm, this completes "it ...".
+    why_whole: str | None = None
 
     @property
     def hides_norms(self) -> bool:

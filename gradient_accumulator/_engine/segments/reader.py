@@ -17,6 +17,7 @@ from keras.layers import BatchNormalization as BatchNorm
 
 from gradient_accumulator._backends import backend
 from gradient_accumulator._backends.traces import Untraceable
+from gradient_accumulator._engine import messages
 from gradient_accumulator._engine.analysis import stock
 from gradient_accumulator._engine.segments.opening import Opened, Step
 from gradient_accumulator._engine.segments.program import Call, Program, Unreadable
@@ -64,8 +65,9 @@ def read_program(network: Any, run: Run, inputs: list[Value]) -> Program:
     with backend.slices.aside():
         try:
             keys, result = call_with(hooks, read, network, run, keys, tensors)
-        except Untraceable as reason:
-            raise Unreadable(f"`{type(network).__name__}` {reason}") from reason
+        except Untraceable as error:
+            reason = messages.why_untraceable(error)
+            raise Unreadable(f"`{type(network).__name__}` {reason}") from error
     structure = tree.map_structure(lambda _: 0, result)
     has_mask = reader.masks(keys, tree.flatten(result))
 
@@ -149,8 +151,11 @@ class _Reader:
             return self.graph(operation, run, keys, tensors)
         try:
             return self.opened(operation, run, keys, tensors)
-        except Untraceable:
-            return self._whole(operation, run, keys, tensors)
+        except Untraceable as error:
+            reason = messages.why_untraceable(error)
+        results = self._whole(operation, run, keys, tensors)
+        self.calls[-1] = self.calls[-1]._replace(why_whole=reason)
+        return results
 
     def graph(self, network: Any, run: Run, keys: list[int], tensors: Any) -> Results:
         enter = functools.partial(_enter, network, run)

@@ -43,7 +43,7 @@ def with_totals(facts: Facts, step: Step, batches: list[Any], most: int) -> Fact
     except Exception as error:
         if harness.is_final(error):
             raise
-        why = why_untraceable(error)
+        why = messages.why_untraceable(error)
     why = next(filter(None, step.replicas.exchange("the totals", why)), None)
     return facts._replace(totals=None if why else totals, why_no_totals=why)
 
@@ -65,16 +65,6 @@ def with_length(facts: Facts, step: Step) -> Facts:
         # Some of its sizes are fixed. The totals of the data may still show a count.
         is_read = False
     return facts._replace(reads_length=step.replicas.anywhere(is_read))
-
-
-def why_untraceable(error: BaseException) -> str:
-    """Keras wraps an error from inside a layer in another, with a longer message."""
-    cause: BaseException | None = error
-    while cause and not isinstance(cause, Untraceable):
-        cause = cause.__cause__ or cause.__context__
-    if cause:
-        return messages.summary(cause).partition(": ")[2]
-    return f"can't be traced ({messages.summary(error)})"
 
 
 def _find(facts: Facts, step: Step, batches: list[Any], most: int) -> Totals:

@@ -10,7 +10,9 @@ from tests.shared.norms import EXACT_BATCH, gently, norm
 from tests.shared.oracle import (
     accumulating,
     compare,
+    distance,
     fit,
+    flat,
     fresh,
     mlp,
     normal,
@@ -26,9 +28,9 @@ pytestmark = pytest.mark.eager
 DEEP = 14
 
 
-def damped():
+def damped(depth=DEEP):
     """So many levels would amplify any rounding, but for a large epsilon."""
-    return mlp(*(x for _ in range(DEEP) for x in (norm(epsilon=0.5), dense())))
+    return mlp(*(x for _ in range(depth) for x in (norm(epsilon=0.5), dense())))
 
 
 def rows_at_once(build, steps=4, loss="mse", **options):
@@ -101,7 +103,7 @@ def test_a_sliced_layer_is_merged_too(monkeypatch):
     def loss_of(network, x):
         return spread(network(x, training=True))
 
-    network = sliced(fresh(lambda: chain(DEEP)), **EXACT_BATCH)
+    network = sliced(fresh(lambda: chain(2 * DEEP)), **EXACT_BATCH)
     run(network, loss_of, X, "eager")
     rows = set()
 
@@ -113,8 +115,28 @@ def test_a_sliced_layer_is_merged_too(monkeypatch):
         call = layers.Dense.call
         patch.setattr(layers.Dense, "call", lambda self, x, **_: noted(call, self, x))
         run(network, loss_of, X, "eager")
-    assert rows == {8, 3}
-    assert_same(damped, loss_of, **EXACT_BATCH)
+    assert rows == {len(X)}
+    assert_same(lambda: damped(2 * DEEP), loss_of, **EXACT_BATCH)
+
+
+@HOST_ONLY
+@pytest.mark.slow
+def test_a_merged_window_that_runs_out_of_memory_is_run_unmerged(monkeypatch):
+    call = layers.Dense.call
+
+    def limited(self, x, **_):
+        if x.shape[0] > 2:
+            raise MemoryError
+        return call(self, x)
+
+    options = {"steps": 4, "compiling": EAGER, **EXACT_BATCH}
+    model, goal = (accumulating("model", damped, gently, **options) for _ in range(2))
+    start = flat(model)
+    fit(goal, regression(16), 2)
+    fit(model, tuple(x[:8] for x in regression(16)), 2)
+    monkeypatch.setattr(layers.Dense, "call", limited)
+    fit(model, tuple(x[8:] for x in regression(16)), 2)
+    assert distance(model, goal, start) < 1e-5
 
 
 def products():

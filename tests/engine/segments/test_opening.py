@@ -58,7 +58,8 @@ class Subclassed(keras.Model):
 
 def residual(inner=dense):
     def code(self, x):
-        return ops.tanh(x + self.second(self.inner(ops.tanh(self.first(x)))))
+        branch = self.second(self.inner(ops.tanh(self.first(x))))
+        return layers.Activation("tanh")(layers.add([x, branch]))
 
     return Code(code, first=norm(), inner=inner(), second=norm())
 
