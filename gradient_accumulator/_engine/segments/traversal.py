@@ -36,6 +36,8 @@ class Traversal:
         around: A context for a segment's random or custom code, on a micro-batch of
             that number. It gives the same draws from the framework each time.
         values: The variables' values by their ids, if not those that they hold.
+        spread: Takes the seeds of a segment's first micro-batch, and returns those of
+            all. It goes with `values`. Without it, each goes on from the one before.
     """
 
     def __init__(
@@ -46,15 +48,16 @@ class Traversal:
         weights: Sequence[Tensor],
         around: Callable[[Segment, int], Any],
         values: dict[int, Tensor] | None = None,
+        spread: Callable[[Segment, list[Tensor]], list[list[Tensor]]] | None = None,
     ) -> None:
         self._passes, self._layout, self._around = network.passes, layout, around
         self._inputs = list(map(network.shapes.tagged, inputs))
-        self._values = values
+        self._values, self._spread = values, spread
         pairs = [(x, np.asarray(x and 1 / x, x.dtype)) for x in weights]
         self._weight_pairs = backend.buffers.to_tensors(pairs)
         self.moments = WindowMoments(network.program.norms, self._passes.pooling)
         # For each segment, the seeds from which each micro-batch starts.
-        self.seeds: dict[Segment, list[Any]] = {}
+        self._seeds: dict[Segment, list[Any]] = {}
         # The seeds as the first micro-batch has left them, by their ids.
         self.seeds_after: dict[int, Tensor] = {}
         self.reopen()
@@ -116,13 +119,18 @@ class Traversal:
 
     def _forward(self, segment: Segment) -> None:
         passes = self._passes
+        if self._spread and segment not in self._seeds:
+            # An earlier segment may have drawn from the same generator.
+            now = (self._values or {}) | self.seeds_after
+            first = [now[id(v)] for v in segment.seeds]
+            self._seeds[segment] = self._spread(segment, first)
         for depth, norms in enumerate(segment.hidden):
             if self.moments.are_known(norms):
                 continue
-            if segment.seeds and segment not in self.seeds:
+            if segment.seeds and segment not in self._seeds:
                 # A pass that stops early can't show where the next one's seeds begin.
                 results = self._sweep(passes.forward(segment), segment)
-                self.seeds[segment] = [x.seeds_before for x in results]
+                self._seeds[segment] = [x.seeds_before for x in results]
             results = self._sweep(passes.hidden_moments(segment, depth), segment)
             self.moments.pool([x.moments for x in results])
         measured, seeds = [], []
@@ -136,7 +144,7 @@ class Traversal:
                 ids = map(id, segment.seeds)
                 self.seeds_after.update(zip(ids, result.seeds_after, strict=True))
             del result
-        self.seeds.setdefault(segment, seeds)
+        self._seeds.setdefault(segment, seeds)
         if not self.moments.are_known(measured[0]):
             self.moments.pool(measured)
 
@@ -182,7 +190,7 @@ class Traversal:
             [self._values[id(v)] for v in segment.variables] if self._values else None,
             self.moments.corrections(corrected),
         )
-        seeds, local = self.seeds.get(segment), self._passes.replicas.local
+        seeds, local = self._seeds.get(segment), self._passes.replicas.local
         tasks: list[Task] = []
         for index, (values, gradients) in enumerate(self._loaded(keys, pulled)):
             start = seeds[index] if seeds else None if segment.seeds else []

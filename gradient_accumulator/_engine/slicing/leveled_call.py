@@ -43,7 +43,7 @@ from gradient_accumulator._engine.slicing.sliced_call import SlicedCall, shifted
 from gradient_accumulator._engine.window import cut
 from gradient_accumulator._keras import attributes, batch_norm, call_with, calls, graph
 from gradient_accumulator._keras.variables import Sandbox, assign
-from gradient_accumulator._kernel import Tensor
+from gradient_accumulator._kernel import Tensor, Variable
 
 
 class _Known(NamedTuple):
@@ -174,8 +174,8 @@ class LeveledCall(SlicedCall):
         while layout := network.layout(rows):
             network.tell_once(layout, self._shared.tell)
             around = _Repeater(self._draws, self._size)
-            traversal = Traversal(network, layout, inputs, ones, around, values)
-            traversal.seeds = {x: self._seeds(x, values) for x in network.segments}
+            seeds = functools.partial(_spread, self._traits.seeds, self._sizes)
+            traversal = Traversal(network, layout, inputs, ones, around, values, seeds)
             try:
                 traversal.forward(network.segments)
                 parts = list(traversal.stored(keys))
@@ -212,17 +212,6 @@ class LeveledCall(SlicedCall):
         except Outdated:
             del known[self._key]
         return self._prepared(slices, rows)
-
-    def _seeds(self, segment: Segment, values: dict[int, Tensor]) -> list[list[Tensor]]:
-        """The same seeds for each slice as `SlicedCall` gives it."""
-        by_sample = set(map(id, self._traits.seeds))
-        return [
-            [
-                shifted(values[id(v)], start) if id(v) in by_sample else values[id(v)]
-                for v in segment.seeds
-            ]
-            for start in itertools.accumulate(self._sizes[:-1], initial=0)
-        ]
 
     def _backward(
         self,
@@ -325,6 +314,17 @@ class _Repeater:
         return self._draws([index * self._size])
 
 
+def _spread(
+    by_sample: list[Variable], sizes: list[int], segment: Segment, first: list[Tensor]
+) -> list[list[Tensor]]:
+    """The same seeds for each slice as `SlicedCall` gives it."""
+    ids, pairs = set(map(id, by_sample)), list(zip(segment.seeds, first, strict=True))
+    return [
+        [shifted(value, start) if id(v) in ids else value for v, value in pairs]
+        for start in itertools.accumulate(sizes[:-1], initial=0)
+    ]
+
+
 def _read(
     piece: Piece, inputs: list[Value], rows: Any, constants: list[Any], levels: Levels
 ) -> _Known:
@@ -338,10 +338,20 @@ def _read(
     read = functools.partial(read_program, piece.network, run)
     like = Function(run, levels.mode, Replicas(), [])
     network = Network(read, inputs, rows, levels.store, like)
-    seeds = [id(v) for segment in network.segments for v in segment.seeds]
-    if len(set(seeds)) < len(seeds):
-        raise Unreadable("layers at different depths share one seed generator")
+    # A second derivative makes the calls in their own order, and must draw the same.
+    by_level = [call for segment in network.segments for call in segment.calls]
+    if _draws(by_level) != _draws(network.program.calls):
+        raise Unreadable("branches of different depths share one seed generator")
     return _Known(network, read, constants, *after)
+
+
+def _draws(chosen: list[Call]) -> dict[int, list[int]]:
+    """For the id of each seed, the ids of the calls that advance it, in order."""
+    by_seed: dict[int, list[int]] = {}
+    for call in chosen:
+        for seed in call.seeds:
+            by_seed.setdefault(id(seed), []).append(id(call))
+    return by_seed
 
 
 def _total(parts: Tensors) -> Tensor | None:

@@ -141,7 +141,8 @@ def test_a_gradient_penalty(build):
 @pytest.mark.slow
 def test_a_second_derivative_sees_the_dropout_of_the_first_pass():
     def build():
-        return deep(layers.Dropout(0.5), Twice(layers.Dropout(0.3)))
+        shared = layers.Dropout(0.3, seed=1)
+        return deep(layers.Dropout(0.5), Twice(shared, norm(), shared))
 
     def first_order(nested):
         keras.utils.set_random_seed(0)
@@ -228,8 +229,10 @@ def with_one_generator():
     # It draws, but changes next to nothing, so the large batch can be compared.
     noise = layers.GaussianNoise(1e-9, seed=0)
     inputs = keras.Input((5,))
-    x = norm()(dense()(noise(inputs)))
-    return keras.Model(inputs, layers.Dense(2)(norm()(noise(dense()(norm()(x))))))
+    deeper = noise(norm()(dense()(norm()(dense()(inputs)))))
+    # Keras makes this call last, but its level comes first.
+    joined = layers.Add()([dense()(dense()(deeper)), noise(dense()(inputs))])
+    return keras.Model(inputs, layers.Dense(2)(norm()(joined)))
 
 
 OBSTACLES = {
