@@ -100,7 +100,6 @@ def halving() -> list[callbacks.Callback]:
 WEIGHTS = np.abs(normal(256, seed=2))
 ONES = np.ones((1024, 1), "float32")
 OPPOSITE = ONES[:32], np.repeat(np.float32([[100], [-101], [100], [-101]]), 8, 0)
-EXACT_BATCH = {"normalization": "exact_batch"}
 ema = partial(sgd, use_ema=True, ema_momentum=0.8)
 
 CASES = [
@@ -170,7 +169,7 @@ CASES = [
         data=(X, (Y > 1).astype("float32")),
     ),
     Case("In-batch contrastive loss", loss=contrastive),
-    Case("Batch norm: weights", normed, options=EXACT_BATCH),
+    Case("Batch norm: weights", normed),
     Case(
         "Batch norm: moving statistics",
         normed,

@@ -4,7 +4,6 @@ import contextlib
 import functools
 import io
 import re
-import warnings
 from collections.abc import Callable
 from typing import Any
 
@@ -23,10 +22,11 @@ def trainer(workload: Workload, run: str) -> tuple[keras.Model, Callable[[], flo
         size *= workload.steps
         data = tuple(x[::-1] for x in data) if run == "reversed" else data
     else:
-        options: dict[str, Any] = {"coupled_loss": False}
-        if run != "plain":
-            exact = ga.get_normalization("exact_batch", store=run)
-            options = {"normalization": exact}
+        options: dict[str, Any] = {}
+        if run == "plain":
+            options = {"coupled_loss": False, "normalization": "batch"}
+        elif run != "auto":
+            options["normalization"] = ga.get_normalization("exact_batch", store=run)
         model = ga.get_accumulator("model", model, steps=workload.steps, **options)
     model.compile(keras.optimizers.SGD(0.01, momentum=0.9), workload.loss)
     return model, functools.partial(common.timed_fit, model, *data, batch_size=size)
@@ -65,7 +65,6 @@ def measure(
     what: str, network: str, runs: list[str], quick: bool, times: int = 1
 ) -> list[dict[str, Any]]:
     """`what` is "time", "peak" or a dtype. `times` multiplies the window."""
-    warnings.simplefilter("ignore", ga.InexactWarning)
     workload = WORKLOADS["tiny" if quick else network]
     workload = workload._replace(steps=workload.steps * times)
     window = {"window": workload.steps * workload.micro_batch}

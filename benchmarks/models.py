@@ -24,13 +24,11 @@ def compiled(chosen: Architecture, run: str) -> keras.Model:
 
     model = common.fresh(lambda: chosen.build(optimizer))
     if run == "model":
-        normalization = "exact_batch" if chosen.has_batch_norm else None
-        options = {"steps": chosen.steps, "normalization": normalization}
-        model = ga.get_accumulator("model", model, **options)
+        model = ga.get_accumulator("model", model, steps=chosen.steps)
     elif run == "summed":
         # This trains as the built-in does: batch norm and the loss see a micro-batch.
-        options = {"steps": chosen.steps, "coupled_loss": False}
-        model = ga.get_accumulator("model", model, **options)
+        options = {"coupled_loss": False, "normalization": "batch"}
+        model = ga.get_accumulator("model", model, steps=chosen.steps, **options)
     # A GAN has its own optimizers. keras-hub would add a metric that the floor lacks.
     own = keras.optimizers.SGD() if chosen.loss is None else optimizer()
     model.compile(own, chosen.loss, weighted_metrics=None)

@@ -1,7 +1,6 @@
 """What the extra sweeps cost: each normalization, and a coupled loss."""
 
 import functools
-import warnings
 from typing import Any
 
 import keras
@@ -23,16 +22,16 @@ def network(depth: int) -> keras.Model:
 
 
 def measure(layers: int, quick: bool) -> list[dict[str, Any]]:
-    warnings.simplefilter("ignore", ga.InexactWarning)
     x = common.normal(STEPS * MICRO_BATCH, 32, 32, 1)
-    names = [None, "batch", "frozen", "group", "exact_batch"]
     options: dict[str, Any] = {
-        name or "plain": {"normalization": name} for name in names
+        "plain": {"normalization": "batch"},
+        "frozen": {"normalization": "frozen"},
+        "group": {"normalization": "group"},
+        "exact_batch": {
+            "normalization": ga.get_normalization("exact_batch", store=None)
+        },
+        "coupled": {"normalization": "batch", "coupled_loss": True},
     }
-    options["exact_batch"]["normalization"] = ga.get_normalization(
-        "exact_batch", store=None
-    )
-    options["coupled"] = {"coupled_loss": True}
     runs = {}
     for name, chosen in options.items():
         chosen = {"steps": STEPS, "coupled_loss": False, **chosen}

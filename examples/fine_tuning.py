@@ -9,7 +9,6 @@ much.
 
 import argparse
 import time
-import warnings
 from typing import Any
 
 import keras
@@ -82,7 +81,6 @@ def main() -> None:
     parser.add_argument("--rate", type=float, default=0.005)
     parser.add_argument("--tiny", action="store_true", help="only check that it runs")
     options = parser.parse_args()
-    warnings.simplefilter("ignore", ga.InexactWarning)  # "batch" is meant to be.
     results = {run: train(run, options) for run in RUNS}
     goal = results["large batch"][0]
     print(f"{'run':22}{'first':>10}{'last':>10}{'accuracy':>10}{'seconds':>9}")

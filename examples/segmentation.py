@@ -11,7 +11,6 @@ import multiprocessing
 import resource
 import sys
 import time
-import warnings
 from concurrent.futures import ProcessPoolExecutor
 from typing import Any
 
@@ -27,7 +26,7 @@ RUNS: dict[str, dict[str, Any] | None] = {
     "large batch": None,
     "large batch, reversed": None,
     "plain accumulation": {"coupled_loss": False},
-    "exact": {"normalization": "exact_batch"},
+    "exact": {},
     "exact, in memory": {
         "normalization": ga.get_normalization("exact_batch", store="memory")
     },
@@ -69,7 +68,6 @@ def peak_megabytes() -> float:
 
 
 def train(name: str, side: int, epochs: int) -> dict[str, Any]:
-    warnings.simplefilter("ignore", ga.InexactWarning)  # One run is meant to be.
     model, size = unet(side), STEPS * MICRO_BATCH
     if (options := RUNS[name]) is not None:
         model = ga.get_accumulator("model", model, steps=STEPS, **options)

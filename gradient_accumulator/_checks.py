@@ -21,6 +21,10 @@ class InexactWarning(UserWarning):
     """
 
 
+class Refusal(ValueError):
+    """Ends a run that the user must decide on, so no other route is tried for it."""
+
+
 class Warner:
     """Gives each `InexactWarning` once."""
 

@@ -8,20 +8,21 @@ from gradient_accumulator._engine.analysis.dry_run import DryRun
 from gradient_accumulator._engine.analysis.facts import Facts
 from gradient_accumulator._engine.route import Options, Route
 from gradient_accumulator._engine.update import noise
+from gradient_accumulator.normalization._layers import runs_exactly
 
 
 def with_details(route: Route, facts: Facts, options: Options) -> Route:
-    return _with_fields(_with_warnings(route, facts, options), facts, options)
+    return _with_fields(_with_warnings(route, facts), facts, options)
 
 
-def _with_warnings(route: Route, facts: Facts, options: Options) -> Route:
+def _with_warnings(route: Route, facts: Facts) -> Route:
     """Adds what is known to make the route inexact."""
     dry_run = facts.dry_run
     # A window that isn't divided is exact in any case.
     if not (dry_run and facts.needs_gradients and facts.is_divided):
         return route
     has_window_loss = route.name != "sum"
-    causes = known_causes(facts, options, has_window_loss)
+    causes = known_causes(facts, has_window_loss)
     # Any other route finds out by itself whether the loss reads the padding.
     is_plain = not (has_window_loss or route.is_checked)
     return route._replace(
@@ -30,17 +31,13 @@ def _with_warnings(route: Route, facts: Facts, options: Options) -> Route:
     )
 
 
-def known_causes(
-    facts: Facts, options: Options, has_window_loss: bool
-) -> Iterator[str]:
+def known_causes(facts: Facts, has_window_loss: bool) -> Iterator[str]:
     """What the dry run shows to be inexact in a divided window."""
     assert facts.dry_run is not None
     calls = facts.dry_run.micro_batch_calls(has_window_loss)
     for term in calls.terms:
         if term.is_known_to_couple and not (has_window_loss and facts.totals):
             yield messages.coupled_loss(term.loss)
-    if calls.norm_layers and not options.exact_batch:
-        yield messages.batch_norm(calls.norm_layers)
     if facts.inexact_layers:
         yield messages.declared_inexact(facts.inexact_layers)
     if facts.replicas > 1 and facts.unpooled_layers:
@@ -57,9 +54,14 @@ def _with_fields(route: Route, facts: Facts, options: Options) -> Route:
     batch_norm: Literal["levels", "sweeps"] | None = None
     why_sweeps, warnings, notes = None, route.warnings, route.notes
     calls = dry_run.micro_batch_calls(route.name != "sum")
-    if options.exact_batch and calls.pooled_layers:
+    if runs_exactly(options.batch_norm_mode, facts.model, calls.pooled_layers):
+        if facts.has_own_step and facts.is_divided:
+            norms = calls.pooled_layers
+            raise ValueError(messages.batch_norm_in_vouched_step(facts.model, norms))
         why_sweeps = _why_sweeps(facts, dry_run) if options.has_store else None
         batch_norm = "levels" if options.has_store and not why_sweeps else "sweeps"
+    if facts.is_replayable is False and batch_norm and not options.batch_norm_mode:
+        raise ValueError(f"{messages.unreplayable()} {messages.CHEAPER_NORMS}")
     if facts.is_replayable is False and (batch_norm or route.name == "cache"):
         warnings += (messages.unreplayable(),)
     # The devices part at the first window that is divided, and then stay apart.
@@ -97,8 +99,8 @@ def _why_no_trimming(facts: Facts, dry_run: DryRun) -> str | None:
         return messages.own_step(facts.model, True)
     if facts.obstacle:
         return f"a layer {facts.obstacle.reason}"
-    if dry_run.calls.norm_layers:
-        return f"batch norm ({messages.names(dry_run.calls.norm_layers)}) is training"
+    if dry_run.calls.pooled_layers:
+        return f"batch norm ({messages.names(dry_run.calls.pooled_layers)}) is training"
     if dry_run.layer_state:
         return f"the step changes {dry_run.layer_state[0].path!r}"
     if not facts.is_loss_separable or dry_run.calls_before_loss.terms:
@@ -110,7 +112,10 @@ def _why_no_noise_scale(
     route: Route, facts: Facts, dry_run: DryRun, is_exact_batch: bool
 ) -> str | None:
     if is_exact_batch:
-        return f'"exact_batch" couples the samples, so {noise.COUPLED}'
+        return (
+            'batch norm couples the samples under "exact_batch", the default, as it '
+            f'does not under "frozen", "group" or "batch". So {noise.COUPLED}'
+        )
     is_known = any(term.is_known_to_couple for term in dry_run.calls.terms)
     is_shown = facts.loss_differs or (route.name, facts.check) == ("cache", "differs")
     if route.name == "totals":
@@ -134,7 +139,8 @@ def _why_devices_together(
         return f"a layer {facts.obstacle.reason}"
     if dry_run.layer_state:
         return "a layer has state"
-    if dry_run.calls.norm_layers and not options.exact_batch:
+    norms = dry_run.calls.pooled_layers
+    if norms and not runs_exactly(options.batch_norm_mode, facts.model, norms):
         return 'batch norm spans them, which "exact_batch" or "frozen" would not'
     is_known = any(term.is_known_to_couple for term in dry_run.calls.terms)
     if (facts.has_opaque_loss or is_known) and options.coupled_loss is False:

@@ -11,6 +11,10 @@ COUPLED_REMEDY = "Use the model strategy, and leave `coupled_loss` at its defaul
 SLICING_REMEDY = (
     "Use the model strategy on one device, and leave `coupled_loss` at its default."
 )
+CHEAPER_NORMS = (
+    'These cost nothing, but train another model: `normalization="frozen"` (moving '
+    'statistics), "group" (group norm) and "batch" (each micro-batch\'s statistics).'
+)
 
 
 def names(layers: Iterable[Any]) -> str:
@@ -66,17 +70,34 @@ def one_batch(model: keras.Model, samples: int) -> str:
 def batch_norm(layers: Iterable[keras.Layer]) -> str:
     return (
         f"Batch normalization ({names(layers)}) normalizes each micro-batch by its own "
-        'statistics. Pass `normalization="exact_batch"` to the model strategy or to a '
-        'sliced layer; or "frozen" or "group", which cost nothing but change what the '
-        "layer does."
+        'statistics. Use the model strategy or a sliced layer, with "exact_batch" as '
+        'its `normalization`; or "frozen" or "group", which cost nothing but change '
+        "what the layer does."
     )
 
 
-def batch_norm_of_share(layers: Iterable[keras.Layer]) -> str:
+def sweeps(what: str, count: int, depth: int, why: str | None) -> str:
     return (
-        f"In a sliced layer, batch normalization ({names(layers)}) sees only its own "
-        "replica's samples. For the statistics of all, leave the layer whole, and pass "
-        '`normalization="exact_batch"` and `micro_batch_size` to the model strategy.'
+        f"exact_batch: {count} sweeps {what}, for a depth of {depth} in batch norm "
+        "layers." + (f" It can't go level by level, as {why}." if why else "")
+    )
+
+
+def slow_sweeps(times: int, depth: int, why: str) -> str:
+    return (
+        f"Exact batch norm can't go level by level here, as {why}. At a depth of "
+        f"{depth} in batch norm layers, its sweeps would take about {times} times "
+        "as long as plain accumulation. Received: normalization=None. Remove that "
+        'cause, or pass `normalization="exact_batch"` to `get_accumulator`, which '
+        f"sweeps at any cost. {CHEAPER_NORMS}"
+    )
+
+
+def batch_norm_in_vouched_step(model: keras.Model, layers: Iterable[Any]) -> str:
+    return (
+        f"Batch norm ({names(layers)}) can't be exact where "
+        f"`{type(model).__name__}.train_step` is summed over micro-batches. Leave out "
+        f"`coupled_loss=False`, and train on one device. {CHEAPER_NORMS}"
     )
 
 

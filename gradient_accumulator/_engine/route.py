@@ -7,8 +7,8 @@ class Options(NamedTuple):
     """Those of the user's options that bear on the route."""
 
     coupled_loss: bool | Literal["auto"] = "auto"
-    # Whether "exact_batch" applies to this step, and may store tensors between levels.
-    exact_batch: bool = False
+    # As in `Step`; and whether exact batch norm may store tensors between levels.
+    batch_norm_mode: str | None = None
     has_store: bool = False
     measures_noise: bool = False
 

@@ -15,6 +15,7 @@ from gradient_accumulator._engine.executors.sliced import SliceExecutor
 from gradient_accumulator._engine.executors.summed import SumExecutor
 from gradient_accumulator._engine.padding.refusals import warn_of_no_effect
 from gradient_accumulator._engine.route import Options, Route
+from gradient_accumulator._engine.segments.cost import NormCost
 from gradient_accumulator._engine.step.protocol import Step
 from gradient_accumulator._engine.totals import finding as totals
 from gradient_accumulator._engine.window import UncutWindow, Window, join, size_of
@@ -46,6 +47,8 @@ class Planner:
         self._step, self._options, self._warn = step, options, warn
         # The cache has each line told only once.
         self._tell = functools.cache(tell)
+        is_default = step.training and step.batch_norm_mode is None
+        self._cost = NormCost(step.model, tell, is_default)
         self._analyzer = Analyzer(step, options.coupled_loss, needs_host)
         self._summed: SumExecutor | None = None
         self._recent: deque[tuple[Facts, Route]] = deque(maxlen=4)
@@ -164,7 +167,7 @@ class Planner:
             return lambda: logs
         if self._summed is None or self._summed.step is not step:
             self._summed = SumExecutor(
-                step, facts.dry_run, route, self._warn, self._tell
+                step, facts.dry_run, route, self._warn, self._tell, self._cost
             )
         try:
             return self._summed.run(route, facts, self._cut(window, step))
@@ -213,7 +216,7 @@ class Planner:
     @functools.cached_property
     def _sliced(self) -> SliceExecutor:
         probes = self._analyzer.probes
-        return SliceExecutor(self._step, probes, self._warn, self._tell)
+        return SliceExecutor(self._step, probes, self._cost)
 
     def _slice_size(self, window: UncutWindow) -> int | None:
         """The most samples in a slice, or None if one slice would hold them all."""

@@ -23,6 +23,8 @@ _ARGUMENTS = ("accum_steps", "mixed_precision", "use_agc", "clip_factor", "eps")
 class GradientAccumulateModel(keras.Model):
     """The model strategy as a class. Pass ``inputs`` and ``outputs``, or subclass it.
 
+    Keras's batch norm is exact, as under that strategy's default ``normalization``.
+
     Args:
         accum_steps: Batches per update.
         mixed_precision: Has no effect, as loss scaling follows the optimizer.

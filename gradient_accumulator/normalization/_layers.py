@@ -1,7 +1,7 @@
 """Batch norm layers for training in windows."""
 
 import weakref
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import keras
@@ -37,6 +37,9 @@ class AccumulatingBatchNormalization(_FiledAsStock):
     Each micro-batch is normalized by its own mean and variance, as in Keras's
     layer. The moving statistics move once per window, by the mean and variance of
     all the window's values. The weights are those of Keras's layer, and no more.
+
+    Under the model strategy or in a sliced layer, a model whose batch norm layers are
+    all of this class runs as ``"batch"``, unless you pass another ``normalization``.
 
     Args:
         *args: As for ``keras.layers.BatchNormalization``.
@@ -131,6 +134,24 @@ def trained_norms(layer: keras.Layer) -> list[BatchNorm]:
     return [
         x for x in norms if x.trainable and not isinstance(x, FrozenBatchNormalization)
     ]
+
+
+def runs_exactly(
+    mode: str | None, model: keras.Layer, called: Sequence[keras.Layer]
+) -> bool:
+    """Whether these calls of batch norm get the whole window's moments.
+
+    With no `mode` they do, unless the user has chosen accumulating layers throughout.
+    That is asked only once there are calls, as a model may make layers as it builds.
+    """
+    if not called or mode is not None:
+        return bool(called) and mode == "exact_batch"
+    return not all(map(asks_for_batch, (*called, *trained_norms(model))))
+
+
+def asks_for_batch(layer: keras.Layer) -> bool:
+    is_ours = isinstance(layer, AccumulatingBatchNormalization)
+    return is_ours and not isinstance(layer, ExactBatchNormalization)
 
 
 def layers_holding(variables: Iterable[Variable]) -> list[keras.Layer]:

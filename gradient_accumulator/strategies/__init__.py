@@ -62,7 +62,7 @@ def get_accumulator(
     target: L,
     *,
     micro_batch_size: int,
-    normalization: NormalizationLike = ...,
+    normalization: NormalizationLike | None = ...,
 ) -> L: ...
 @overload
 def get_accumulator(
@@ -74,7 +74,7 @@ def get_accumulator(
     target: keras.Layer | None = ...,
     *,
     steps: int = ...,
-    normalization: NormalizationLike = ...,
+    normalization: NormalizationLike | None = ...,
 ) -> keras.Layer: ...
 @overload
 def get_accumulator(strategy: str, target: Any = ..., **options: Any) -> Any: ...

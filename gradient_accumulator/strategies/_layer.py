@@ -21,7 +21,7 @@ from gradient_accumulator.strategies._sliced_layer import SlicedLayer, sliced
 _NEEDS_WINDOW = (
     "The normalization 'exact_batch' runs a window level by level, so it needs the "
     "large batch and `micro_batch_size`, or the model strategy: "
-    '`get_accumulator("model", model, steps=..., normalization="exact_batch")`.'
+    '`get_accumulator("model", model, steps=...)`.'
 )
 
 
@@ -31,12 +31,13 @@ def layer_strategy(
     *,
     steps: int = 1,
     micro_batch_size: int | None = None,
-    normalization: NormalizationLike = "batch",
+    normalization: NormalizationLike | None = None,
 ) -> keras.Layer:
     steps = check_steps(steps)
-    chosen = get_normalization(normalization)
+    chosen = None if normalization is None else get_normalization(normalization)
     if micro_batch_size is not None:
         return _slice(target, steps, micro_batch_size, chosen)
+    chosen = chosen or get_normalization("batch")
     if chosen.mode == "exact_batch":
         raise ValueError(_NEEDS_WINDOW)
     converted = _convert(target, steps, chosen)
@@ -63,7 +64,9 @@ def _convert(target: Any, steps: int, chosen: Normalization) -> Any:
     return convert(target, chosen, steps)
 
 
-def _slice(target: Any, steps: int, size: Any, chosen: Normalization) -> keras.Layer:
+def _slice(
+    target: Any, steps: int, size: Any, chosen: Normalization | None
+) -> keras.Layer:
     hint = 'Only the model strategy takes "auto".' if isinstance(size, str) else ""
     size = check_integer("micro_batch_size", size, hint=hint)
     if steps != 1:
@@ -83,6 +86,8 @@ def _slice(target: Any, steps: int, size: Any, chosen: Normalization) -> keras.L
             f"`target` already accumulates. Received: target={target!r}. Pass "
             "`micro_batch_size` to the model strategy instead."
         )
-    target, chosen = install(target, chosen, steps)
-    chosen = run_in_place(target, chosen) or chosen
-    return sliced(target, size, chosen.mode or "batch", chosen.store)
+    if chosen:
+        target, chosen = install(target, chosen, steps)
+    if in_place := run_in_place(target, chosen):
+        return sliced(target, size, in_place.mode, in_place.store)
+    return sliced(target, size, None)

@@ -1,12 +1,13 @@
 """The layer that the layer strategy returns, given `micro_batch_size`."""
 
 import functools
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import keras
 
-from gradient_accumulator._checks import Warner
 from gradient_accumulator._engine.analysis.probes import Probes
+from gradient_accumulator._engine.segments.cost import NormCost
 from gradient_accumulator._engine.slicing.leveled_call import Levels
 from gradient_accumulator._engine.slicing.slicer import Slicer, switched_off
 from gradient_accumulator._keras import batch_norm, calls, graph, loop
@@ -19,9 +20,9 @@ _STEP_FUNCTIONS = ("train_function", "test_function", "predict_function")
 
 class _Slicing(NamedTuple):
     size: int
-    batch_norm_mode: str
+    batch_norm_mode: str | None
     probes: Probes
-    warn: Warner
+    tell: Callable[[str], None]
     levels: Levels
 
 
@@ -44,17 +45,17 @@ class SlicedLayer:
             super().__setattr__(name, value)
 
     def call(self, /, *args: Any, **kwargs: Any) -> Any:
-        size, mode, probes, warn, levels = slicing_of(self)
+        size, mode, probes, tell, levels = slicing_of(self)
         network = self.without_accumulation()
         call = super().call  # type: ignore[misc]
         if calls.infers_shapes(args, kwargs) or self._is_watched():
             return call(*args, **kwargs)
         most = None if switched_off.get() else size
-        slicer = Slicer(most, mode, probes, warn, levels=levels)
+        slicer = Slicer(most, mode, probes, levels.cost, levels=levels)
         outputs = slicer.run(slicer.call, network, call, (args, kwargs))
         for name, obstacle in slicer.whole.items():
             if obstacle.is_unproven:
-                levels.tell(
+                tell(
                     f"Not slicing {name!r}, as it {obstacle.reason}. It runs on the "
                     f"whole batch, and not on {size} samples at a time."
                 )
@@ -62,7 +63,9 @@ class SlicedLayer:
 
     def _is_watched(self) -> bool:
         """Whether the model strategy is seeing to this network's batch norm itself."""
-        inside = graph.all_layers(self) if batch_norm.is_hooked() else ()
+        # Frozen batch norm leaves it nothing to see to.
+        may_be = batch_norm.is_hooked() and slicing_of(self).batch_norm_mode != "frozen"
+        inside = graph.all_layers(self) if may_be else ()
         return any(isinstance(x, keras.layers.BatchNormalization) for x in inside)
 
     def without_accumulation(self) -> keras.Layer:
@@ -75,6 +78,7 @@ class SlicedLayer:
             "micro_batch_size": size,
             "normalization": mode,
             "store": levels.store,
+            "is_chosen": mode is not None,
         }
 
     @classmethod
@@ -83,6 +87,9 @@ class SlicedLayer:
             config["network"], custom_objects
         )
         size, mode = config["micro_batch_size"], config["normalization"]
+        if mode == "batch" and "is_chosen" not in config:
+            # 1.1.0 wrote this for its default too, so it may be no one's choice.
+            return sliced(network, size, None)
         return sliced(network, size, mode, config.get("store", "auto"))
 
     def __reduce__(self) -> Any:
@@ -105,13 +112,15 @@ def _sliced_class(base: type) -> type:
 
 
 def sliced(
-    network: keras.Layer, size: int, batch_norm_mode: str, store: str | None = "auto"
+    network: keras.Layer,
+    size: int,
+    batch_norm_mode: str | None,
+    store: str | None = "auto",
 ) -> keras.Layer:
     base: type = type(network)
     layer = over_same_state(_sliced_class(base), network)
     # The cache has each message told only once.
-    levels = Levels(store, functools.cache(loop.tell))
-    _views.bind(
-        layer, network, _Slicing(size, batch_norm_mode, Probes(), Warner(), levels)
-    )
+    tell = functools.cache(loop.tell)
+    levels = Levels(store, NormCost(network, tell, batch_norm_mode is None))
+    _views.bind(layer, network, _Slicing(size, batch_norm_mode, Probes(), tell, levels))
     return layer

@@ -241,26 +241,27 @@ class _Verification:
         strategy, step, route = self._strategy, self._meter.step, self._route
         if route is not None:
             if route.name == "slice":
-                return []
+                return _batch_norm_in(strategy.model, step.batch_norm_mode)
             is_joined = route.name != "sum" or route.is_checked
             return summed_causes(step, self._batches, limit, is_joined)
         if strategy.sliced:
             modes = ((x, slicing_of(x).batch_norm_mode) for x in strategy.sliced)
-            return _batch_norm_in([layer for layer, mode in modes if mode == "batch"])
+            return [cause for pair in modes for cause in _batch_norm_in(*pair)]
         model, faults = strategy.model, self._meter.causes
         if strategy.plugin is model:
-            return [*_batch_norm_in([model]), plugins.fault_or_limit(model)]
+            return [*_batch_norm_in(model), plugins.fault_or_limit(model)]
         if step.has_own_step:
             on_batches = messages.own_step_on_batches(model)
-            return [*faults, *_batch_norm_in([model]), on_batches]
+            return [*faults, *_batch_norm_in(model), on_batches]
         return faults + summed_causes(
             step, self._batches, limit, reduction=strategy.reduction
         )
 
 
-def _batch_norm_in(layers: list[keras.Layer]) -> list[str]:
-    norms = [norm for layer in layers for norm in _layers.trained_norms(layer)]
-    return [messages.batch_norm(norms)] if norms else []
+def _batch_norm_in(layer: keras.Layer, mode: str | None = "batch") -> list[str]:
+    norms = [] if mode == "frozen" else _layers.trained_norms(layer)
+    is_cause = norms and not _layers.runs_exactly(mode, layer, norms)
+    return [messages.batch_norm(norms)] if is_cause else []
 
 
 def _strategy_of(model: Any) -> _Strategy:

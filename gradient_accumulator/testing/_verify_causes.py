@@ -16,6 +16,7 @@ from gradient_accumulator._engine.summing.objectives import (
     OwnStepObjective,
 )
 from gradient_accumulator._engine.window import UncutWindow, can_join, size_of
+from gradient_accumulator.normalization._layers import runs_exactly
 from gradient_accumulator.strategies.model._step import ModelStep
 from gradient_accumulator.testing._verify_parts import Comparison
 
@@ -40,7 +41,11 @@ def summed_causes(
     assert facts.dry_run is not None
     kind: type[Objective] = CacheObjective if is_loss_joined else LossObjective
     objective = (OwnStepObjective if step.has_own_step else kind)(step, facts.dry_run)
-    causes = list(known_causes(facts, step.options, is_loss_joined))
+    causes = list(known_causes(facts, is_loss_joined))
+    # An optimizer leaves batch norm to each batch, whatever the step's default is.
+    mode, norms = step.batch_norm_mode, objective.calls.pooled_layers
+    if norms and (reduction or not runs_exactly(mode, step.model, norms)):
+        causes.append(messages.batch_norm(norms))
     parts = window.cut(step.micro_batch_size, step.replicas).filled()
     if not can_join(parts):
         if reduction == "mean":

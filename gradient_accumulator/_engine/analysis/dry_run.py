@@ -44,7 +44,6 @@ class Calls(NamedTuple):
 
     terms: list[TermKind]
     add_loss_layers: list[keras.Layer]
-    norm_layers: list[keras.Layer]
     pooled_layers: list[keras.Layer]
 
 
@@ -135,7 +134,6 @@ def _watch(step: Step, batch: Any, sandbox: Sandbox) -> DryRun:
         return Calls(
             [_kind(*call, term, size) for call, term in pairs],
             [layer for layer, _ in seen.added_losses],
-            list(seen.norm_layers),
             list(seen.pooled_layers),
         )
 
@@ -144,7 +142,7 @@ def _watch(step: Step, batch: Any, sandbox: Sandbox) -> DryRun:
 
     def state_of(calls: Calls) -> tuple[list[Variable], ...]:
         model, written = step.model, [variable for variable, _ in sandbox.writes]
-        norms = [v for layer in calls.norm_layers for v in layer.variables]
+        norms = [v for layer in calls.pooled_layers for v in layer.variables]
         metrics = [v for metric in (*model.metrics, *updated) for v in metric.variables]
         known = {*map(id, random.seed_states(model) + metrics + norms)}
         return written, [v for v in written if id(v) not in known]

@@ -13,6 +13,7 @@ from typing import Any, TypeVar
 import keras
 
 from gradient_accumulator._backends import backend
+from gradient_accumulator._checks import Refusal
 from gradient_accumulator._engine.state import Rollback
 from gradient_accumulator._engine.step.protocol import Step
 from gradient_accumulator._keras import (
@@ -119,7 +120,8 @@ def compiled(
 
 def is_fatal(error: Exception) -> bool:
     """Whether the error must reach the caller, as it says nothing of the code tried."""
-    return backend.devices.is_out_of_memory(error) or isinstance(error, KerasChanged)
+    is_ours = isinstance(error, KerasChanged | Refusal)
+    return is_ours or backend.devices.is_out_of_memory(error)
 
 
 def is_final(error: Exception) -> bool:

@@ -10,6 +10,7 @@ from gradient_accumulator._backends import backend
 from gradient_accumulator._engine.analysis.dry_run import DryRun
 from gradient_accumulator._engine.analysis.facts import Facts
 from gradient_accumulator._engine.route import Route
+from gradient_accumulator._engine.segments.cost import NormCost
 from gradient_accumulator._engine.segments.norm_sweeps import NormSweeps
 from gradient_accumulator._engine.segments.stage import LevelByLevel
 from gradient_accumulator._engine.step.protocol import Step
@@ -78,16 +79,17 @@ class Pipelines:
         dry_run: DryRun,
         first_route: Route,
         warn: Callable[[str], None],
-        tell: Callable[[str], None],
+        cost: NormCost,
     ) -> None:
-        self._step, self._dry_run, self._warn, self._tell = step, dry_run, warn, tell
+        self._step, self._dry_run, self._warn = step, dry_run, warn
+        self._cost = cost
         self._parts: dict[Hashable, _Parts] = {}
         is_cached = first_route.name == "cache" and not first_route.falls_back
         kind = CacheObjective if is_cached else LossObjective
         self.objective = (OwnStepObjective if step.has_own_step else kind)(
             step, dry_run
         )
-        self._levels = LevelByLevel(self.objective, tell)
+        self._levels = LevelByLevel(self.objective, cost)
 
     def of(self, route: Route, facts: Facts) -> Pipeline:
         reading = (
@@ -111,7 +113,7 @@ class Pipelines:
         elif route.batch_norm == "sweeps":
             sweeps = parts.sweeps
             if facts.is_divided:
-                self._tell(sweeps.describe(route.why_sweeps))
+                sweeps.report(self._cost, route.why_sweeps)
             stages += [sweeps.find_moments, *parts.from_network]
             stages.append(sweeps.find_moment_gradients)
         else:

@@ -3,7 +3,6 @@
 import contextlib
 import functools
 import warnings
-from collections.abc import Callable
 from typing import Any
 
 from keras import ops
@@ -16,6 +15,7 @@ from gradient_accumulator._engine.analysis import harness
 from gradient_accumulator._engine.analysis.facts import Replan
 from gradient_accumulator._engine.analysis.probes import Probes
 from gradient_accumulator._engine.route import Route
+from gradient_accumulator._engine.segments.cost import NormCost
 from gradient_accumulator._engine.slicing.leveled_call import Levels
 from gradient_accumulator._engine.slicing.slicer import Slicer
 from gradient_accumulator._engine.state import Rollback
@@ -25,6 +25,7 @@ from gradient_accumulator._engine.window import size_of
 from gradient_accumulator._keras import call_with, graph, optimizers
 from gradient_accumulator._keras.variables import Sandbox, on_assign, state_variable
 from gradient_accumulator._kernel import Logs, Tensor, Variable
+from gradient_accumulator.normalization._layers import runs_exactly, trained_norms
 
 
 class SliceExecutor:
@@ -37,11 +38,10 @@ class SliceExecutor:
         self,
         step: Step,
         probes: Probes,
-        warn: Callable[[str], None],
-        tell: Callable[[str], None],
+        cost: NormCost,
     ) -> None:
         self._step, self._model, self._updater = step, step.model, step.updater
-        self._probes, self._warn = probes, warn
+        self._probes, self._cost = probes, cost
         self._is_preview = step.training and not step.needs_gradients
         self._may_skip = step.needs_gradients and self._updater.skip_nonfinite
         # Whether a step that has made updates may have to be undone. That takes a copy
@@ -49,7 +49,9 @@ class SliceExecutor:
         self._must_guard = self._is_preview or self._may_skip or step.finds_size
         self._is_guarded = self._must_guard
         is_traced = backend.compiling.is_traced(step.mode)
-        self._levels = Levels(step.store, tell, step.mode, can_uncompile=is_traced)
+        self._levels = Levels(step.store, cost, step.mode, can_uncompile=is_traced)
+        norms = trained_norms(self._model)
+        self._has_norms = runs_exactly(step.batch_norm_mode, self._model, norms)
         # How many updates the last run has made.
         self._updates = 0
         self._rollback = Rollback()
@@ -104,8 +106,9 @@ class SliceExecutor:
             raise StopPass
 
         def attempt(batch: Any, _: Sandbox) -> None:
-            mode, samples = step.batch_norm_mode, size_of(batch)
-            slicer = Slicer(size, mode, self._probes, self._warn, samples)
+            # Exact batch norm would raise nothing more, and would have to sweep here.
+            mode = "frozen" if step.batch_norm_mode == "frozen" else "batch"
+            slicer = Slicer(size, mode, self._probes, self._cost, size_of(batch))
             other = backend.trainer.on_other_optimizer(stop)
             with contextlib.suppress(StopPass), other:
                 call_with(step.on_update(stop), slicer.run, step.run, batch)
@@ -126,6 +129,7 @@ class SliceExecutor:
         # A disk may fill up between one of a step's updates and the next.
         levels = self._levels
         may_fail = levels.store not in (None, "memory") and not levels.can_uncompile
+        may_fail &= size is not None and (self._has_norms or bool(levels.known))
         self._is_guarded = self._must_guard or (may_fail and self._updates != 1)
         self._updates = 0
         key = size_of(batch), size, opens_backbones
@@ -177,7 +181,7 @@ class SliceExecutor:
             size,
             step.batch_norm_mode,
             self._probes,
-            self._warn,
+            self._cost,
             samples,
             self._levels,
             opens_backbones,

@@ -21,9 +21,11 @@ from gradient_accumulator._backends.replicas import WorkerFailed, WorkerLost
 from gradient_accumulator._engine import messages, out_of_memory
 from gradient_accumulator._engine.analysis.dry_run import DryRun
 from gradient_accumulator._engine.analysis.facts import Facts, Replan
+from gradient_accumulator._engine.analysis.harness import is_final
 from gradient_accumulator._engine.executors.pipelines import Pipeline, Pipelines
 from gradient_accumulator._engine.padding.trimmer import Trimmer, hint
 from gradient_accumulator._engine.route import Route
+from gradient_accumulator._engine.segments.cost import NormCost
 from gradient_accumulator._engine.segments.store import StoreError
 from gradient_accumulator._engine.state import ReplicaState, Rollback
 from gradient_accumulator._engine.step.protocol import Step
@@ -36,7 +38,6 @@ from gradient_accumulator._engine.totals.objective import CodeChanged, CountsPad
 from gradient_accumulator._engine.update import noise
 from gradient_accumulator._engine.window import Window
 from gradient_accumulator._keras.batch_norm import moving_statistics
-from gradient_accumulator._keras.guards import KerasChanged
 from gradient_accumulator._kernel import Logs, Tensor, is_float
 
 # What an error in a route that falls back may show. The processes all take the last of
@@ -66,6 +67,7 @@ class SumExecutor:
         first_route: Route,
         warn: Callable[[str], None],
         tell: Callable[[str], None],
+        cost: NormCost,
     ) -> None:
         self.step, self._updater, self._warn, self._tell = (
             step,
@@ -73,7 +75,7 @@ class SumExecutor:
             warn,
             tell,
         )
-        self._pipelines = Pipelines(step, dry_run, first_route, warn, tell)
+        self._pipelines = Pipelines(step, dry_run, first_route, warn, cost)
         objective, self._metric_logs = self._pipelines.objective, dry_run.metric_logs
         self._trained = objective.variables
         if step.needs_gradients and not self._trained:
@@ -248,8 +250,7 @@ def _finding(route: Route, error: Exception) -> str | None:
     """Which of `_FINDINGS` the error shows. One from another process shows none."""
     if isinstance(error, WorkerFailed):
         return None
-    is_fatal = isinstance(error, Warning | KerasChanged | StoreError)
-    if is_fatal or backend.devices.is_out_of_memory(error):
+    if is_final(error) or isinstance(error, StoreError):
         return "fatal"
     # If the fault is in the data, the last route will raise the error again.
     if route.name == "totals":

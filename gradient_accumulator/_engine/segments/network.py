@@ -1,10 +1,11 @@
 """A network that is ready to run level by level, for any number of windows."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 from gradient_accumulator._backends.protocols import Function
 from gradient_accumulator._engine import messages
+from gradient_accumulator._engine.segments.cost import NormCost, Swept
 from gradient_accumulator._engine.segments.cutting import cut
 from gradient_accumulator._engine.segments.passes import Passes, Target
 from gradient_accumulator._engine.segments.program import Program
@@ -45,22 +46,24 @@ class Network:
         scales = list(map(self.scale, micro_batches))
         return self.space.layout(sum(scales), max(scales))
 
-    def tell_once(self, layout: Layout, tell: Callable[[str], None]) -> None:
+    def tell_once(self, layout: Layout, cost: NormCost) -> None:
         """Says what a window costs, unless an earlier one has cost more or the same."""
         kind = len(layout.groups) > 1, layout.is_on_disk
         if any(all(map(bool.__ge__, told, kind)) for told in self._told):
             return
-        self._told.add(kind)
         line = (
             f"exact_batch: level by level, for a depth of {self.depth} in batch norm "
             f"layers, {layout.describe()}."
         )
         hiding = [call for call in self.program.calls if call.hides_norms]
+        swept, why = [Swept([x.operation], len(x.norms)) for x in hiding], None
         if hiding:
             most = max(len(call.norms) for call in hiding)
             names = messages.names(call.operation for call in hiding)
+            why = f"batch norm is hidden in {names}"
             line += (
                 f" Batch norm is hidden in {names}, so that part alone takes up to "
                 f"{2 * most + 2} sweeps."
             )
-        tell(line)
+        cost.report(line, swept, why, is_news=any(kind))
+        self._told.add(kind)

@@ -18,6 +18,8 @@ from keras import ops
 from gradient_accumulator import _kernel
 from gradient_accumulator._backends import backend
 from gradient_accumulator._backends.protocols import Grads
+from gradient_accumulator._engine import messages
+from gradient_accumulator._engine.segments.cost import NormCost, Swept
 from gradient_accumulator._engine.step.forward_pass import (
     ForwardPass,
     StopPass,
@@ -50,14 +52,12 @@ class NormSweeps:
         # Any finite moments will do for a call whose own are yet to be found.
         self._placeholders = [Moments(zero, zero, zero + 1) for zero in rows]
 
-    def describe(self, why: str | None) -> str:
+    def report(self, cost: NormCost, why: str | None) -> None:
         """`why` says what keeps the window from going level by level."""
         depth = len(self._levels)
-        return (
-            f"exact_batch: {2 * depth + 1 + self._objective.is_cached} sweeps over "
-            f"each window, for a depth of {depth} in batch norm layers."
-            + (f" It can't go level by level, as {why}." if why else "")
-        )
+        count = 2 * depth + 1 + self._objective.is_cached
+        line = messages.sweeps("over each window", count, depth, why)
+        cost.report(line, [Swept([self._objective.step.model], depth)], why)
 
     def find_moments(self, sweeper: Sweeper, window: Window, plan: Plan) -> Plan:
         if not window.is_divided:

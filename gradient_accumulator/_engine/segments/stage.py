@@ -7,7 +7,7 @@ So the loss is weighted, checked or coupled just as it is without batch norm.
 
 import contextlib
 import functools
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any
 
 import keras
@@ -16,6 +16,7 @@ import numpy as np
 from gradient_accumulator._backends import backend
 from gradient_accumulator._engine.analysis import harness
 from gradient_accumulator._engine.analysis.facts import Replan
+from gradient_accumulator._engine.segments.cost import NormCost
 from gradient_accumulator._engine.segments.network import Network
 from gradient_accumulator._engine.segments.passes import Target
 from gradient_accumulator._engine.segments.program import (
@@ -38,8 +39,8 @@ from gradient_accumulator._kernel import Tensor
 class LevelByLevel:
     """Two stages. All the routes of one step share them, and their compiled code."""
 
-    def __init__(self, objective: Objective, tell: Callable[[str], None]) -> None:
-        self._objective, self._step, self._tell = objective, objective.step, tell
+    def __init__(self, objective: Objective, cost: NormCost) -> None:
+        self._objective, self._step, self._cost = objective, objective.step, cost
         self._network: Network | None = None
         self._layout: Layout | None = None
 
@@ -59,7 +60,7 @@ class LevelByLevel:
         network, layout = self._network, self._layout
         assert network is not None
         assert layout is not None
-        network.tell_once(layout, self._tell)
+        network.tell_once(layout, self._cost)
         draws = backend.slices.replayable()
         traversal = Traversal(
             network,

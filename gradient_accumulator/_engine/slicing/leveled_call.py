@@ -29,6 +29,7 @@ from gradient_accumulator._backends.slices import (
 from gradient_accumulator._engine.analysis.facts import Replan
 from gradient_accumulator._engine.analysis.pieces import Piece, Template, select
 from gradient_accumulator._engine.analysis.verdicts import Traits
+from gradient_accumulator._engine.segments.cost import NormCost
 from gradient_accumulator._engine.segments.cutting import Segment, run_calls
 from gradient_accumulator._engine.segments.network import Network
 from gradient_accumulator._engine.segments.program import Call, Unreadable, read_program
@@ -54,7 +55,7 @@ class Levels:
     """What the calls of a step or of a sliced layer share, from window to window."""
 
     store: str | None
-    tell: Callable[[str], None]
+    cost: NormCost
     # How to compile each level.
     mode: Mode = "eager"
     # Whether the step is being traced, and could run uncompiled instead.
@@ -88,7 +89,7 @@ class LeveledCall(SlicedCall):
             hooks = [*calls.on_no_call(), *backend.slices.inlining()]
             known, joined = call_with(hooks, self._forward)
         except Unreadable as reason:
-            self._shared.tell(self._sweeps_line(str(reason)))
+            self.report_sweeps(self._shared.cost, str(reason))
             return super().run()
         assert self._traversal is not None
         network, traversal = known.network, self._traversal
@@ -129,14 +130,6 @@ class LeveledCall(SlicedCall):
                 raise Replan(needs_host=True)
             raise Unreadable("it is called in compiled code, or under `torch.autocast`")
 
-    def _sweeps_line(self, reason: str) -> str:
-        depth = len(self._levels())
-        return (
-            f"exact_batch: {2 * depth + 2} sweeps for each call of "
-            f"{self._piece.network.name!r}, for a depth of {depth} in batch norm "
-            f"layers. It can't go level by level, as {reason}."
-        )
-
     @functools.cached_property
     def _sizes(self) -> list[int]:
         count = count_of(select(self._piece.tensors, self._piece.is_row, True))
@@ -160,7 +153,7 @@ class LeveledCall(SlicedCall):
         size = sum(network.program.sizes[key] or 0 for key in keys)
         self._keep(int(size * sum(map(network.scale, rows))))
         while layout := network.layout(rows):
-            network.tell_once(layout, self._shared.tell)
+            network.tell_once(layout, self._shared.cost)
             around = _Repeater(self._draws, self._size)
             traversal = Traversal(network, layout, inputs, ones, around, values)
             traversal.seeds = {x: self._seeds(x, values) for x in network.segments}
@@ -222,6 +215,7 @@ class LeveledCall(SlicedCall):
         tensors = (x for _, x in present([*gradients, *inputs]))
         run = functools.partial(self._pull_back, network, like, gradients, wanted)
         if any(map(backend.slices.is_recorded, tensors)):
+            self.report_sweeps(self._shared.cost, "its gradient is differentiated too")
             function = functools.partial(self._by_sweeps, network, like, ranks)
             run = functools.partial(
                 backend.slices.vjp, function, inputs, wanted, gradients

@@ -22,6 +22,7 @@ from keras import ops
 from gradient_accumulator import _kernel
 from gradient_accumulator._backends import backend
 from gradient_accumulator._backends.slices import Tensors, count_of
+from gradient_accumulator._engine import messages
 from gradient_accumulator._engine.analysis.pieces import (
     Piece,
     Template,
@@ -30,6 +31,7 @@ from gradient_accumulator._engine.analysis.pieces import (
 )
 from gradient_accumulator._engine.analysis.probe_runs import is_small_state
 from gradient_accumulator._engine.analysis.verdicts import Traits
+from gradient_accumulator._engine.segments.cost import NormCost, Swept
 from gradient_accumulator._engine.step.forward_pass import StopPass
 from gradient_accumulator._engine.window import bytes_of
 from gradient_accumulator._keras import (
@@ -111,6 +113,13 @@ class SlicedCall:
             batch_norm.advance(layer, *map(ops.stop_gradient, moments))
         surroundings.pass_on()
         return template.filled(interleave(rows, once, self._traits.is_row))
+
+    def report_sweeps(self, cost: NormCost, why: str | None = None) -> None:
+        """`why` says what keeps the call from going level by level."""
+        depth = len(self._levels())
+        what = f"for each call of {self._piece.network.name!r}"
+        line = messages.sweeps(what, 2 * depth + 2, depth, why)
+        cost.report(line, [Swept(self._piece.layers, depth)], why)
 
     def _levels(self) -> list[list[int]]:
         """The batch norm calls whose moments each loop before the last one finds."""

@@ -16,7 +16,6 @@ from typing import Any, TypeVar
 import keras
 
 from gradient_accumulator._backends import backend
-from gradient_accumulator._engine import messages
 from gradient_accumulator._engine.analysis import stock
 from gradient_accumulator._engine.analysis.pieces import (
     Piece,
@@ -31,6 +30,7 @@ from gradient_accumulator._engine.analysis.verdicts import (
     Verdict,
     holds_backbone,
 )
+from gradient_accumulator._engine.segments.cost import NormCost
 from gradient_accumulator._engine.slicing.leveled_call import (
     LeveledCall,
     Levels,
@@ -46,12 +46,16 @@ from gradient_accumulator._keras import (
 )
 from gradient_accumulator._keras.graph import Node
 from gradient_accumulator.normalization import AccumulatingBatchNormalization
+from gradient_accumulator.normalization._layers import runs_exactly
 
 T = TypeVar("T")
 
 # A step may join a few views of each sample, and these still go through a network in
 # slices of the given size. More rows than that are tokens, so their slices are larger.
 _MOST_VIEWS = 4
+
+# The layers on either side of it can still be sliced. A sliced layer tells of this.
+_SYNCHRONIZED = Obstacle("pools its statistics over the replicas", is_unproven=True)
 
 
 # `verify` sets this, to see what the sliced layers would give for the large batch.
@@ -65,7 +69,7 @@ class Slicer:
         size: The most samples in a slice, or None to slice nothing.
         batch_norm_mode: As in `Step`.
         probes: What earlier calls have found out. This one adds to it.
-        warn: Gets each cause of an inexact result.
+        cost: Learns what exact batch norm is about to cost.
         samples: The window's size, if that is known.
         levels: Lets "exact_batch" go level by level.
         opens_backbones: As in `Route`.
@@ -76,16 +80,16 @@ class Slicer:
         size: int | None,
         batch_norm_mode: str | None,
         probes: Probes,
-        warn: Callable[[str], None],
+        cost: NormCost,
         samples: int | None = None,
         levels: Levels | None = None,
         opens_backbones: bool = False,
     ) -> None:
         self._size, self._mode, self._probes = size, batch_norm_mode, probes
-        self._warn, self._samples = warn, samples
+        self._cost, self._samples = cost, samples
         self.kept = 0
-        is_exact = batch_norm_mode == "exact_batch"
-        self._levels = levels if is_exact and levels and levels.store else None
+        may_be_exact = batch_norm_mode in (None, "exact_batch")
+        self._levels = levels if may_be_exact and levels and levels.store else None
         # A call refers to this slicer, and must be freed as soon as its outputs are.
         self._leveled: list[weakref.ref[LeveledCall]] = []
         self._opens_backbones = self._levels is not None and opens_backbones
@@ -146,7 +150,16 @@ class Slicer:
         )
 
     def _judged(self, piece: Piece) -> Verdict:
-        return self._probes.of_piece(piece, self._size or 2)
+        verdict = self._probes.of_piece(piece, self._size or 2)
+        norms = verdict.norms if isinstance(verdict, Traits) else []
+        # Keras gives any other batch norm only its replica's share, as the slices do.
+        is_spread = any(x.synchronized for x in norms)
+        if is_spread and backend.replicas.is_one_of_several() and self._is_exact(norms):
+            return _SYNCHRONIZED
+        return verdict
+
+    def _is_exact(self, norms: list[keras.Layer]) -> bool:
+        return runs_exactly(self._mode, self._cost.model, norms)
 
     def _sliced(self, piece: Piece) -> tuple[Verdict, Any]:
         """The piece's traits and its outputs, or the obstacle and None."""
@@ -155,10 +168,6 @@ class Slicer:
                 return verdict, None
             if self._opens_backbones and holds_backbone(piece.network, verdict):
                 return Obstacle("holds a graph with batch norm"), None
-            if verdict.norms and self._mode in (None, "batch"):
-                self._warn(messages.batch_norm(verdict.norms))
-            elif verdict.norms and backend.replicas.is_one_of_several():
-                self._warn(messages.batch_norm_of_share(verdict.norms))
             try:
                 return verdict, self._call_of(piece, verdict).run()
             except Outdated:
@@ -167,8 +176,12 @@ class Slicer:
 
     def _call_of(self, piece: Piece, traits: Traits) -> SlicedCall:
         rows = self._rows(piece)
-        if self._levels is None or len(traits.norms) < LEAST_NORMS:
+        if not self._is_exact(traits.norms):
             return SlicedCall(piece, traits, rows, self._mode, self._keep)
+        if self._levels is None or len(traits.norms) < LEAST_NORMS:
+            swept = SlicedCall(piece, traits, rows, "exact_batch", self._keep)
+            swept.report_sweeps(self._cost)
+            return swept
         # As in a compiled step, each call in the step's code is compiled on its own.
         key = len(self._leveled), piece.key()
         call = LeveledCall(self._levels, key, piece, traits, rows, self._keep)

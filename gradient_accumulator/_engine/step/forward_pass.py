@@ -15,7 +15,7 @@ import keras
 from keras import ops
 
 from gradient_accumulator import _kernel
-from gradient_accumulator._checks import Warner
+from gradient_accumulator._checks import Refusal, Warner
 from gradient_accumulator._engine import messages
 from gradient_accumulator._keras import (
     Hook,
@@ -26,7 +26,7 @@ from gradient_accumulator._keras import (
     losses,
 )
 from gradient_accumulator._kernel import Moments, Tensor
-from gradient_accumulator.normalization import AccumulatingBatchNormalization, _layers
+from gradient_accumulator.normalization import _layers
 
 _IRREGULAR = (
     "The loss's terms changed from one micro-batch to the next, so they can't be "
@@ -95,9 +95,7 @@ class ForwardPass:
         self.terms: list[losses.Term] = []
         self.term_values: list[Tensor] = []
         self.added_losses: list[tuple[keras.Layer, Tensor]] = []
-        # The layer of each batch norm call in training mode.
-        self.norm_layers: list[keras.Layer] = []
-        # Those whose moments are pooled over the window, and the moments.
+        # The layer of each batch norm call in training mode, and the moments to pool.
         self.pooled_layers: list[keras.Layer] = []
         self.moments: list[Moments] = []
         # The indices of the pooled calls that the backward pass has run again.
@@ -198,9 +196,6 @@ class ForwardPass:
     def _on_norm(self, layer: keras.Layer, inputs: Tensor, mask: Any) -> Tensor:
         if self._mode == "frozen":
             return batch_norm.stock_call(layer, inputs, mask, training=False)
-        self.norm_layers.append(layer)
-        if self._mode is None and not isinstance(layer, AccumulatingBatchNormalization):
-            return batch_norm.stock_call(layer, inputs, mask, training=True)
         index = self._position().moments
         if self._start is not None:
             self.repeats.append(index)
@@ -224,7 +219,10 @@ class ForwardPass:
         """
         moves = [moments for moved, *moments in self._moves if moved is layer]
         # A later batch norm then gets other inputs, whose moments no sweep has found.
-        if moves and len(self._moves) - len(self.repeats) > 1:
+        is_swept = self._context is not None and self._context.moments is not None
+        if is_swept and moves and len(self._moves) - len(self.repeats) > 1:
+            if self._mode is None:
+                raise Refusal(messages.rematerialized_graph())
             Warner()(messages.rematerialized_graph())
         with Sandbox():
             for moments in moves:

@@ -25,12 +25,11 @@ class Step(Protocol):
     # Whether the layers run in training mode, and whether gradients are wanted.
     training: bool
     needs_gradients: bool
-    # How batch norm runs: "batch", "exact_batch", "frozen", or None for as it is.
+    # How batch norm runs: "batch", "exact_batch", "frozen", or None for the default,
+    # which `runs_exactly` settles.
     batch_norm_mode: str | None
     # Where "exact_batch" keeps tensors between levels, as its option of that name says.
     store: str | None
-    # Whether "exact_batch" applies. It doesn't to a preview, which changes no weight.
-    is_exact_batch: bool
     trim_padding: bool | Callable[[Any], Any]
     # Whether the norm of each micro-batch's gradient is wanted, for the noise scale.
     measures_noise: bool

@@ -22,6 +22,7 @@ from gradient_accumulator._engine.summing.plan import MicroBatch
 from gradient_accumulator._engine.window import positions_of, size_of
 from gradient_accumulator._keras import Sandbox, call_with, graph, losses, only_if
 from gradient_accumulator._kernel import Logs, Moments, Tensor
+from gradient_accumulator.normalization._layers import runs_exactly
 
 T = TypeVar("T")
 
@@ -71,7 +72,9 @@ class Objective(ABC):
         self.is_narrow = self.has_half_precision or is_quantized
         has_metrics = len(step.model.metrics) > 1 or bool(dry_run.written_by_loss)
         self._has_trackers = step.has_own_step or has_metrics
-        is_exact_batch = step.is_exact_batch and bool(calls.pooled_layers)
+        is_exact_batch = runs_exactly(
+            step.batch_norm_mode, step.model, calls.pooled_layers
+        )
         # With a single mean there is nothing to count ahead. Each micro-batch is
         # weighted by its own denominator, and the update divides by their sum.
         self.weighs_by_denominator = (

@@ -62,7 +62,7 @@ class Settings:
 
     @property
     def batch_norm_mode(self) -> str | None:
-        """How batch norm is run in place: "batch", "exact_batch", "frozen" or None."""
+        """As in `Step`. None is the default, and also follows a conversion."""
         return self.in_place.mode if self.in_place else None
 
     def training_options(self) -> list[str]:

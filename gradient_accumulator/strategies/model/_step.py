@@ -56,17 +56,18 @@ class ModelStep(Step):
         self.needs_gradients = needs_gradients
         # A test step needs these too, as a model may call a layer with `training=True`.
         mode, chosen = settings.batch_norm_mode, settings.in_place
-        self.batch_norm_mode = mode if training or mode != "batch" else None
-        self.store = chosen.store if chosen and training else None
+        # A preview changes no weight, so it has no need of exact batch norm.
         is_preview = training and not needs_gradients
-        self.is_exact_batch = mode == "exact_batch" and not is_preview
+        self.batch_norm_mode = "batch" if is_preview and mode != "frozen" else mode
+        store = chosen.store if chosen else "auto"
+        self.store = store if needs_gradients else None
         self.trim_padding = settings.trim_padding
         self._settings, self.updater = settings, settings.updater
         self.finds_size = settings.finds_size
         self.measures_noise = needs_gradients and self.updater.monitor.measures_noise
         self.options = Options(
             settings.coupled_loss,
-            exact_batch=self.is_exact_batch,
+            batch_norm_mode=self.batch_norm_mode,
             has_store=bool(self.store),
             measures_noise=self.measures_noise,
         )
@@ -201,8 +202,6 @@ class ModelStep(Step):
             name = getattr(optimizer, "name", type(optimizer).__name__)
             raise NotSummable(f"it uses another optimizer, {name!r}")
 
-        if self.batch_norm_mode == "exact_batch":
-            raise NotSummable('it is used with `normalization="exact_batch"`')
         # A subclass's own `apply` may write in place, which no sandbox holds back.
         kinds = defining(keras.Optimizer, "apply")
         hooks = [optimizers.instead_of(kind, "apply", other) for kind in kinds]

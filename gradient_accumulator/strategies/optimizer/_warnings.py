@@ -94,8 +94,9 @@ class Warnings:
         trained = _layers.trained_norms(model)
         self._check_batch_norm(trained, windowed.listeners(model) if is_own else [])
         self._check_windowed(model, is_own)
-        if trained:
-            self._warn(messages.batch_norm(trained))
+        # An accumulating layer is the user's choice of each micro-batch's statistics.
+        if unchosen := [x for x in trained if not _layers.asks_for_batch(x)]:
+            self._warn(messages.batch_norm(unchosen))
         if id(model) not in self._checked:
             self._checked.add(id(model))
             if cause := cause_in_own_code(model, step):
