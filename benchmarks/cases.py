@@ -173,7 +173,6 @@ CASES = [
     Case(
         "Batch norm: moving statistics",
         normed,
-        options=EXACT_BATCH,
         compared="statistics",
     ),
     Case(

@@ -25,7 +25,7 @@ STEPS, MICRO_BATCH = 8, 2
 RUNS: dict[str, dict[str, Any] | None] = {
     "large batch": None,
     "large batch, reversed": None,
-    "plain accumulation": {"coupled_loss": False},
+    "plain accumulation": {"coupled_loss": False, "normalization": "batch"},
     "exact": {},
     "exact, in memory": {
         "normalization": ga.get_normalization("exact_batch", store="memory")

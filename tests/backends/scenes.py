@@ -272,10 +272,10 @@ def a_result_that_is_a_variable(index, folder):
 
 @scene("torch")
 def a_sliced_layer_sees_its_share(index, folder):
-    options = {"micro_batch_size": 2, "normalization": "exact_batch"}
-    layer = ga.get_accumulator("layer", mlp(layers.BatchNormalization()), **options)
-    with pytest.warns(ga.InexactWarning, match="only its own replica's samples"):
-        layer(regression(8)[0], training=True)
+    plain, x = mlp(layers.BatchNormalization()), regression(8)[0] * (index + 1)
+    layer = ga.get_accumulator("layer", plain, micro_batch_size=2)
+    ours, wanted = (flat([one(x, training=True)]) for one in (layer, plain))
+    np.testing.assert_allclose(ours, wanted, 1e-5, 1e-6)
 
 
 @scene()

@@ -27,6 +27,7 @@ from tests.shared.oracle import (
     assert_exact,
     auto_clip,
     compare,
+    distance,
     fit,
     flat,
     fresh,
@@ -158,13 +159,23 @@ def test_the_layer_strategy_pools_over_replicas(two_devices):
 
 @TF_DISTRIBUTE
 @pytest.mark.slow
-def test_a_sliced_layer_warns_that_its_batch_norm_sees_one_share(mirrored):
-    options = {"micro_batch_size": 2, "normalization": "exact_batch"}
+@pytest.mark.parametrize("synchronized", [False, True])
+def test_a_sliced_layers_batch_norm_is_kerass_on_the_same_replicas(
+    mirrored, synchronized
+):
+    def build():
+        norm = layers.BatchNormalization(momentum=0.8, synchronized=synchronized)
+        return mlp(norm, layers.Dense(4, "tanh"))
+
     with mirrored.scope():
-        model = ga.get_accumulator("layer", mlp(layers.BatchNormalization()), **options)
-        model.compile(sgd(), "mse")
-    with pytest.warns(ga.InexactWarning, match="only its own replica's samples"):
-        fit(model, regression(12), 12)
+        goal = fresh(build)
+        model = ga.get_accumulator("layer", fresh(build), micro_batch_size=2)
+        for one in (goal, model):
+            one.compile(sgd(), "mse")
+    start = flat(goal)
+    for one in (goal, model):
+        fit(one, regression(24), 12)
+    assert distance(model, goal, start) <= 1e-5
 
 
 @STRATEGIES

@@ -23,7 +23,7 @@ MIXES = Obstacle("mixes samples")
 
 
 def dry_run(term=MEAN, norms=(), **fields):
-    network = Calls([], [], list(norms), list(norms))
+    network = Calls([], [], list(norms))
     base = DryRun(network._replace(terms=[term]), network, [], [], [WEIGHT], {})
     return base._replace(**fields)
 
