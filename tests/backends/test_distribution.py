@@ -142,7 +142,6 @@ def test_a_models_own_test_step_runs_as_on_the_plain_model(mirrored):
     assert found["mae"] == pytest.approx(np.abs(doubled - y).mean(), 1e-5)
 
 
-@pytest.mark.filterwarnings("ignore::gradient_accumulator.InexactWarning")
 @pytest.mark.slow
 def test_the_layer_strategy_pools_over_replicas(two_devices):
     goal = large(shared_on_inputs)

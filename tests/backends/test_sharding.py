@@ -67,10 +67,10 @@ def test_gradients_cross_the_devices_once_a_window():
     assert sums_in_three_windows(accumulating("model", steps=8)) == 3
 
 
-@pytest.mark.filterwarnings("ignore::gradient_accumulator.InexactWarning")
 def test_batch_norm_that_spans_the_devices_is_told_and_its_remedy_works(capsys):
     data_parallel()
-    assert sums_in_three_windows(accumulating("model", normed, steps=8)) >= 24
+    spanning = accumulating("model", normed, steps=8, normalization="batch")
+    assert sums_in_three_windows(spanning) >= 24
     assert "after each micro-batch, as batch norm spans" in capsys.readouterr().out
     frozen = accumulating("model", normed, steps=8, normalization="frozen")
     assert sums_in_three_windows(frozen) == 3

@@ -195,7 +195,6 @@ def test_errors_use_the_old_names():
 
 
 @pytest.mark.parametrize("strategy", ["model", "optimizer"])
-@pytest.mark.filterwarnings("ignore::gradient_accumulator.InexactWarning")
 @pytest.mark.slow
 def test_one_batch_norm_at_two_ranks(strategy):
     def build(norm, apply=lambda norm, x: norm(x)):

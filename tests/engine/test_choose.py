@@ -5,7 +5,7 @@ import re
 
 import keras
 import pytest
-from hypothesis import given, settings
+from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 
 from gradient_accumulator._engine.analysis.dry_run import Calls, DryRun, TermKind
@@ -35,6 +35,7 @@ def route(**fields):
     return choose(Facts(MODEL, **known), Options(**options))
 
 
+BATCH = {"batch_norm_mode": "batch"}
 OWN_LOSS = {"has_opaque_loss": True}
 OWN_STEP = {"has_own_step": True}
 LARGE = {"output_bytes": BUDGET + 1, "layer_bytes": BUDGET + 1}
@@ -52,7 +53,8 @@ COUPLING = [OWN_LOSS, {"has_opaque_metrics": True}, {"dry_run": dry_run(DICE)}]
 # For each row of the manual's table, by the words that it starts with, its cases.
 ROWS = {
     "`coupled_loss=False`, around": [
-        {**OWN_STEP, **NOT_SUMMABLE, "coupled_loss": False}
+        {**OWN_STEP, **more, "coupled_loss": False}
+        for more in (NOT_SUMMABLE, {"dry_run": dry_run(norms=NORM)})
     ],
     "`coupled_loss=False`, except": [
         {"coupled_loss": False, **more}
@@ -86,7 +88,7 @@ ROWS = {
         for more in (
             {"coupled_loss": True},
             {**OWN_LOSS, "check": "differs"},
-            {"dry_run": dry_run(norms=NORM), "exact_batch": True},
+            {"dry_run": dry_run(norms=NORM)},
         )
     ],
     "A loss of yours that calls": [
@@ -95,9 +97,7 @@ ROWS = {
         {**OWN_LOSS, "dry_run": None, "fails_dry_run": True},
         {**OWN_LOSS, "has_shared_output": True},
     ],
-    "A subclassed model": [
-        {"has_backbone": True, "exact_batch": True, "has_store": True}
-    ],
+    "A subclassed model": [{"has_backbone": True, "has_store": True}],
     "A loss of yours that reads": [HIDDEN | NO_TOTALS],
     "`coupled_loss=True`, or Keras's": [
         {**cause, **more}
@@ -158,9 +158,8 @@ def test_only_a_large_cache_says_beforehand_what_it_keeps():
     ("case", "words"),
     [
         ({}, []),
-        ({"dry_run": dry_run(norms=NORM)}, ["'norm'"]),
-        ({"dry_run": dry_run(norms=NORM), "is_divided": False}, []),
-        ({"dry_run": dry_run(norms=NORM), "exact_batch": True}, []),
+        ({"dry_run": dry_run(norms=NORM)}, []),
+        ({"dry_run": dry_run(norms=NORM), **BATCH}, []),
         ({"dry_run": dry_run(DICE)}, []),
         ({"dry_run": dry_run(DICE), "coupled_loss": False}, ["'dice'"]),
         ({"dry_run": dry_run(DICE), "is_replayable": False}, ["SeedGenerator"]),
@@ -182,11 +181,11 @@ def test_what_a_route_warns_of(case, words):
     [
         ({}, "levels", None),
         ({"has_store": False}, "sweeps", None),
-        ({"exact_batch": False}, None, None),
+        (BATCH, None, None),
         ({"has_room_for_levels": False}, "sweeps", "there is no room to store a level"),
         ({"why_unreadable": "it is odd"}, "sweeps", "it is odd"),
         (
-            {"dry_run": dry_run(norms=NORM, calls_before_loss=Calls([], [], [], []))},
+            {"dry_run": dry_run(norms=NORM, calls_before_loss=Calls([], [], []))},
             "sweeps",
             "the loss calls batch norm",
         ),
@@ -196,18 +195,14 @@ def test_what_a_route_warns_of(case, words):
             "the loss reads a tensor that the model doesn't return",
         ),
         (
-            {
-                "dry_run": dry_run(
-                    norms=NORM, calls_before_loss=Calls([MEAN], [], NORM, NORM)
-                )
-            },
+            {"dry_run": dry_run(norms=NORM, calls_before_loss=Calls([MEAN], [], NORM))},
             "sweeps",
             "a layer calls a loss of Keras's",
         ),
     ],
 )
 def test_how_exact_batch_norm_goes(case, way, why):
-    exact = {"dry_run": dry_run(norms=NORM), "exact_batch": True, "has_store": True}
+    exact = {"dry_run": dry_run(norms=NORM), "has_store": True}
     chosen = route(**exact | case)
     assert (chosen.batch_norm, chosen.why_sweeps) == (way, why)
     assert "batch norm ('norm')" in chosen.why_no_trimming
@@ -219,7 +214,8 @@ def test_how_exact_batch_norm_goes(case, way, why):
         ({}, None),
         (OWN_LOSS, None),
         ({"is_traced": False}, "isn't compiled"),
-        ({"dry_run": dry_run(norms=NORM)}, "batch norm spans them"),
+        ({"dry_run": dry_run(norms=NORM)}, None),
+        ({"dry_run": dry_run(norms=NORM), **BATCH}, "batch norm spans them"),
         ({"dry_run": dry_run(layer_state=[WEIGHT])}, "has state"),
         ({**OWN_LOSS, "coupled_loss": False}, "may compare"),
         ({**OWN_STEP, "coupled_loss": False}, "its own `train_step`"),
@@ -266,11 +262,12 @@ def findings(chosen):
 
 
 FLAGS = ["has_own_step", "has_opaque_loss", "has_opaque_metrics", "has_shared_output"]
-FLAGS += ["has_backbone", "loss_differs", "exact_batch", "has_store", "is_uneven"]
+FLAGS += ["has_backbone", "loss_differs", "has_store", "is_uneven"]
 CASES = st.fixed_dictionaries(
     dict.fromkeys([*FLAGS, "is_divided", "needs_gradients"], st.booleans())
     | {
         "coupled_loss": st.sampled_from(["auto", True, False]),
+        "batch_norm_mode": st.sampled_from([None, "batch", "exact_batch"]),
         "obstacle": st.sampled_from([None, MIXES, ADDS_LOSS["obstacle"]]),
         "output_bytes": st.sampled_from([0, BUDGET + 1]),
         "dry_run": st.builds(
@@ -286,6 +283,12 @@ CASES = st.fixed_dictionaries(
 @settings(max_examples=300)
 @given(CASES, st.randoms())
 def test_replanning_ends_as_no_route_comes_twice(case, random):
+    # That is refused at once, so there is nothing to replan.
+    is_vouched_step = case["has_own_step"] and case["coupled_loss"] is False
+    is_exact = (
+        case["dry_run"].calls.pooled_layers and case["batch_norm_mode"] != "batch"
+    )
+    assume(not (is_vouched_step and is_exact))
     taken = [route(**case)]
     while possible := list(findings(taken[-1])):
         case = case | random.choice(possible)

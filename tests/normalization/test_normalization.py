@@ -27,7 +27,6 @@ from tests.shared.oracle import (
 )
 
 pytestmark = pytest.mark.eager
-INEXACT = pytest.mark.filterwarnings("ignore::gradient_accumulator.InexactWarning")
 
 
 @given(
@@ -81,7 +80,6 @@ def test_nothing_moves_inside_a_window_or_when_frozen_or_reset():
     np.testing.assert_allclose(flat([outputs]), flat([expected]))
 
 
-@INEXACT
 @pytest.mark.parametrize("way", ["layer", "layer and flush", "model", "layer in model"])
 @pytest.mark.slow
 def test_a_shared_layer_stays_in_step_with_short_windows(way):

@@ -247,7 +247,6 @@ def test_delegating_to_exact_batch_is_exact(build):
 
 
 @pytest.mark.slow
-@pytest.mark.filterwarnings("ignore::gradient_accumulator.InexactWarning")
 @pytest.mark.parametrize("name", ["batch", "frozen"])
 def test_delegating_to_another_built_in_reaches_a_subclass(name):
     def trained(normalization):

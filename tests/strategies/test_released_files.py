@@ -3,6 +3,8 @@
 Running this module writes the files of the current version.
 """
 
+import json
+import zipfile
 from typing import Any, NamedTuple
 
 import keras
@@ -19,9 +21,12 @@ from tests.shared.oracle import (
     ROOT,
     accumulating,
     adam,
+    assert_exact,
     batches,
     fit,
+    flat,
     fresh,
+    large,
     mlp,
     normed,
     regression,
@@ -33,7 +38,6 @@ from tests.shared.saving import CHECKPOINT, everything, stateful
 
 SAVED = ROOT / "tests" / "saved"
 IN_MEMORY = ga.get_normalization("exact_batch", store="memory")
-pytestmark = pytest.mark.filterwarnings("ignore::gradient_accumulator.InexactWarning")
 
 
 def grouped():
@@ -162,9 +166,22 @@ def checkpoint(model):
     return tf.train.Checkpoint(model=model, optimizer=model.optimizer)
 
 
+def assert_trains_on_exactly(model, path):
+    """The goal is the same file, with each window as one batch."""
+    goal = keras.saving.load_model(path)
+    goal.accum_steps, start = 1, flat(goal)
+    fit(goal, regression(24), 12)
+    fit(model, regression(24), 4)
+    assert_exact(model, goal, start)
+
+
 def assert_resumes(model, folder, name):
     expected, run = np.load(folder / f"{name}.npz"), RUNS[name]
     assert np.array_equal(everything(model), expected["saved"])
+    if name == "old_model":
+        # Its batch norm was inexact by default, so what that release reached is no goal.
+        assert_trains_on_exactly(model, folder / f"{name}.keras")
+        return
     found = everything(run.train(model, slice(run.cut, None)))
     np.testing.assert_allclose(found, expected["resumed"], rtol=1e-4, atol=1e-5)
 
@@ -188,6 +205,27 @@ def test_settings_that_change_no_weight_are_loaded_too():
     assert config("steered")["settings"]["monitor"] == ["gradient_norm", "noise_scale"]
     assert config("steered")["settings"]["micro_batch_size"] == 2
     assert config("sliced")["layers"][-1]["config"]["store"] == "memory"
+
+
+def test_a_sliced_layers_old_default_is_told_from_a_new_choice():
+    path = SAVED / "1.1.0" / "sliced.keras"
+    with zipfile.ZipFile(path) as archive:
+        entry = json.loads(archive.read("config.json"))["config"]["layers"][-1]
+    # This is what that release wrote, for no option and for "batch" alike.
+    entry["config"] |= {"normalization": "batch", "store": None}
+    model, goal = keras.saving.deserialize_keras_object(entry), large(normed)
+    model.set_weights(goal.get_weights())
+    model.compile(sgd(), "mse")
+    start = flat(goal)
+    for one in (model, goal):
+        fit(one, regression(24), 12)
+    assert_exact(model, goal, start)
+
+    for choice in (None, "batch"):
+        options = {"micro_batch_size": 2, "normalization": choice}
+        layer = ga.get_accumulator("layer", normed(), **options)
+        loaded = type(layer).from_config(layer.get_config())
+        assert loaded.get_config()["normalization"] == choice
 
 
 @files(in_every_format=True)

@@ -49,7 +49,6 @@ FORMATS = [
 ]
 
 
-@pytest.mark.filterwarnings("ignore::gradient_accumulator.InexactWarning")
 @pytest.mark.parametrize(("strategy", "cut"), [("model", 6), ("optimizer", 7)])
 @pytest.mark.parametrize("through", FORMATS)
 @pytest.mark.slow
@@ -71,7 +70,6 @@ for path, cut in zip(sys.argv[1::2], sys.argv[2::2]):
 
 
 @pytest.mark.slow
-@pytest.mark.filterwarnings("ignore::gradient_accumulator.InexactWarning")
 def test_resuming_in_a_new_process_on_any_backend(tmp_path):
     """`OTHER_BACKEND` names the one to resume on; by default it is this one."""
     runs = {

@@ -169,9 +169,11 @@ def test_exact_batch_with_a_second_derivative(mode):
     assert_same(build, loss_of, mode=mode, normalization="exact_batch")
 
 
-def test_batch_norm_is_told_and_group_norm_is_exact():
-    with pytest.warns(ga.InexactWarning, match="'norm'.*exact_batch"):
-        sliced(normed())(X, training=True)
+def test_batch_sees_each_slice_with_no_warning_and_group_norm_is_exact():
+    layer = sliced(normed(), normalization="batch")
+    first = X[: layer.micro_batch_size]
+    ours, wanted = layer(X, training=True), ga.unwrap(layer)(first, training=True)
+    np.testing.assert_allclose(flat([ours[: len(first)]]), flat([wanted]), 1e-5, 1e-6)
     layer = sliced(normed(), normalization="group")
     assert isinstance(layer.layers[1], layers.GroupNormalization)
     np.testing.assert_allclose(

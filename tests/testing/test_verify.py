@@ -66,7 +66,7 @@ def centring():
 @pytest.mark.parametrize(
     ("strategy", "build", "loss", "data", "options"),
     [
-        ("model", noisy, "mse", regression(14), {"normalization": "exact_batch"}),
+        ("model", noisy, "mse", regression(14), {}),
         ("model", Subclassed, "mse", regression(14), {"micro_batch_size": 3}),
         ("model", OwnStep, "mse", regression(14), {}),
         ("model", towers, contrastive, PAIRS, {"coupled_loss": True}),
@@ -130,6 +130,7 @@ def test_exact_runs(strategy, build, loss, data, options):
 )
 def test_the_cause_and_its_remedy_are_named(strategy, build, loss, data, words):
     options = {"coupled_loss": False} if "coupled_loss" in words else {}
+    options |= {"normalization": "batch"} if "exact_batch" in words else {}
     model = accumulating(strategy, build, loss=loss, steps=3, **options)
     report = ga.verify(model, *data, batch_size=4)
     assert not report.exact
@@ -154,7 +155,6 @@ def test_the_error_is_that_of_an_sgd_update():
     assert report.error == pytest.approx(distance(model, goal, start), rel=1e-3)
 
 
-@pytest.mark.filterwarnings("ignore::gradient_accumulator.InexactWarning")
 @STRATEGIES
 @pytest.mark.slow
 def test_it_leaves_a_run_undisturbed_even_inside_a_window(strategy):
@@ -227,7 +227,7 @@ def noisy_gan():
 
 @pytest.mark.parametrize(
     ("build", "options"),
-    [(averaged, {}), (noisy_gan, {"normalization": "exact_batch"}), (gan, {})],
+    [(averaged, {}), (noisy_gan, {}), (gan, {})],
 )
 def test_a_whole_step_is_exact_and_left_as_it_was(build, options):
     model = wrapped(build, **options)
@@ -239,7 +239,7 @@ def test_a_whole_step_is_exact_and_left_as_it_was(build, options):
 
 @pytest.mark.slow
 def test_batch_norm_in_a_generator_is_found():
-    (cause,) = ga.verify(wrapped(noisy_gan), *DATA).causes
+    (cause,) = ga.verify(wrapped(noisy_gan, normalization="batch"), *DATA).causes
     assert "'norm'" in cause
 
 

@@ -258,6 +258,7 @@ def test_a_vouched_step_is_refused_only_where_its_batch_norm_would_be_inexact():
         fit(model, regression(12), 4)
     np.testing.assert_array_equal(flat(model), start)
     compare(build=build, data=regression(12), steps=1, coupled_loss=False)
+    compare(build=build, data=regression(12), route="slice")
 
 
 class Keeps(layers.Layer):

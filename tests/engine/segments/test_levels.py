@@ -215,7 +215,6 @@ def test_every_pass_draws_the_same_dropout(place, monkeypatch):
 
 @HOST_ONLY
 @pytest.mark.parametrize("options", [EXACT_BATCH, {"coupled_loss": True}])
-@pytest.mark.filterwarnings("ignore::gradient_accumulator.InexactWarning")
 def test_a_dropout_that_is_switched_on_later_draws_as_one_that_always_was(options):
     def build():
         norms = layers.BatchNormalization(), layers.BatchNormalization()

@@ -335,7 +335,7 @@ def two_norms():
 )
 @pytest.mark.slow
 def test_exact_batch(build):
-    compare_steps(build, ONE_WINDOW, normalization="exact_batch")
+    compare_steps(build, ONE_WINDOW)
 
 
 @pytest.mark.slow
@@ -350,14 +350,13 @@ def test_frozen_batch_norm():
 
 
 @pytest.mark.slow
-def test_other_batch_norm_is_told_and_its_statistics_move_once():
+def test_under_batch_the_statistics_move_once():
     def build():
         return encoder(layers.BatchNormalization(momentum=0.8, name="norm"))
 
-    goal, model = plain(build), wrapped(build)
+    goal, model = plain(build), wrapped(build, normalization="batch")
     fit(goal, ONE_WINDOW, 12)
-    with pytest.warns(ga.InexactWarning, match="'norm'.*exact_batch"):
-        fit(model, ONE_WINDOW, 4)
+    fit(model, ONE_WINDOW, 4)
     found, expected = (flat(x.net.non_trainable_weights) for x in (model, goal))
     np.testing.assert_allclose(found, expected, 1e-5, 1e-7)
 

@@ -185,6 +185,9 @@ def test_randomness_that_cannot_be_replayed_is_sliced_or_told():
     model = accumulating("model", with_norm, steps=3, **options)
     with pytest.warns(ga.InexactWarning, match="SeedGenerator"):
         fit(model, labelled(), 4)
+    model = accumulating("model", with_norm, steps=3, coupled_loss=False)
+    with pytest.raises(ValueError, match=r"SeedGenerator.*frozen"):
+        fit(model, labelled(), 4)
 
 
 @pytest.mark.usefixtures("no_budget")

@@ -19,7 +19,6 @@ from tests.shared.oracle import (
     large,
     mlp,
     normal,
-    normed,
     only_on,
     regression,
     sgd,
@@ -238,17 +237,9 @@ def spread(y, y_pred):
     return ops.mean(ops.square(ops.mean(y_pred - y, 0)))
 
 
-@pytest.mark.parametrize(
-    ("build", "loss", "options", "cause"),
-    [
-        (normed, "mse", {}, "'norm'.*exact_batch"),
-        (normed, "mse", {"normalization": "batch"}, "'norm'.*exact_batch"),
-        (mlp, "dice", {"coupled_loss": False}, "'dice'.*`coupled_loss` at its default"),
-    ],
-)
-def test_an_inexact_run_warns_once_with_cause_and_remedy(build, loss, options, cause):
-    model = accumulating("model", build, loss=loss, steps=3, **options)
-    data = regression(22)
+def test_an_inexact_run_warns_once_with_cause_and_remedy():
+    model = accumulating("model", loss="dice", steps=3, coupled_loss=False)
+    data, cause = regression(22), "'dice'.*`coupled_loss` at its default"
     with pytest.warns(ga.InexactWarning, match=cause) as caught:
         fit(model, data, 4, epochs=2)
     assert sum(w.category is ga.InexactWarning for w in caught) == 1

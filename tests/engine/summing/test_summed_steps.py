@@ -96,23 +96,20 @@ class TestBeyondTheBudget:
 
 
 @pytest.mark.parametrize(
-    ("build", "options", "cause"),
+    ("build", "cause"),
     [
-        (OtherOptimizer, {}, "'other'"),
-        (ByHand, {}, "0 times"),
-        (AlsoByHand, {}, "writes to"),
-        (OwnStep, {"normalization": "exact_batch"}, "exact_batch"),
+        (OtherOptimizer, "'other'"),
+        (ByHand, "0 times"),
+        (AlsoByHand, "writes to"),
     ],
 )
-def test_what_cannot_be_summed_is_refused_and_exact_without_the_option(
-    build, options, cause
-):
-    model = accumulating("model", build, steps=3, coupled_loss=False, **options)
+def test_what_cannot_be_summed_is_refused_and_exact_without_the_option(build, cause):
+    model = accumulating("model", build, steps=3, coupled_loss=False)
     before = flat(model)
     with pytest.raises(ValueError, match=f"{cause}.*Leave out `coupled_loss=False`"):
         fit(model, regression(), 4)
     assert np.array_equal(flat(model), before)
-    compare(build=build, data=regression(12), route="slice", **options)
+    compare(build=build, data=regression(12), route="slice")
 
 
 @only_on("tensorflow", "torch", because="the step is written for these")

@@ -379,7 +379,7 @@ def root_of_squared_error(y, y_pred):
         ("model", {"coupled_loss": True}, "no mean of the samples' own"),
         ("model", {"loss": keras.losses.Dice()}, "'dice' couples"),
         ("model", {"loss": root_of_squared_error}, "'root_of_squared_error' couples"),
-        ("model", {"build": normed, "normalization": "exact_batch"}, 'batch" couples'),
+        ("model", {"build": normed}, 'batch norm couples.*"frozen"'),
         ("model", {"build": OwnStep}, "own `train_step`.*coupled_loss=False"),
     ],
 )

@@ -129,7 +129,6 @@ def test_a_train_step_that_extends_keras_is_exact_under_masks(coupled_loss):
     )
 
 
-@pytest.mark.filterwarnings("ignore::gradient_accumulator.InexactWarning")
 def test_an_own_train_step_gets_pooled_moving_statistics():
     def build():
         return Extending([keras.Input((5,)), layers.BatchNormalization()])
