@@ -508,7 +508,7 @@ def test_a_scaler_that_no_longer_shows_itself_to_its_inner_optimizer(monkeypatch
     ("name", "owner", "case"),
     [
         ("_enumerate_iterator", EpochIterator, {}),
-        ("_call_has_training_arg", keras.Layer, {"build": normed, "steps": 1}),
+        ("_call_has_training_arg", keras.Layer, {"build": normed}),
         ("_var_key", keras.Optimizer, {"strategy": "optimizer"}),
         (
             "initial_scale",

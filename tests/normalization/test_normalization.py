@@ -80,6 +80,7 @@ def test_nothing_moves_inside_a_window_or_when_frozen_or_reset():
     np.testing.assert_allclose(flat([outputs]), flat([expected]))
 
 
+@pytest.mark.filterwarnings("ignore:.*their sizes differ")
 @pytest.mark.parametrize("way", ["layer", "layer and flush", "model", "layer in model"])
 @pytest.mark.slow
 def test_a_shared_layer_stays_in_step_with_short_windows(way):

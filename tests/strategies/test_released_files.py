@@ -179,7 +179,7 @@ def assert_resumes(model, folder, name):
     expected, run = np.load(folder / f"{name}.npz"), RUNS[name]
     assert np.array_equal(everything(model), expected["saved"])
     if name == "old_model":
-        # Its batch norm was inexact by default, so what that release reached is no goal.
+        # Its batch norm was inexact by default, so the old weights are no goal.
         assert_trains_on_exactly(model, folder / f"{name}.keras")
         return
     found = everything(run.train(model, slice(run.cut, None)))

@@ -252,7 +252,7 @@ def test_in_a_plain_model_with_fit_and_verify():
     fit(model, data, 12)
     assert distance(model, goal, start) < 1e-5
     assert type(ga.unwrap(model).layers[0]) is keras.Sequential
-    inexact = sliced(normed())
+    inexact = sliced(normed(), normalization="batch")
     inexact.compile(sgd(), "mse")
     assert "'norm'" in ga.verify(inexact, *data).causes[0]
 

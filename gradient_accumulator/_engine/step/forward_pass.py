@@ -219,8 +219,8 @@ class ForwardPass:
         """
         moves = [moments for moved, *moments in self._moves if moved is layer]
         # A later batch norm then gets other inputs, whose moments no sweep has found.
-        is_swept = self._context is not None and self._context.moments is not None
-        if is_swept and moves and len(self._moves) - len(self.repeats) > 1:
+        is_wrong = moves and len(self._moves) - len(self.repeats) > 1
+        if is_wrong and self._mode != "batch":
             if self._mode is None:
                 raise Refusal(messages.rematerialized_graph())
             Warner()(messages.rematerialized_graph())

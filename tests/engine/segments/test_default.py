@@ -87,6 +87,7 @@ def test_a_sliced_layer(depth, told, capsys):
 
 
 @HOST_ONLY
+@pytest.mark.slow
 def test_a_step_with_two_networks_gets_one_line(capsys):
     class Apart(layers.Layer):
         def call(self, x):
@@ -164,6 +165,7 @@ def test_beside_a_stock_layer_accumulating_ones_are_exact_too(kind, route):
     compare(build=build, reference=lambda: build(norm), **options)
 
 
+@HOST_ONLY
 def test_an_accumulating_layer_brings_no_warning_beside_the_optimizer():
     model = accumulating("optimizer", lambda: mlp(accumulating_norm()), steps=3)
     fit(model, regression(12), 4)
@@ -226,6 +228,7 @@ def of_jax():
     ],
 )
 @pytest.mark.parametrize("strategy", ["model", "layer"])
+@pytest.mark.slow
 def test_other_kinds_of_batch_norm(make, route, strategy):
     def build():
         return mlp(make(), dense(), norm())
@@ -356,7 +359,7 @@ def test_a_deep_gradient_penalty_is_refused():
 
 
 def test_swept_parts_count_by_their_share_of_the_model_and_add_up():
-    parts = [chain(10), chain(10)]
+    parts = [keras.Sequential([norm() for _ in range(10)]) for _ in range(2)]
     told = []
     cost = NormCost(keras.Sequential(parts), told.append, is_default=True)
     for _ in range(2):

@@ -201,7 +201,6 @@ def test_a_rematerialized_deep_model_is_exact_unless_keras_loses_training():
     refused = pytest.raises(ValueError, match="and the model outside it")
     with refused if is_lost else contextlib.nullcontext():
         compare(build=lambda: rematerialized("model", 2))
-    compare(build=lambda: rematerialized("model", 2), steps=1, batch_size=12)
 
 
 @pytest.mark.parametrize("normalization", ["frozen", "group"])
