@@ -15,6 +15,7 @@ from tests.shared.oracle import (
     BACKEND,
     accumulating,
     assert_exact,
+    batches,
     compare,
     fit,
     flat,
@@ -24,6 +25,7 @@ from tests.shared.oracle import (
     normed,
     only_on,
     regression,
+    sgd,
 )
 
 pytestmark = pytest.mark.eager
@@ -70,6 +72,19 @@ def test_the_model_strategy(coupled_loss, capsys):
     model = compare(build=normed, coupled_loss=coupled_loss)
     assert "level by level" in the_one_line(capsys)
     assert model.get_config()["settings"]["normalization"] is None
+
+
+@HOST_ONLY
+def test_train_on_batch_in_the_old_model_class(capsys):
+    plain, goal, data = fresh(normed), large(normed), regression(24)
+    graph = {"inputs": plain.inputs[0], "outputs": plain.outputs[0]}
+    model, start = ga.GradientAccumulateModel(3, **graph), flat(goal)
+    model.compile(sgd(), "mse", **EAGER)
+    fit(goal, data, 12)
+    for batch in batches(data, 4):
+        model.train_on_batch(*batch)
+    assert_exact(model, goal, start)
+    the_one_line(capsys)
 
 
 def test_a_chosen_exact_batch_names_no_other_choice(capsys):
@@ -343,7 +358,7 @@ def test_a_deep_sliced_layer_is_refused_in_compiled_code():
     model = sliced(lambda: chain(DEEP), {"run_eagerly": False})
     start = flat(model)
     with pytest.raises(ValueError, match=f"(?s)in compiled code.*{CHOICES}"):
-        fit(model, regression(12), 12)
+        model.train_on_batch(*regression(12))
     np.testing.assert_array_equal(flat(model), start)
 
 
