@@ -25,6 +25,8 @@ def measure(layers: int, quick: bool) -> list[dict[str, Any]]:
     x = common.normal(STEPS * MICRO_BATCH, 32, 32, 1)
     options: dict[str, Any] = {
         "plain": {"normalization": "batch"},
+        # This repeats "plain", so its ratio shows the noise of the timing.
+        "batch": {"normalization": "batch"},
         "frozen": {"normalization": "frozen"},
         "group": {"normalization": "group"},
         "exact_batch": {

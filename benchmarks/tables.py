@@ -118,7 +118,7 @@ def scaling(rows: Rows) -> dict[str, Table]:
 
 
 def sweeps(rows: Rows) -> dict[str, Table]:
-    names = ["frozen", "group", "exact_batch", "coupled"]
+    names = ["batch", "frozen", "group", "exact_batch", "coupled"]
     labels = [{"exact_batch": "store=None"}.get(name, name) for name in names]
     table: Table = [
         ["Layers", *(f"`{label}`" for label in labels), "First swept update, s"]

@@ -9,6 +9,7 @@ from gradient_accumulator._backends import backend
 from gradient_accumulator._engine.analysis.probes import Probes
 from gradient_accumulator._engine.executors.sliced import SliceExecutor
 from gradient_accumulator._engine.route import Route
+from gradient_accumulator._engine.segments.cost import NormCost
 from gradient_accumulator._engine.window import UncutWindow, join
 from gradient_accumulator.strategies.model._step import ModelStep
 from gradient_accumulator.strategies.model._wrapped import accumulation_of
@@ -133,9 +134,8 @@ def test_trying_a_size_leaves_torchs_own_state_alone():
 
     model = wrapped(lambda: Trainer(step, net=net(5, 2), calls=ops.zeros(())))
     settings = accumulation_of(model).settings
-    executor = SliceExecutor(
-        ModelStep(ga.unwrap(model), settings, True, True), Probes(), print, print
-    )
+    tried = ModelStep(ga.unwrap(model), settings, True, True)
+    executor = SliceExecutor(tried, Probes(), NormCost(tried.model, print, True))
     before, batch = framework.get_rng_state(), backend.buffers.to_tensors(DATA)
     assert executor.error_for(Route("slice", "it is tried"), batch, 4) is None
     assert model.calls == 0
