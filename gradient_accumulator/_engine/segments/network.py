@@ -7,6 +7,7 @@ from gradient_accumulator._backends import backend
 from gradient_accumulator._backends.protocols import Function
 from gradient_accumulator._engine import messages
 from gradient_accumulator._engine.analysis import harness
+from gradient_accumulator._engine.segments.cost import NormCost, Swept
 from gradient_accumulator._engine.segments.cutting import cut
 from gradient_accumulator._engine.segments.merging import Merging
 from gradient_accumulator._engine.segments.passes import Passes, Target
@@ -17,7 +18,7 @@ from gradient_accumulator._engine.segments.values import Value
 from gradient_accumulator._engine.window import bytes_of, elements_of, size_of
 
 
-class Outdated(Exception):
+class StaleReading(Exception):
     """The network must be read anew."""
 
 
@@ -44,6 +45,7 @@ class Network:
         trained = self.passes.trained(*self.segments) if target else []
         self.merging = Merging(program, self.segments, sum(map(bytes_of, trained)))
         self._is_eager = not backend.compiling.is_traced(like.mode)
+        self._may_be_stale = False
         self._samples = max(1, size_of(batch))
         self._elements = self._samples * max(1, elements_of(batch))
         self._told: set[tuple[bool, bool]] = set()
@@ -54,17 +56,18 @@ class Network:
         """Gets ready for the inputs `merged(count)`, or failing that for `merged(1)`.
 
         Returns the count that it is ready for.
-        Raises `Outdated` if eager code has changed, and `Unreadable` as `read` does.
+        Raises `StaleReading` if eager code has changed, and `Unreadable` as `read` does.
         """
         parts = merged(count)
-        if self._is_eager and not self.shapes.refresh(parts):
-            raise Outdated
+        if self._may_be_stale and not self.shapes.refresh(parts):
+            raise StaleReading
         try:
             self.shapes.learn(parts, read)
         except (Unreadable, Exception) as error:
             if count == 1 or (isinstance(error, Exception) and harness.is_final(error)):
                 raise
         else:
+            self._may_be_stale = self._is_eager
             return count
         # The code takes no larger batch, or does other things for one.
         self.merging.is_on = False
@@ -85,22 +88,25 @@ class Network:
         scales = list(map(self.scale, micro_batches))
         return self.space.layout(sum(scales), max(scales))
 
-    def tell_once(self, layout: Layout, tell: Callable[[str], None]) -> None:
+    def tell_once(self, layout: Layout, cost: NormCost) -> None:
         """Says what a window costs, unless an earlier one has cost more or the same."""
         kind = len(layout.groups) > 1, layout.is_on_disk
         if any(all(map(bool.__ge__, told, kind)) for told in self._told):
             return
-        self._told.add(kind)
         line = (
             f"exact_batch: level by level, for a depth of {self.depth} in batch norm "
             f"layers, {layout.describe()}."
         )
         hiding = [call for call in self.program.calls if call.hides_norms]
+        swept, why = [Swept([x.operation], len(x.norms)) for x in hiding], None
         if hiding:
             most = max(len(call.norms) for call in hiding)
             names = messages.names(call.operation for call in hiding)
+            cause = f"{hiding[0].operation.name!r} {hiding[0].why_whole}"
+            why = f"batch norm is hidden in {names} ({cause})"
             line += (
                 f" Batch norm is hidden in {names}, so that part alone takes up to "
-                f"{2 * most + 2} sweeps."
+                f"{2 * most + 2} sweeps: {cause}."
             )
-        tell(line)
+        cost.report(line, swept, why, is_news=any(kind))
+        self._told.add(kind)

@@ -7,7 +7,7 @@ So the loss is weighted, checked or coupled just as it is without batch norm.
 
 import contextlib
 import functools
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any
 
 import keras
@@ -17,8 +17,9 @@ import optree
 from gradient_accumulator._backends import backend
 from gradient_accumulator._engine.analysis import harness
 from gradient_accumulator._engine.analysis.facts import Replan
+from gradient_accumulator._engine.segments.cost import NormCost
 from gradient_accumulator._engine.segments.cutting import IRREGULAR
-from gradient_accumulator._engine.segments.network import Network, Outdated
+from gradient_accumulator._engine.segments.network import Network, StaleReading
 from gradient_accumulator._engine.segments.passes import Target
 from gradient_accumulator._engine.segments.program import Program, Unreadable
 from gradient_accumulator._engine.segments.reader import read_program
@@ -45,8 +46,8 @@ _ELSEWHERE = "another worker can't read the network"
 class LevelByLevel:
     """All the routes of one step share this, and its compiled code."""
 
-    def __init__(self, objective: Objective, tell: Callable[[str], None]) -> None:
-        self._objective, self._step, self._tell = objective, objective.step, tell
+    def __init__(self, objective: Objective, cost: NormCost) -> None:
+        self._objective, self._step, self._cost = objective, objective.step, cost
         self._network: Network | None = None
         self._layout: Layout | None = None
         self._is_merged = False
@@ -68,13 +69,10 @@ class LevelByLevel:
             self._layout = self._network.layout(window.micro_batches)
         # The workers must all run the window in the same way.
         if trouble := replicas.most(2 if why else self._layout is None):
+            if trouble == 1:
+                raise Replan(has_room_for_levels=False)
             why = next(filter(None, replicas.exchange("the levels", why)), _ELSEWHERE)
-            is_for_room = trouble == 1
-            raise (
-                Replan(has_room_for_levels=False)
-                if is_for_room
-                else Replan(why_unreadable=why)
-            )
+            raise Replan(why_unreadable=why)
         return merged
 
     def _merged(self, may_merge: bool, sweeper: Sweeper, window: Window) -> Window:
@@ -94,7 +92,7 @@ class LevelByLevel:
         merged = functools.cache(window.merged)
         try:
             count = network.prepare(lambda n: _inputs(merged(n)), count, self._read)
-        except Outdated:
+        except StaleReading:
             self._network = None
             return self._merged(may_merge, sweeper, window)
         self._is_merged = count > 1
@@ -106,7 +104,7 @@ class LevelByLevel:
         network, layout = self._network, self._layout
         assert network is not None
         assert layout is not None
-        network.tell_once(layout, self._tell)
+        network.tell_once(layout, self._cost)
         draws = backend.slices.replayable()
         traversal = Traversal(
             network,

@@ -31,8 +31,9 @@ from gradient_accumulator._backends.slices import (
 from gradient_accumulator._engine.analysis.facts import Replan
 from gradient_accumulator._engine.analysis.pieces import Piece, Template, select
 from gradient_accumulator._engine.analysis.verdicts import Traits
+from gradient_accumulator._engine.segments.cost import NormCost
 from gradient_accumulator._engine.segments.cutting import Segment, run_calls
-from gradient_accumulator._engine.segments.network import Network, Outdated
+from gradient_accumulator._engine.segments.network import Network, StaleReading
 from gradient_accumulator._engine.segments.program import Call, Unreadable
 from gradient_accumulator._engine.segments.reader import read_program
 from gradient_accumulator._engine.segments.shapes import Read
@@ -59,7 +60,7 @@ class Levels:
     """What the calls of a step or of a sliced layer share, from window to window."""
 
     store: str | None
-    tell: Callable[[str], None]
+    cost: NormCost
     # How to compile each level.
     mode: Mode = "eager"
     # Whether the step is being traced, and could run uncompiled instead.
@@ -95,7 +96,7 @@ class LeveledCall(SlicedCall):
             hooks = [*calls.on_no_call(), *backend.slices.inlining()]
             known, joined = call_with(hooks, self._forward)
         except Unreadable as reason:
-            self._shared.tell(self._sweeps_line(str(reason)))
+            self.report_sweeps(self._shared.cost, str(reason))
             return super().run()
         assert self._traversal is not None
         network, traversal = known.network, self._traversal
@@ -132,14 +133,6 @@ class LeveledCall(SlicedCall):
                 raise Replan(needs_host=True)
             raise Unreadable("it is called in compiled code, or under `torch.autocast`")
 
-    def _sweeps_line(self, reason: str) -> str:
-        depth = len(self._levels())
-        return (
-            f"exact_batch: {2 * depth + 2} sweeps for each call of "
-            f"{self._piece.network.name!r}, for a depth of {depth} in batch norm "
-            f"layers. It can't go level by level, as {reason}."
-        )
-
     def _cut(self, count: int) -> list[int]:
         """The rows of each call, if that takes `count` slices."""
         total = count_of(select(self._piece.tensors, self._piece.is_row, True))
@@ -172,7 +165,7 @@ class LeveledCall(SlicedCall):
         size = sum(network.program.sizes[key] or 0 for key in keys)
         self._keep(int(size * sum(map(network.scale, rows))))
         while layout := network.layout(rows):
-            network.tell_once(layout, self._shared.tell)
+            network.tell_once(layout, self._shared.cost)
             around = _Repeater(self._draws, self._size)
             seeds = functools.partial(_spread, self._traits.seeds, self._sizes)
             traversal = Traversal(network, layout, inputs, ones, around, values, seeds)
@@ -209,7 +202,7 @@ class LeveledCall(SlicedCall):
         except Unreadable as reason:
             known[self._key] = str(reason)
             raise
-        except Outdated:
+        except StaleReading:
             del known[self._key]
         return self._prepared(slices, rows)
 
@@ -227,6 +220,7 @@ class LeveledCall(SlicedCall):
         tensors = (x for _, x in present([*gradients, *inputs]))
         run = functools.partial(self._pull_back, network, like, gradients, wanted)
         if any(map(backend.slices.is_recorded, tensors)):
+            self.report_sweeps(self._shared.cost, "its gradient is differentiated too")
             function = functools.partial(self._by_sweeps, network, like, ranks)
             run = functools.partial(
                 backend.slices.vjp, function, inputs, wanted, gradients

@@ -6,7 +6,7 @@ from keras import layers, ops
 
 from gradient_accumulator._backends import backend
 from tests.shared.levels import EAGER, HOST_ONLY, Counted, chain, dense
-from tests.shared.norms import EXACT_BATCH, gently, norm
+from tests.shared.norms import gently, norm
 from tests.shared.oracle import (
     accumulating,
     compare,
@@ -34,7 +34,7 @@ def damped(depth=DEEP):
 
 
 def rows_at_once(build, steps=4, loss="mse", **options):
-    options = {"steps": steps, **EXACT_BATCH, **options}
+    options = {"steps": steps, **options}
     model = accumulating("model", build, gently, loss, EAGER, **options)
     fit(model, regression(2 * steps), 2)
     with watching() as (_, seen):
@@ -70,7 +70,7 @@ def test_a_level_that_may_need_much_memory_takes_one(case):
 def test_merged_and_short_windows_are_exact(loss):
     x, y = regression(19)
     data = x, y, abs(y[:, 0])
-    options = {"steps": 4, "rows": 8, **EXACT_BATCH}
+    options = {"steps": 4, "rows": 8}
     compare("model", damped, data, gently, loss, 2, **options)
 
 
@@ -103,7 +103,7 @@ def test_a_sliced_layer_is_merged_too(monkeypatch):
     def loss_of(network, x):
         return spread(network(x, training=True))
 
-    network = sliced(fresh(lambda: chain(2 * DEEP)), **EXACT_BATCH)
+    network = sliced(fresh(lambda: chain(2 * DEEP)))
     run(network, loss_of, X, "eager")
     rows = set()
 
@@ -116,7 +116,7 @@ def test_a_sliced_layer_is_merged_too(monkeypatch):
         patch.setattr(layers.Dense, "call", lambda self, x, **_: noted(call, self, x))
         run(network, loss_of, X, "eager")
     assert rows == {len(X)}
-    assert_same(lambda: damped(2 * DEEP), loss_of, **EXACT_BATCH)
+    assert_same(lambda: damped(2 * DEEP), loss_of)
 
 
 @HOST_ONLY
@@ -129,7 +129,7 @@ def test_a_merged_window_that_runs_out_of_memory_is_run_unmerged(monkeypatch):
             raise MemoryError
         return call(self, x)
 
-    options = {"steps": 4, "compiling": EAGER, **EXACT_BATCH}
+    options = {"steps": 4, "compiling": EAGER}
     model, goal = (accumulating("model", damped, gently, **options) for _ in range(2))
     start = flat(model)
     fit(goal, regression(16), 2)
@@ -163,7 +163,7 @@ def test_a_product_before_a_batch_norm_runs_forward_once():
     import torch
 
     data = normal(12, 4, 4, 2), normal(12, 2, seed=1)
-    model = compare("model", products, data, gently, rows=12, **EXACT_BATCH)
+    model = compare("model", products, data, gently, rows=12)
 
     def convolutions(run):
         with torch.profiler.profile() as profile:
@@ -178,7 +178,7 @@ def test_a_product_before_a_batch_norm_runs_forward_once():
 @HOST_ONLY
 def test_the_host_waits_for_no_level(monkeypatch):
     def waits(depth):
-        options = {"compiling": EAGER, "steps": 3, **EXACT_BATCH}
+        options = {"compiling": EAGER, "steps": 3}
         model = accumulating("model", lambda: chain(depth), **options)
         fit(model, regression(12), 4)
         kind, reads = type(ops.zeros(())), []

@@ -197,7 +197,7 @@ def test_networks(name, capsys):
     build, data, loss, depth = NETWORKS[name]
     # A layer that adds a loss would otherwise have the step sliced.
     options = {"coupled_loss": False} if name == "weights and losses" else {}
-    compare("model", build, data, decaying, loss, 2, rows=6, **options, **EXACT_BATCH)
+    compare("model", build, data, decaying, loss, 2, rows=6, **options)
     told = capsys.readouterr().out
     assert told.count(f"level by level, for a depth of {depth} ") == 1
     assert "sweeps" not in told
@@ -224,7 +224,7 @@ def test_any_code(recipe):
         return Subclassed(code, parts=parts, **ends)
 
     data = regression(12)
-    compare("model", build, data, gently, compiling=EAGER, rows=12, **EXACT_BATCH)
+    compare("model", build, data, gently, compiling=EAGER, rows=12)
 
 
 @HOST_ONLY
@@ -240,7 +240,7 @@ def test_an_inner_layer_runs_twice_on_each_micro_batch_at_any_depth(depth, sizes
         blocks = [residual(Counted) for _ in range(depth)]
         return Subclassed(code, first=dense(), blocks=blocks, last=layers.Dense(2))
 
-    model = accumulating("model", build, compiling=EAGER, steps=3, **EXACT_BATCH)
+    model = accumulating("model", build, compiling=EAGER, steps=3)
     fit(model, regression(12), 4)
     sizes.clear()
     fit(model, regression(12), 4)
@@ -272,7 +272,7 @@ def test_glue_draws_once_for_all_its_uses_and_passes(source):
         block.is_noisy = is_noisy
         return model
 
-    model = accumulating("model", build, gently, steps=3, **EXACT_BATCH)
+    model = accumulating("model", build, gently, steps=3)
     goal = large(lambda: build(False), gently)
     start = flat(goal.trainable_weights)
     fit(model, regression(24), 4)
@@ -303,7 +303,7 @@ def test_eager_code_may_change_between_windows(change):
     def fitting():
         return {"callbacks": [keras.callbacks.LambdaCallback(on_epoch_begin=turn)]}
 
-    options = {"compiling": EAGER, "fitting": fitting, **EXACT_BATCH}
+    options = {"compiling": EAGER, "fitting": fitting}
     compare("model", build, regression(12), gently, **options)
 
 
@@ -322,7 +322,7 @@ def test_windows_of_other_lengths(reads_length, capsys):
         return Subclassed(code, normal(2, 3, 5), inner=dense(), **parts)
 
     options = {"micro_batch_size": 2, "compiling": {"run_eagerly": False}}
-    model = accumulating("model", build, gently, **options, **EXACT_BATCH)
+    model = accumulating("model", build, gently, **options)
     goal = large(build, gently)
     start, lengths = flat(goal), (3, 5, 3, 2, 4, 6)
     for each in (goal, model):
@@ -358,11 +358,34 @@ def test_only_a_layer_that_cannot_be_traced_is_swept(capsys):
     def build():
         return mlp(residual(lambda: Branching("inner")), dense(), norm())
 
-    options = {"coupled_loss": False, **EXACT_BATCH}
+    options = {"coupled_loss": False}
     compare("model", build, (X, Y), gently, batch_size=2, **options)
     told = capsys.readouterr().out
     assert "level by level, for a depth of 5 " in told
-    assert "hidden in 'inner', so that part alone takes up to 6" in told
+    assert "hidden in 'inner', so that part alone takes up to 6 sweeps" in told
+    assert "'inner' has a custom gradient" in told
+
+
+@HOST_ONLY
+@pytest.mark.slow
+def test_a_deep_layer_that_cannot_be_traced_is_swept_only_if_asked():
+    def code(self, x):
+        self.calls += 1
+        for part in self.parts:
+            x = part(x)
+        return x
+
+    def build():
+        parts = [norm(epsilon=0.5, center=False) for _ in range(12)]
+        return mlp(Code(code, "counting", calls=0, parts=parts))
+
+    options = {"compiling": EAGER, "coupled_loss": False}
+    model = accumulating("model", build, steps=2, **options)
+    before = flat(model)
+    with pytest.raises(ValueError, match="'counting' changes one of its attributes"):
+        fit(model, regression(8), 4)
+    np.testing.assert_array_equal(flat(model), before)
+    compare("model", build, regression(8), gently, steps=2, **options, **EXACT_BATCH)
 
 
 @only_on("tensorflow", "jax", because="torch has replicas only in other processes")
@@ -374,7 +397,6 @@ def test_replicas_with_shares_of_different_sizes(two_devices):
         regression(18 if BACKEND == "jax" else 17),
         gently,
         scope=two_devices,
-        **EXACT_BATCH,
     )
 
 
@@ -386,9 +408,9 @@ def test_mixed_precision_is_that_of_the_same_graph(policy):
         return x
 
     policy("mixed_bfloat16")
-    graph = accumulating("model", lambda: chain(2), gently, steps=3, **EXACT_BATCH)
+    graph = accumulating("model", lambda: chain(2), gently, steps=3)
     build = lambda: Subclassed(code, parts=chain(2).layers)  # noqa: E731
-    model = accumulating("model", build, gently, steps=3, **EXACT_BATCH)
+    model = accumulating("model", build, gently, steps=3)
     start = flat(model)
     np.testing.assert_array_equal(start, flat(graph))
     for each in (model, graph):
