@@ -169,9 +169,8 @@ def _levels(suite: str, backends: list[str]) -> list[Job]:
             for name in ("ResNet-50", "MobileNetV2", "3D U-Net")
             for dtype, compared in dtypes.items()
         ]
-    case = {"what": "time", "runs": runs}
-    chains = [("4 layers", 1), ("16 layers", 1), ("50 layers", 1), ("16 layers", 10)]
-    return [
-        *(Job(b, "levels", {**case, "network": "ResNet-50"}) for b in backends),
-        *(Job(first, "levels", {**case, "network": x, "times": n}) for x, n in chains),
-    ]
+    case = {"what": "time", "runs": ["floor", "auto", "memory"]}
+    names = ["ResNet-50", "ResNet-50, subclassed", "50 layers"]
+    cases = [(b, name, 1) for name in names for b in backends]
+    cases += [(first, "4 layers", 1), (first, "16 layers", 1), (first, "16 layers", 10)]
+    return [Job(b, "levels", {**case, "network": x, "times": n}) for b, x, n in cases]

@@ -10,7 +10,7 @@ from typing import Any
 import keras
 
 import gradient_accumulator as ga
-from benchmarks import common
+from benchmarks import common, peers
 from benchmarks.norm_networks import WORKLOADS, Workload
 
 
@@ -18,6 +18,10 @@ def trainer(workload: Workload, run: str) -> tuple[keras.Model, Callable[[], flo
     """A model, and a function that trains it on one window and returns the seconds."""
     model, size = common.fresh(workload.build), workload.micro_batch
     data = workload.data(model)
+    optimizer = keras.optimizers.SGD(0.01, momentum=0.9)
+    if run == "floor":
+        model.compile(optimizer, workload.loss)
+        return model, peers.floor(model, peers.windows_of(data, size, workload.steps))
     if run in ("large batch", "reversed"):
         size *= workload.steps
         data = tuple(x[::-1] for x in data) if run == "reversed" else data
@@ -28,7 +32,7 @@ def trainer(workload: Workload, run: str) -> tuple[keras.Model, Callable[[], flo
         elif run != "auto":
             options["normalization"] = ga.get_normalization("exact_batch", store=run)
         model = ga.get_accumulator("model", model, steps=workload.steps, **options)
-    model.compile(keras.optimizers.SGD(0.01, momentum=0.9), workload.loss)
+    model.compile(optimizer, workload.loss)
     return model, functools.partial(common.timed_fit, model, *data, batch_size=size)
 
 

@@ -118,7 +118,7 @@ def scaling(rows: Rows) -> dict[str, Table]:
 
 
 def sweeps(rows: Rows) -> dict[str, Table]:
-    names = ["batch", "frozen", "group", "exact_batch", "coupled"]
+    names = ["frozen", "group", "exact_batch", "coupled"]
     labels = [{"exact_batch": "store=None"}.get(name, name) for name in names]
     table: Table = [
         ["Layers", *(f"`{label}`" for label in labels), "First swept update, s"]
@@ -132,15 +132,15 @@ def sweeps(rows: Rows) -> dict[str, Table]:
 
 
 def levels(rows: Rows) -> dict[str, Table]:
-    header = ["Backend", "Network", "Window", "Plain, s", "Large batch"]
-    table: Table = [[*header, '`"memory"`', '`"auto"`', "First updates, s"]]
+    header = ["Backend", "Network", "Window", "Floor, s"]
+    table: Table = [[*header, "Default", '`"memory"`', "First updates, s"]]
     for row in rows:
-        runs = ["large batch", "memory", "auto"]
-        costs = [f"{ratios(row, run, 'plain', 'seconds')[1]:.2f}×" for run in runs]
-        times = [f"{row['first_update'][run]:.0f}" for run in ("plain", *runs[1:])]
-        plain = f"{np.median(row['seconds']['plain']):.2f}"
+        runs = ["auto", "memory"]
+        costs = [f"{ratios(row, run, 'floor', 'seconds')[1]:.2f}×" for run in runs]
+        times = [f"{row['first_update'][run]:.0f}" for run in ("floor", "auto")]
+        floor = f"{np.median(row['seconds']['floor']):.2f}"
         case = row["backend"], row["network"], row["window"]
-        table.append([*case, plain, *costs, ", ".join(times)])
+        table.append([*case, floor, *costs, ", ".join(times)])
     return {"levels": table}
 
 

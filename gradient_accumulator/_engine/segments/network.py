@@ -56,7 +56,7 @@ class Network:
         """Gets ready for the inputs `merged(count)`, or failing that for `merged(1)`.
 
         Returns the count that it is ready for.
-        Raises `StaleReading` if eager code has changed, and `Unreadable` as `read` does.
+        Raises `StaleReading` if eager code has changed, and whatever `read` raises.
         """
         parts = merged(count)
         if self._may_be_stale and not self.shapes.refresh(parts):
