@@ -136,11 +136,26 @@ class Function(NamedTuple):
     executables: dict[Any, Any] | None = None
 
 
+class Recorder(Protocol):
+    """May run a function only once, and repeat its operations for other arguments.
+
+    So it must always get the same function, which does nothing but make nested tensors
+    from those in its argument and from the `constants`.
+    """
+
+    def __init__(self, constants: Iterable[Tensor]) -> None: ...
+
+    def __call__(self, function: Callable[[Any], Any], argument: Any) -> Any:
+        """Returns what `function(argument)` would."""
+
+
 class Compiling(Protocol):
     """Compiling functions, and control flow that works inside them."""
 
     # Whether a failed computation leaves its outputs unusable, and says so later.
     fails_late: bool = False
+    # Only a framework that compiles nothing needs one.
+    recorder: type[Recorder] | None = None
 
     @abstractmethod
     def compile(self, function: Function) -> Compiled: ...

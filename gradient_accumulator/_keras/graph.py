@@ -30,6 +30,10 @@ def own_variables(layer: keras.Layer) -> list[Variable]:
     return [*trainable, *private(layer, "_non_trainable_variables")]
 
 
+def is_rematerialized(layer: keras.Layer) -> bool:
+    return bool(private(layer, "_remat_mode"))
+
+
 def is_plain_graph(layer: keras.Layer) -> bool:
     """Whether `layer` is a Sequential or Functional model, and no subclass."""
     return type(layer) in (keras.Sequential, Functional)
@@ -182,6 +186,10 @@ class Stretch:
     def run(self, nodes: list[Node], values: dict[int, Any], wanted: list[int]) -> None:
         for node in nodes:
             node.run(values)
+
+    @property
+    def operations(self) -> list[Any]:
+        return [node.operation for node in self._nodes]
 
 
 def nodes_of(graph: Any) -> list[Any]:

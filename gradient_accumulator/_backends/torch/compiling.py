@@ -9,12 +9,15 @@ import torch
 
 from gradient_accumulator._backends.protocols import Compiled, Compiling, Function
 from gradient_accumulator._backends.torch.buffers import TorchBuffers
+from gradient_accumulator._backends.torch.recording import TorchRecorder
 from gradient_accumulator._backends.torch.replicas import is_distributed
 from gradient_accumulator._keras import call_with, compiled, random
 from gradient_accumulator._kernel import Tensor
 
 
 class TorchCompiling(Compiling):
+    recorder = TorchRecorder
+
     def compile(self, function: Function) -> Compiled:
         def run(arguments: Sequence[Any], /, *shared: Any) -> list[Any]:
             tensors = TorchBuffers().to_tensors(shared)

@@ -101,6 +101,13 @@ def rng_states() -> list[Tensor]:
     return states
 
 
+def set_rng_states(states: Sequence[Tensor]) -> None:
+    """Undoes the draws since `rng_states` gave these."""
+    torch.set_rng_state(states[0])
+    for index, state in enumerate(states[1:]):
+        torch.get_device_module(_accelerator()).set_rng_state(state, index)
+
+
 @contextlib.contextmanager
 def seeded(seed: int) -> Iterator[None]:
     """Has all generators draw from this seed, and puts their states back afterwards."""

@@ -13,6 +13,7 @@ faster way for deep graphs.
 import contextlib
 import contextvars
 import functools
+import operator
 from collections.abc import Callable
 from typing import Any
 
@@ -31,6 +32,7 @@ from gradient_accumulator._engine.analysis.pieces import (
 from gradient_accumulator._engine.analysis.probe_runs import is_small_state
 from gradient_accumulator._engine.analysis.verdicts import Traits
 from gradient_accumulator._engine.step.forward_pass import StopPass
+from gradient_accumulator._engine.step.recording import recorder_for
 from gradient_accumulator._engine.window import bytes_of
 from gradient_accumulator._keras import (
     attributes,
@@ -135,15 +137,20 @@ class SlicedCall:
         ]
         rows.append(ops.arange(count_of(rows), dtype="int32"))
         body = functools.partial(self._slice, list(known), wanted, is_last)
+        apply = recorder_for(piece.network, self._values.values()) or operator.call
 
-        def as_at_first(part: Tensors, others: Tensors) -> tuple[Tensors, Tensors]:
-            run = functools.partial(self._context.copy().run, body, part, others)
+        def as_at_first(tensors: tuple[Tensors, Tensors]) -> tuple[Tensors, Tensors]:
+            run = functools.partial(self._context.copy().run, body, *tensors)
             if not self._is_forward:
                 return self._replay(run)
             self._counters.reset()
             return run()
 
-        return backend.slices.map(as_at_first, rows, shared, self._size)
+        def with_draws(part: Tensors, others: Tensors) -> Any:
+            with self._draws(part[-1]) if self._draws else contextlib.nullcontext():
+                return apply(as_at_first, (part, others))
+
+        return backend.slices.map(with_draws, rows, shared, self._size)
 
     def _slice(
         self,
@@ -171,9 +178,8 @@ class SlicedCall:
         if self._traits.norms or self._traits.written:
             hooks.append(calls.no_remat())
         pairs = [(v, values[id(v)]) for v in self._traits.variables]
-        draws = self._draws(rows[-1]) if self._draws else contextlib.nullcontext()
         outputs = None
-        with WatchedSandbox(pairs, _written) as sandbox, draws:
+        with WatchedSandbox(pairs, _written) as sandbox:
             with contextlib.suppress(StopPass):
                 outputs = call_with(hooks, self._piece.run, inputs)
             writes = [current(v) for v in self._traits.written]

@@ -89,6 +89,7 @@ class OutputGradients:
         self._loss = WindowLoss(objective)
 
     def __call__(self, sweeper: Sweeper, window: Window, plan: Plan) -> Plan:
+        self._objective.start_window()
         parts, plan = sweeper.replay(self._predict, plan)
         shapes = [[tuple(x.shape) for x in part.floats()] for part in parts]
         data, whole, is_padded = self._loss.join(window, parts)

@@ -14,13 +14,15 @@ from gradient_accumulator._backends.protocols import Add, Grads
 from gradient_accumulator._engine.analysis.dry_run import DryRun
 from gradient_accumulator._engine.analysis.sketch import sketches
 from gradient_accumulator._engine.step.forward_pass import ForwardPass, WindowContext
-from gradient_accumulator._engine.step.packing import pack_all
+from gradient_accumulator._engine.step.packing import pack_all, unpack_all
 from gradient_accumulator._engine.step.prediction import Prediction
 from gradient_accumulator._engine.step.protocol import Step
+from gradient_accumulator._engine.step.recording import recorder_for
 from gradient_accumulator._engine.step.trimmed import share_of
 from gradient_accumulator._engine.summing.plan import MicroBatch
 from gradient_accumulator._engine.window import positions_of, size_of
 from gradient_accumulator._keras import Sandbox, call_with, graph, losses, only_if
+from gradient_accumulator._keras.variables import stored
 from gradient_accumulator._kernel import Logs, Moments, Tensor
 
 T = TypeVar("T")
@@ -294,6 +296,21 @@ class CacheObjective(Objective):
     """The outputs times their gradients, which `OutputGradients` has found."""
 
     takes_window = has_window_loss = is_cached = True
+
+    def start_window(self) -> None:
+        """Lets the backend record the network anew, for both of the window's passes."""
+        step, variables = self.step, self.step.model.variables
+        self.predict = step.predict
+        written = set(map(id, self.dry_run.written))
+        # A recording would hide writes and calls of batch norm from the sweeper.
+        if self.calls.norm_layers or not written.isdisjoint(map(id, variables)):
+            return
+        if recorder := recorder_for(step.model, stored(variables)):
+
+            def packed(batch: Any) -> Any:
+                return pack_all(step.predict(batch))
+
+            self.predict = lambda batch: unpack_all(recorder(packed, batch))
 
     def forward(self, batch: Any) -> Any:
         return self.predict(batch)
