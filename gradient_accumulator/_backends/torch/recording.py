@@ -87,8 +87,9 @@ class TorchRecorder(Recorder):
     def __init__(self, constants: Iterable[Tensor]) -> None:
         self._constants = list(constants)
         # Keras runs some layers in another way for a gradient, so there is an entry
-        # for each grad mode. Only the first shapes get one, as recording takes time.
+        # for each grad mode. None stands for code that can't be recorded.
         self._recordings: dict[bool, _Recording | None] = {}
+        self._last: Hashable = None
 
     def __call__(self, function: Callable[[Any], Any], argument: Any) -> Any:
         leaves, structure = optree.tree_flatten(argument)
@@ -96,14 +97,16 @@ class TorchRecorder(Recorder):
         if not all(map(_is_ordinary, inputs)):
             return function(argument)
         signature = structure, _described(inputs)
-        if mode not in self._recordings:
+        last, self._last = self._last, signature
+        recording = self._recordings.get(mode)
+        if recording is None or recording.signature != signature:
+            # Recording takes time, so later shapes must come twice in a row for it.
+            if mode in self._recordings and (recording is None or signature != last):
+                return function(argument)
             with _Listener(inputs) as listener:
                 result = function(argument)
             self._recordings[mode] = listener.recording(signature, result)
             return result
-        recording = self._recordings[mode]
-        if recording is None or recording.signature != signature:
-            return function(argument)
         before = devices.rng_states()
         if played := recording.play(inputs):
             return played[0]

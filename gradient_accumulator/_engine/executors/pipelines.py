@@ -55,7 +55,7 @@ class _Parts:
         if isinstance(objective, TotalsObjective):
             self.from_data, self.check = [], objective.finish
             self.from_network = [objective.find_network]
-        elif objective.is_cached:
+        elif isinstance(objective, CacheObjective):
             self.from_network = [OutputGradients(objective)]
 
     @functools.cached_property

@@ -2,8 +2,14 @@
 
 A forward sweep keeps the outputs. The loss and its gradient are taken on all of
 them at once. The last sweep then pushes each slice of that gradient back.
+
+The last micro-batch needn't run twice: the loss can be taken between its forward pass
+and its backward pass. That takes a framework in which Python drives both. A compiled
+step would need a third copy of the network's graph.
 """
 
+import functools
+from collections.abc import Callable
 from typing import Any
 
 from keras import ops
@@ -15,12 +21,17 @@ from gradient_accumulator._engine.step.forward_pass import WindowContext
 from gradient_accumulator._engine.step.prediction import Prediction
 from gradient_accumulator._engine.summing import joining
 from gradient_accumulator._engine.summing.joining import Joiner, Shape
-from gradient_accumulator._engine.summing.objectives import Objective
+from gradient_accumulator._engine.summing.objectives import CacheObjective, Objective
 from gradient_accumulator._engine.summing.plan import Contribution, MicroBatch, Plan
 from gradient_accumulator._engine.summing.sweeper import Sweeper
 from gradient_accumulator._engine.update.sums import Sums
 from gradient_accumulator._engine.window import Window
 from gradient_accumulator._kernel import Tensor
+
+# A loss is taken to hold this many copies of the outputs, and of a number for each pair
+# of samples. It may run beside a micro-batch's activations if it adds no more than this
+# share to them, or than these few bytes.
+_LOSS_COPIES, _SPARE_SHARE, _SPARE_BYTES = 4, 0.2, 2**20
 
 
 class WindowLoss:
@@ -84,32 +95,81 @@ class WindowLoss:
 class OutputGradients:
     """The stage that takes the loss and metrics, and the gradient for each output."""
 
-    def __init__(self, objective: Objective) -> None:
+    def __init__(self, objective: CacheObjective) -> None:
         self._objective = objective
         self._loss = WindowLoss(objective)
 
     def __call__(self, sweeper: Sweeper, window: Window, plan: Plan) -> Plan:
         self._objective.start_window()
+        if self._can_run_last_once(window, plan):
+            return self._with_last_once(sweeper, window, plan)
         parts, plan = sweeper.replay(self._predict, plan)
+        run = functools.partial(sweeper.after_replay, plan)
+        by_batch, whole = self._take_loss(run, sweeper.sums, window, plan, parts)
+        return plan.with_each("output_gradients", by_batch)._replace(contribution=whole)
+
+    def _can_run_last_once(self, window: Window, plan: Plan) -> bool:
+        objective = self._objective
+        step, dry_run = objective.step, objective.dry_run
+        # A framework that can compile has a tape or a tracer, which would take in the
+        # loss even when eager.
+        if backend.compiling.is_traced("XLA") or step.replicas.total > 1:
+            return False
+        # Exact batch norm still has stages to run before any backward pass.
+        if plan.earlier or plan.context.moments or not objective.variables:
+            return False
+        outputs, layers = dry_run.bytes_for(window)
+        needed = _LOSS_COPIES * (outputs + 4 * window.samples**2)
+        spare = max(_SPARE_SHARE * layers / len(window.sizes), _SPARE_BYTES)
+        return needed <= spare and not dry_run.calls_network
+
+    def _with_last_once(self, sweeper: Sweeper, window: Window, plan: Plan) -> Plan:
+        """Returns a plan for the other micro-batches, as the last one is then done."""
+        *others, last = plan.micro_batches
+        plan = plan._replace(micro_batches=others)
+        parts, plan = sweeper.replay(self._predict, plan) if others else ([], plan)
+        taken = []
+
+        def find_gradients(prediction: Prediction) -> Grads:
+            parts.append(prediction)
+            run, sums = sweeper.once, sweeper.sums
+            by_batch, whole = self._take_loss(run, sums, window, plan, parts)
+            taken.append((by_batch[:-1], whole))
+            return by_batch[-1]
+
+        last = last._replace(find_gradients=find_gradients)
+        part = sweeper.accumulate_last(self._objective, plan, last)
+        ((by_batch, whole),) = taken
+        missing = dict.fromkeys(whole.missing.keys() & part.missing.keys())
+        plan = plan.with_each("output_gradients", by_batch)
+        return plan._replace(contribution=whole._replace(missing=missing))
+
+    def _take_loss(
+        self,
+        run: Callable[..., Any],
+        sums: Sums,
+        window: Window,
+        plan: Plan,
+        parts: list[Prediction],
+    ) -> tuple[list[Grads], Contribution]:
+        """Returns each micro-batch's output gradients. `run` is like `Sweeper.once`."""
         shapes = [[tuple(x.shape) for x in part.floats()] for part in parts]
         data, whole, is_padded = self._loss.join(window, parts)
         for_outputs = bool(self._objective.variables) or is_padded
-        gradients, contribution = sweeper.after_replay(
-            plan,
+        gradients, contribution = run(
             self._loss.add,
             data,
             whole,
             plan.context,
             plan.context.samples,
-            fixed=(sweeper.sums, for_outputs),
-            writes=sweeper.sums.variables,
+            fixed=(sums, for_outputs),
+            writes=sums.variables,
         )
         del data, whole
         by_output = zip(gradients, zip(*shapes, strict=True), strict=for_outputs)
         slices = [self._slices(*pair, window, is_padded) for pair in by_output]
         by_batch = [[parts[i] for parts in slices] for i in range(len(window.sizes))]
-        plan = plan.with_each("output_gradients", by_batch)
-        return plan._replace(contribution=contribution)
+        return by_batch, contribution
 
     def _predict(self, batch: MicroBatch, context: WindowContext) -> Prediction:
         objective = self._objective.starting_at(batch.boundary)

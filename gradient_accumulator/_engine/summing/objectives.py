@@ -319,15 +319,19 @@ class CacheObjective(Objective):
         self, batch: MicroBatch, context: WindowContext
     ) -> tuple[Tensor, Outcome]:
         y_pred, seen = self.watch(self.forward, batch.data, context)
+        prediction, by_output = self.prediction(y_pred, seen), batch.output_gradients
+        outputs = prediction.floats()
+        if batch.find_gradients:
+            cut = prediction.with_floats(list(map(backend.gradients.detached, outputs)))
+            by_output = batch.find_gradients(cut)
         # The micro-batch is about to be weighted by its share of the samples. That is
         # right for a scalar output, of which the loss got the weighted mean. Any other
         # output's rows must count in full, so their gradient undoes the weight.
         factor = seen.inverse_share()
         gradients = [
             g if g is None or not len(g.shape) else ops.cast(g, self.dtype) * factor
-            for g in batch.output_gradients or ()
+            for g in by_output or ()
         ]
-        outputs = self.prediction(y_pred, seen).floats()
         value = backend.gradients.push_back(gradients, outputs, self.dtype)
         return seen.through_moments(value), Outcome(seen.samples, seen.moments)
 

@@ -1,6 +1,6 @@
 """What the stages find out about a window. Each returns a new plan."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack
 from typing import Any, NamedTuple, Protocol
 
@@ -14,6 +14,8 @@ class MicroBatch(NamedTuple):
     state: list[Tensor] | None = None
     # A coupled loss's gradient for each of its outputs.
     output_gradients: list[Tensor | None] | None = None
+    # In their place, a function that takes its `Prediction` and finds them.
+    find_gradients: Callable[[Any], list[Tensor | None]] | None = None
     # Level by level: the `Boundary` from which it starts, in place of its inputs.
     boundary: Any = None
 

@@ -8,7 +8,7 @@ values uses `replay`, which gives the same seeds and state, and advances nothing
 import contextlib
 import functools
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import keras
 import numpy as np
@@ -69,9 +69,11 @@ class Sweeper:
         self._own = [*self.sums.variables, *self.moments.variables]
         self._state = ReplicaState(self._step, objective.dry_run.written)
         self._loss_state = ReplicaState(self._step, objective.dry_run.written_by_loss)
-        # The state after the window's first replay, and after a loss that followed it.
+        # The state after the window's first replay, after a loss that followed it, and
+        # after a last micro-batch that has gone ahead of the others.
         self._after_replay: ReplicaValues = []
         self._after_loss: ReplicaValues = []
+        self._after_last: ReplicaValues = []
         self._draws: Callable[[Any], Any] | None = None
         self._compiled: dict[Any, Compiled] = {}
         self._is_clear = True
@@ -82,7 +84,7 @@ class Sweeper:
             self.moments.clear()
             self.sums.clear()
         self._is_clear, self._draws = False, None
-        self._after_replay, self._after_loss = [], []
+        self._after_replay, self._after_loss, self._after_last = [], [], []
         # The first replay notes each micro-batch's state, unless there is none.
         state: Any = None if self._state.variables else []
         batches = [MicroBatch(data, state) for data in window.micro_batches]
@@ -149,7 +151,22 @@ class Sweeper:
             self._state.write([batch.state or [] for batch in first])
         return result
 
-    def _sweep(self, function: Compiled, plan: Plan) -> Iterator[Any]:
+    def accumulate_last(
+        self, objective: Objective, others: Plan, last: MicroBatch
+    ) -> Contribution:
+        """Runs the last micro-batch for real, when only the `others` were replayed.
+
+        It draws and writes as if in its turn. `accumulate` is then given the others.
+        """
+        self._state.write([last.state] if last.state else self._after_replay)
+        sweep = self.compiled(self._accumulate, objective, writes=self._own)
+        alone, count = others._replace(micro_batches=[last]), len(others.micro_batches)
+        (part,) = self._sweep(sweep, alone, count)
+        self._after_last = self._state.read()
+        self._state.write([x.state for x in others.micro_batches[:1] if x.state])
+        return cast(Contribution, part)
+
+    def _sweep(self, function: Compiled, plan: Plan, offset: int = 0) -> Iterator[Any]:
         """Gives each micro-batch the framework's draws that it had in any replay."""
         batches, local = plan.micro_batches, self._step.replicas.local
         context = backend.buffers.to_tensors(plan.context)
@@ -160,7 +177,8 @@ class Sweeper:
                 this_round = [
                     batch._replace(boundary=next(boundaries)) for batch in this_round
                 ]
-            with self._draws([start]) if self._draws else contextlib.nullcontext():
+            draws = self._draws([offset + start]) if self._draws else None
+            with draws or contextlib.nullcontext():
                 results = function(this_round, context)
             while results:
                 yield results.pop(0)
@@ -189,6 +207,7 @@ class Sweeper:
                 contributions.append(part._replace(pulled=None))
                 del part
         self._loss_state.write(self._after_loss)
+        self._state.write(self._after_last)
         missing = set(range(self._count)).intersection(
             *(x.missing for x in contributions)
         )

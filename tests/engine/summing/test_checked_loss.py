@@ -84,7 +84,9 @@ def test_only_a_loss_that_differs_costs_another_forward_pass(
     assert capsys.readouterr().out.count("Caching: the loss 'noting'") == passes - 1
     seen.clear(), by_loss.clear()
     fit(model, regression(12), 4)
-    assert (seen, by_loss) == ([4] * 3 * passes, sizes)
+    # On torch, the last micro-batch of a cached window runs only once.
+    runs = 3 + (passes - 1) * (2 if BACKEND == "torch" else 3)
+    assert (seen, by_loss) == ([4] * runs, sizes)
 
 
 def test_stock_losses_and_metrics_never_see_a_whole_window(monkeypatch):

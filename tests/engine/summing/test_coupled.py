@@ -283,3 +283,49 @@ def test_an_integer_output_and_a_loss_that_the_model_does_not_hold():
     compare(
         build=WithExtras, data=labelled(), loss=None, coupled_loss=True, route="slice"
     )
+
+
+class Noting(layers.Layer):
+    """Hands its inputs to a function."""
+
+    def __init__(self, note):
+        super().__init__()
+        self.note = note
+
+    def call(self, x):
+        self.note(x)
+        return x
+
+
+def spread(y, y_pred):
+    return ops.mean(ops.square(y - y_pred[:, :2])) + ops.var(y_pred)
+
+
+@only_on("torch", because="A compiled step would need a third copy of the network.")
+@pytest.mark.parametrize("seed", [None, 1])
+@pytest.mark.parametrize(
+    "steps, width, passes", [(1, 2, 1), (4, 2, 7), (4, 2**15, 8)], ids=str
+)
+def test_the_last_micro_batch_runs_once_if_the_loss_is_small(
+    steps, width, passes, seed
+):
+    runs = []
+
+    def build():
+        noting = Noting(lambda x: runs.append(x.detach()))
+        return keras.Sequential(
+            [mlp(layers.Dropout(0.5, seed=seed), noting), layers.Dense(width)]
+        )
+
+    model = accumulating("model", build, loss=spread, steps=steps, coupled_loss=True)
+    data = regression(4 * steps)
+    fit(model, data, 4)
+    masks = []
+    for _ in range(2):
+        runs.clear()
+        fit(model, data, 4)
+        assert len(runs) == passes
+        for first, second in zip(runs, runs[steps:], strict=False):
+            np.testing.assert_array_equal(first, second)
+        masks += [tuple((x == 0).flatten().tolist()) for x in runs[:steps]]
+    assert len(set(masks)) == len(masks)
