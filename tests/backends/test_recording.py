@@ -61,14 +61,14 @@ def model_for(route, build):
 @pytest.fixture
 def plays(monkeypatch):
     """Gets an entry for each recording that is played to its end."""
-    results, play = [], recording._Recording.play
+    results, play = [], recording.Recording.play
 
     def noting(*args):
         played = play(*args)
         results.extend(True for _ in played)
         return played
 
-    monkeypatch.setattr(recording._Recording, "play", noting)
+    monkeypatch.setattr(recording.Recording, "play", noting)
     return results
 
 

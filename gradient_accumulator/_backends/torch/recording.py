@@ -62,7 +62,7 @@ class _Call(NamedTuple):
     frees: list[int]
 
 
-class _Recording(NamedTuple):
+class Recording(NamedTuple):
     signature: Hashable
     calls: list[_Call]
     result: _Tree
@@ -88,7 +88,7 @@ class TorchRecorder(Recorder):
         self._constants = list(constants)
         # Keras runs some layers in another way for a gradient, so there is an entry
         # for each grad mode. None stands for code that can't be recorded.
-        self._recordings: dict[bool, _Recording | None] = {}
+        self._recordings: dict[bool, Recording | None] = {}
         self._last: Hashable = None
 
     def __call__(self, function: Callable[[Any], Any], argument: Any) -> Any:
@@ -176,7 +176,7 @@ class _Listener(TorchFunctionMode):
                 return None
         return _Tree(structure, leaves, numbers)
 
-    def recording(self, signature: Hashable, result: Any) -> _Recording | None:
+    def recording(self, signature: Hashable, result: Any) -> Recording | None:
         if not self._is_faithful or (tree := self._tree(result)) is None:
             return None
         needed = {number for _, number in tree.numbers}
@@ -185,7 +185,7 @@ class _Listener(TorchFunctionMode):
             touched.update(x for x, _ in call.results)
             call.frees.extend(touched - needed)
             needed |= touched
-        return _Recording(signature, self._calls, tree)
+        return Recording(signature, self._calls, tree)
 
 
 def _name_of(function: Any) -> str:

@@ -304,7 +304,7 @@ def spread(y, y_pred):
 @only_on("torch", because="A compiled step would need a third copy of the network.")
 @pytest.mark.parametrize("seed", [None, 1])
 @pytest.mark.parametrize(
-    "steps, width, passes", [(1, 2, 1), (4, 2, 7), (4, 2**15, 8)], ids=str
+    ("steps", "width", "passes"), [(1, 2, 1), (4, 2, 7), (4, 2**15, 8)], ids=str
 )
 def test_the_last_micro_batch_runs_once_if_the_loss_is_small(
     steps, width, passes, seed
