@@ -263,6 +263,12 @@ NAMES = [
         exact,
         marks=only_on("tensorflow", "jax", because="torch finds it as a submodule"),
     ),
+    pytest.param(
+        "_remat_mode",
+        keras.Layer,
+        training(coupled_loss=True),
+        marks=only_on("torch", because="only it records a network"),
+    ),
     pytest.param("_all_reduce_sum_gradients", keras.Optimizer, plain, marks=TENSORFLOW),
     pytest.param("_maybe_symbolic_build", TRAINER, own_test_step, marks=TENSORFLOW),
     pytest.param("_losses_override", keras.Layer, coupled, marks=JAX),
