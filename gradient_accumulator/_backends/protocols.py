@@ -143,6 +143,19 @@ class Function(NamedTuple):
     executables: dict[Any, Any] | None = None
 
 
+class Recorder(Protocol):
+    """May run a function only once, and repeat its operations for other arguments.
+
+    So it must always get the same function, which does nothing but make nested tensors
+    from those in its argument and from the `constants`.
+    """
+
+    def __init__(self, constants: Iterable[Tensor]) -> None: ...
+
+    def __call__(self, function: Callable[[Any], Any], argument: Any) -> Any:
+        """Returns what `function(argument)` would."""
+
+
 class Compiling(Protocol):
     """Compiling functions, and control flow that works inside them."""
 
@@ -150,6 +163,8 @@ class Compiling(Protocol):
     fails_late: bool = False
     # Whether one trace can serve for several sizes. `trace` then takes a `Spec` too.
     has_unknown_sizes: bool = False
+    # Only a framework that compiles nothing needs one.
+    recorder: type[Recorder] | None = None
 
     @abstractmethod
     def compile(self, function: Function) -> Compiled: ...

@@ -12,15 +12,17 @@ from gradient_accumulator import _kernel
 from gradient_accumulator._backends import backend
 from gradient_accumulator._backends.protocols import Add, Grads
 from gradient_accumulator._engine.analysis.dry_run import DryRun
+from gradient_accumulator._engine.analysis.recordable import recorder_for
 from gradient_accumulator._engine.analysis.sketch import sketches
 from gradient_accumulator._engine.step.forward_pass import ForwardPass, WindowContext
-from gradient_accumulator._engine.step.packing import pack_all
+from gradient_accumulator._engine.step.packing import pack_all, unpack_all
 from gradient_accumulator._engine.step.prediction import Prediction
 from gradient_accumulator._engine.step.protocol import Step
 from gradient_accumulator._engine.step.trimmed import share_of
 from gradient_accumulator._engine.summing.plan import MicroBatch
 from gradient_accumulator._engine.window import positions_of, size_of
 from gradient_accumulator._keras import Sandbox, call_with, graph, losses, only_if
+from gradient_accumulator._keras.variables import stored
 from gradient_accumulator._kernel import Logs, Moments, Tensor
 from gradient_accumulator.normalization._layers import runs_exactly
 
@@ -298,6 +300,21 @@ class CacheObjective(Objective):
 
     takes_window = has_window_loss = is_cached = True
 
+    def start_window(self) -> None:
+        """Lets the backend record the network anew, for both of the window's passes."""
+        step, variables = self.step, self.step.model.variables
+        self.predict = step.predict
+        written = set(map(id, self.dry_run.written))
+        # A recording would hide writes and calls of batch norm from the sweeper.
+        if self.calls.pooled_layers or not written.isdisjoint(map(id, variables)):
+            return
+        if recorder := recorder_for(step.model, stored(variables)):
+
+            def packed(batch: Any) -> Any:
+                return pack_all(step.predict(batch))
+
+            self.predict = lambda batch: unpack_all(recorder(packed, batch))
+
     def forward(self, batch: Any) -> Any:
         return self.predict(batch)
 
@@ -305,15 +322,19 @@ class CacheObjective(Objective):
         self, batch: MicroBatch, context: WindowContext
     ) -> tuple[Tensor, Outcome]:
         y_pred, seen = self.watch(self.forward, batch.data, context)
+        prediction, by_output = self.prediction(y_pred, seen), batch.output_gradients
+        outputs = prediction.floats()
+        if batch.find_gradients:
+            cut = prediction.with_floats(list(map(backend.gradients.detached, outputs)))
+            by_output = batch.find_gradients(cut)
         # The micro-batch is about to be weighted by its share of the samples. That is
         # right for a scalar output, of which the loss got the weighted mean. Any other
         # output's rows must count in full, so their gradient undoes the weight.
         factor = seen.inverse_share()
         gradients = [
             g if g is None or not len(g.shape) else ops.cast(g, self.dtype) * factor
-            for g in batch.output_gradients or ()
+            for g in by_output or ()
         ]
-        outputs = self.prediction(y_pred, seen).floats()
         value = backend.gradients.push_back(gradients, outputs, self.dtype)
         return seen.through_moments(value), Outcome(seen.samples, seen.moments)
 
