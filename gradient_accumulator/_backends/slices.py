@@ -25,6 +25,8 @@ Body = Callable[[Tensors, Tensors], tuple[Tensors, Tensors]]
 # Takes each result's gradient, whether each input's is wanted, and the inputs as they
 # are recorded by then. Returns the inputs' gradients.
 Backward = Callable[[Tensors, list[bool], Tensors], Tensors]
+# Takes a function, and returns one whose operations aren't recorded for a gradient.
+Pause = Callable[[Callable[..., Any]], Callable[..., Any]]
 
 
 class Unsliceable(BaseException):
@@ -63,6 +65,21 @@ class Slices(ABC):
     def is_recorded(self, tensor: Tensor) -> bool:
         """Whether a gradient may be taken through what is now done with the tensor."""
 
+    def pause(self) -> Pause | None:
+        """If the code that runs now has switched gradients off, what does so again."""
+        return None
+
+    @abstractmethod
+    def transformations(self, tensors: Sequence[Tensor]) -> Any:
+        """Equal at two points of a trace, unless one is inside a map, loop or gradient.
+
+        That goes for anything else that changes what code does with these tensors.
+        """
+
+    def version(self, tensor: Tensor) -> int:
+        """Changes whenever the tensor is written in place."""
+        return 0
+
     def constant(self, tensor: Tensor) -> Tensor:
         """The tensor's value, with which nothing is recorded."""
         return ops.stop_gradient(tensor)
@@ -80,6 +97,10 @@ class Slices(ABC):
         gradients: Tensors,
     ) -> Tensors:
         """The gradients of the `wanted` inputs, given those of the results."""
+
+    def through_hooks(self, variable: Variable, gradient: Tensor) -> Tensor:
+        """A weight's gradient from `vjp`, once the user's hooks on it have run."""
+        return gradient
 
     @abstractmethod
     def snapshot(self, value: Tensor, may_change: bool) -> Tensor:

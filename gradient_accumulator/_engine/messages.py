@@ -341,6 +341,14 @@ def why_untraceable(error: BaseException) -> str:
     return f"can't be traced ({summary(error)})"
 
 
+def irregular_calls(layer: keras.Operation) -> str:
+    return (
+        f"The calls of batch norm or `add_loss` at {layer.name!r} changed from one "
+        "micro-batch to the next, so they can't be matched up. Make the same calls for "
+        "every batch, and call `compile` again after a change such as freezing a layer."
+    )
+
+
 def short_epochs(batches: int, steps: int) -> str:
     return (
         f"With steps_per_epoch={batches}, each epoch ends its window before it has "

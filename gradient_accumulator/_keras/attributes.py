@@ -44,6 +44,7 @@ class SavedAttributes:
 
     def __init__(self, layers: Iterable[keras.Layer]) -> None:
         self._saved = [(layer, _plain(layer)) for layer in layers]
+        self._by_id = {id(layer): saved for layer, saved in self._saved}
         self._all = [dict(vars(layer)) for layer, _ in self._saved]
 
     def restore(self) -> None:
@@ -56,13 +57,17 @@ class SavedAttributes:
                 vars(layer).update({name: before[name]} if name in before else {})
             vars(layer).update(saved)
 
-    def have_changed(self) -> bool:
+    def have_changed(self, layers: Iterable[keras.Layer] | None = None) -> bool:
+        """Whether any differs now, in these of the layers or else in all."""
+
         def is_same(new: Any, old: Any) -> bool:
             return new is old or (isinstance(new, _SIMPLE) and repr(new) == repr(old))
 
+        chosen = (layer for layer, _ in self._saved) if layers is None else layers
         return not all(
-            is_same(value, saved.get(name))
-            for layer, saved in self._saved
+            is_same(value, self._by_id[id(layer)].get(name))
+            for layer in chosen
+            if id(layer) in self._by_id
             for name, value in _plain(layer).items()
         )
 

@@ -6,7 +6,8 @@ import tempfile
 from pathlib import Path
 from unittest import mock
 
-from keras import layers
+import keras
+from keras import layers, ops
 
 from tests.shared.norms import norm
 from tests.shared.oracle import (
@@ -70,3 +71,28 @@ def filling(after_files=0):
 
     with mock.patch("tempfile.TemporaryFile", file):
         yield opened
+
+
+class Code(layers.Layer):
+    """Runs `code(self, x)`, and has the `parts` as attributes."""
+
+    def __init__(self, code, name=None, **parts):
+        super().__init__(name=name)
+        self.code, self.supports_masking = code, True
+        for attribute, part in parts.items():
+            setattr(self, attribute, part)
+
+    def call(self, x, training=None):
+        return self.code(self, x)
+
+
+def residual(inner=dense):
+    def code(self, x):
+        branch = self.second(self.inner(ops.tanh(self.first(x))))
+        return layers.Activation("tanh")(layers.add([x, branch]))
+
+    return Code(code, first=norm(), inner=inner(), second=norm())
+
+
+def decaying():
+    return keras.optimizers.SGD(0.05, momentum=0.5, weight_decay=0.5)

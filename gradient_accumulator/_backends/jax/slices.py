@@ -5,6 +5,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
+import jax.extend
 import jax.numpy as jnp
 import keras
 import numpy as np
@@ -73,6 +74,9 @@ class JaxSlices(slices.Slices):
 
     def constant(self, tensor: Tensor) -> Tensor:
         return JaxGradients().detached(tensor)
+
+    def transformations(self, tensors: Sequence[Tensor]) -> Any:
+        return jax.extend.core.get_opaque_trace_state()
 
     def can_host_drive(self, tensors: Sequence[Tensor]) -> bool:
         return not (

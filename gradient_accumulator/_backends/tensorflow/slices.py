@@ -72,6 +72,12 @@ class TfSlices(slices.TapedSlices):
     def is_recorded(self, tensor: Tensor) -> bool:
         return is_float(tensor) and bool(record.should_record_backprop([tensor]))
 
+    def transformations(self, tensors: Sequence[Tensor]) -> Any:
+        graph = tf.compat.v1.get_default_graph()
+        # `vectorized_map` makes no graph of its own, and shows only by this name.
+        maps = graph.get_name_scope().count("loop_body")
+        return graph, maps, any(map(self.is_recorded, tensors))
+
     def can_host_drive(self, tensors: Sequence[Tensor]) -> bool:
         return bool(tf.executing_eagerly())
 

@@ -89,6 +89,18 @@ class TorchSlices(slices.TapedSlices):
     def is_recorded(self, tensor: Tensor) -> bool:
         return bool(torch.is_grad_enabled() and tensor.requires_grad)
 
+    def pause(self) -> slices.Pause | None:
+        return None if torch.is_grad_enabled() else torch.no_grad()
+
+    def transformations(self, tensors: Sequence[Tensor]) -> Any:
+        # torch turns off forward-mode gradients inside an `autograd.Function`.
+        is_open = torch._C._is_fwd_grad_enabled() or torch.is_inference_mode_enabled()
+        depth = torch._C._functorch.get_dynamic_layer_stack_depth()
+        return is_open, depth, len(devices.autocasts())
+
+    def version(self, tensor: Tensor) -> int:
+        return 0 if tensor.is_inference() else int(tensor._version)
+
     def constant(self, tensor: Tensor) -> Tensor:
         return _as_leaf(tensor, False)
 
@@ -126,6 +138,13 @@ class TorchSlices(slices.TapedSlices):
                 targets, sources, upstream, create_graph=is_nested, allow_unused=True
             )
         return slices.placed(source_gradients, positions, len(inputs))
+
+    def through_hooks(self, variable: Variable, gradient: Tensor) -> Tensor:
+        (parameter,) = stored([variable])
+        for hook in list((parameter._backward_hooks or {}).values()):
+            changed = hook(gradient)
+            gradient = gradient if changed is None else changed
+        return gradient
 
     def snapshot(self, value: Tensor, may_change: bool) -> Tensor:
         return value.clone() if may_change else value

@@ -75,9 +75,15 @@ def observe(
     draws: dict[int, list[tuple[int, ...]]] = {}
     norms: list[keras.Layer] = []
     added: list[Tensor] = []
+    moved: set[int] = set()
 
     def on_norm(layer: keras.Layer, inputs: Tensor, mask: Any) -> Tensor:
         norms.append(layer)
+        for variable in batch_norm.moving_statistics(layer):
+            # Only the reads after the layer's first call in training are to count.
+            if id(variable) not in moved:
+                moved.add(id(variable))
+                sandbox.reads.pop(id(variable), None)
         return _by_own_size(inputs)
 
     def on_draw(seed: Variable, shape: tuple[int, ...]) -> None:
@@ -94,6 +100,8 @@ def observe(
     # `harness.restoring` has set the RNG state aside, for all runs together.
     with harness.sandboxed(weights, keeps_rng_state=False) as sandbox, running_piece():
         outputs = call_with(hooks, functools.partial(run, sandbox.reads))
+    if not moved.isdisjoint(sandbox.reads):
+        raise Unsliceable("reads statistics that its batch norm has just moved")
     own = [v for layer in (*piece.layers, *norms) for v in layer.variables]
     variables = {id(v): v for v in own} | sandbox.reads
     variables |= {id(variable): variable for variable, _ in sandbox.writes}

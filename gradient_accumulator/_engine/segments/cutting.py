@@ -15,6 +15,7 @@ import keras
 from keras import ops
 
 from gradient_accumulator._backends import backend
+from gradient_accumulator._engine import messages
 from gradient_accumulator._engine.segments.program import Call, Program, Unreadable
 from gradient_accumulator._engine.segments.values import (
     OTHER,
@@ -165,7 +166,7 @@ def _run(
 
     def on_norm(layer: keras.Layer, inputs: Tensor, mask: Any) -> Tensor:
         if (index := next(numbers, None)) is None:
-            raise ValueError(IRREGULAR.format(layer.name))
+            raise ValueError(messages.irregular_calls(layer))
         seen[index] = inputs, mask
         if index in stops:
             raise StopPass
@@ -188,7 +189,7 @@ def _run(
         with contextlib.suppress(StopPass):
             made = call(_copied(values, call, boundary) if call.is_custom else values)
             if next(numbers, None) is not None or len(added) != len(call.losses):
-                raise ValueError(IRREGULAR.format(call.operation.name))
+                raise ValueError(messages.irregular_calls(call.operation))
             return made | dict(zip(call.losses, map(value_of, added), strict=True))
         return {}
 
@@ -207,10 +208,3 @@ def _copied(values: Values, call: Call, boundary: Boundary) -> Values:
             for name, x in copies[key].items()
         }
     return copies
-
-
-IRREGULAR = (
-    "The calls of batch norm or `add_loss` at {!r} changed from one micro-batch to the "
-    "next, so exact batch norm can't match them up. Make the same calls for every "
-    "batch, and call `compile` again after a change such as freezing a layer."
-)

@@ -14,6 +14,7 @@ import keras
 from keras.layers import BatchNormalization as BatchNorm
 
 from gradient_accumulator._backends import backend
+from gradient_accumulator._backends.slices import Pause
 from gradient_accumulator._backends.traces import Spec, Trace, Untraceable
 from gradient_accumulator._engine import messages
 from gradient_accumulator._engine.analysis import harness
@@ -33,6 +34,7 @@ from gradient_accumulator._kernel import Tensor
 
 Kind = Literal["layer", "norm", "loss", "draw"]
 _FICKLE = "makes other calls from one pass to the next"
+_TRANSFORMED = "calls a layer inside a map, a loop, a gradient or `torch.autocast`"
 
 
 class Form(NamedTuple):
@@ -58,6 +60,8 @@ class InnerCall(NamedTuple):
     arguments: Form
     results: Form
     surroundings: Surroundings
+    # Set if the code has switched gradients off for it.
+    pause: Pause | None = None
 
 
 class Glue(NamedTuple):
@@ -92,7 +96,8 @@ class LayerCode:
         self.variables = list(sandbox.reads.values())
         inner = {id(x.operation): x.operation for x in self._calls if x.kind == "layer"}
         apart = {id(x) for each in inner.values() for x in graph.all_layers(each)}
-        self._own = [x for x in graph.all_layers(layer) if id(x) not in apart]
+        self._layers = graph.all_layers(layer)
+        self._own = [x for x in self._layers if id(x) not in apart]
 
     def _with(self, handler: Callable[..., Any], tensors: list[Any]) -> Any:
         """Runs the layer, with `handler` standing in for each inner call."""
@@ -143,10 +148,10 @@ class LayerCode:
         specs = [spec for form in forms for spec in form.specs]
         specs += map(Spec.of, self.variables)
         traced: list[tuple[list[InnerCall], Form]] = []
-        saved = attributes.SavedAttributes(self._own)
+        saved = attributes.SavedAttributes(self._layers)
         containers = attributes.SavedContainers(self._own)
         try:
-            trace = backend.trace(functools.partial(self._glue, traced), specs)
+            trace = backend.trace(functools.partial(self._glue, traced, saved), specs)
             has_changed = saved.have_changed()
         except Exception as error:
             if harness.is_final(error):
@@ -164,8 +169,14 @@ class LayerCode:
         trace.outputs = [copied.get(key, key) for key in trace.outputs]
         return Glue(trace, *traced[-1])
 
-    def _glue(self, traced: list[Any], tensors: list[Tensor]) -> list[Tensor]:
+    def _glue(
+        self,
+        traced: list[Any],
+        saved: attributes.SavedAttributes,
+        tensors: list[Tensor],
+    ) -> list[Tensor]:
         remaining, made, outputs = iter(tensors), list[InnerCall](), list[Tensor]()
+        outermost = backend.slices.transformations([])
 
         def filled(form: Form) -> Any:
             return form.template.filled([next(remaining) for _ in form.specs])
@@ -182,7 +193,15 @@ class LayerCode:
             known = next(iter(self._calls[len(made) :]), None)
             if not (known and known.kind == kind and known.operation is operation):
                 raise Untraceable(_FICKLE)
-            made.append(known._replace(arguments=give(arguments, known.arguments)))
+            # The call will be made later, outside whatever the code has set up for it.
+            if backend.slices.transformations(Template.of(arguments)[1]) != outermost:
+                raise Untraceable(_TRANSFORMED)
+            if kind == "layer" and saved.have_changed(graph.all_layers(operation)):
+                raise Untraceable(
+                    f"sets an attribute of {operation.name!r} for its call"
+                )
+            form, pause = give(arguments, known.arguments), backend.slices.pause()
+            made.append(known._replace(arguments=form, pause=pause))
             return filled(known.results)
 
         values = tensors[len(tensors) - len(self.variables) :]

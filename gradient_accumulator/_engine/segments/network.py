@@ -6,7 +6,7 @@ from typing import Any
 from gradient_accumulator._backends import backend
 from gradient_accumulator._backends.protocols import Function
 from gradient_accumulator._engine import messages
-from gradient_accumulator._engine.analysis import harness
+from gradient_accumulator._engine.analysis import harness, stock
 from gradient_accumulator._engine.segments.cost import NormCost, Swept
 from gradient_accumulator._engine.segments.cutting import cut
 from gradient_accumulator._engine.segments.merging import Merging
@@ -45,7 +45,7 @@ class Network:
         trained = self.passes.trained(*self.segments) if target else []
         self.merging = Merging(program, self.segments, sum(map(bytes_of, trained)))
         self._is_eager = not backend.compiling.is_traced(like.mode)
-        self._may_be_stale = False
+        self._may_be_stale, self._kinds = False, self._kinds_now()
         self._samples = max(1, size_of(batch))
         self._elements = self._samples * max(1, elements_of(batch))
         self._told: set[tuple[bool, bool]] = set()
@@ -59,7 +59,9 @@ class Network:
         Raises `StaleReading` if eager code has changed, and whatever `read` raises.
         """
         parts = merged(count)
-        if self._may_be_stale and not self.shapes.refresh(parts):
+        if self._may_be_stale and not (
+            self._kinds == self._kinds_now() and self.shapes.refresh(parts)
+        ):
             raise StaleReading
         try:
             self.shapes.learn(parts, read)
@@ -72,6 +74,11 @@ class Network:
         # The code takes no larger batch, or does other things for one.
         self.merging.is_on = False
         return self.prepare(merged, 1, read)
+
+    def _kinds_now(self) -> list[bool]:
+        """A sum or a product stops being one when it gets an activation or a hook."""
+        layers = (x.operation for x in self.program.calls if x.is_sum or x.is_product)
+        return [stock.is_sum(x) or stock.is_product(x) for x in layers]
 
     @property
     def depth(self) -> int:

@@ -15,6 +15,7 @@ import keras
 import numpy as np
 from keras import ops, tree
 
+from gradient_accumulator._backends.slices import Pause
 from gradient_accumulator._backends.traces import Node, Trace, Untraceable, needed_for
 from gradient_accumulator._engine.analysis.pieces import Template
 from gradient_accumulator._engine.segments.inner_calls import Form, InnerCall, LayerCode
@@ -43,6 +44,7 @@ class Step(NamedTuple):
     surroundings: Surroundings = Surroundings(None, None)
     # What else is known of glue.
     glue: Call | None = None
+    pause: Pause | None = None
 
 
 class Opened:
@@ -93,7 +95,7 @@ class Opened:
 
 def _outline(step: Step) -> Any:
     glue = step.glue or Call(None, step.run, [], [])
-    kind = step.kind, glue.is_random, glue.is_sum
+    kind = step.kind, glue.is_random, glue.is_sum, step.pause is None
     return kind, step.inputs, step.outputs, [*map(id, glue.variables)]
 
 
@@ -121,8 +123,9 @@ class _Wiring:
             inputs = list(map(self._needed, next_of(call.arguments, targets)))
             outputs = list(map(self._name, next_of(call.results, sources)))
             run = functools.partial(_call, call)
+            step = Step(call.kind, call.operation, run, inputs, outputs)
             self.steps.append(
-                Step(call.kind, call.operation, run, inputs, outputs, call.surroundings)
+                step._replace(surroundings=call.surroundings, pause=call.pause)
             )
         tensors = map(self._needed, next_of(results, targets))
         self.outputs = [

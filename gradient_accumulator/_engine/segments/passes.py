@@ -206,7 +206,10 @@ class Passes:
         if self._target is None:
             return {i: backend.gradients.dense(g) for i, g in by_place.items()}
         sums, positions = self._target
-        pairs = [(positions[key], gradient) for key, gradient in by_id.items()]
+        hooked, variables = backend.slices.through_hooks, segment.variables
+        pairs = [
+            (positions[ids[i]], hooked(variables[i], g)) for i, g in by_place.items()
+        ]
         # Only with several replicas can a micro-batch have no samples, and weight zero.
         sums.add(pairs, task.weight, self.replicas.total > 1, counts=0)
         return dict.fromkeys(by_place)

@@ -84,9 +84,10 @@ class _Reader:
     """It frees each tensor after its last use, so it needs little memory."""
 
     def __init__(self, inputs: list[Value]) -> None:
-        # A tensor's key is its place in these two lists.
+        # A tensor's key is its place in these three lists.
         self.sizes: list[int | None] = []
         self._masks: list[Tensor | None] = []
+        self._versions: list[int] = []
         for value in inputs:
             self._note(value)
         self.calls: list[Call] = []
@@ -122,11 +123,19 @@ class _Reader:
         )
         self.sizes.append(sum(map(bytes_of, value.values())) if is_dense else None)
         self._masks.append(value.get("mask"))
+        self._versions.append(_version(value))
         return len(self.sizes) - 1
+
+    def _check_unwritten(self, keys: list[int], values: list[Value]) -> None:
+        """On torch, a layer can change a tensor for all who read it afterwards."""
+        if [self._versions[key] for key in keys] != list(map(_version, values)):
+            raise Unreadable("a layer writes to its input, which is then read again")
 
     def masks(self, keys: list[int], tensors: Any) -> list[bool]:
         """Whether each tensor still has its mask. Attention takes it off, for one."""
-        masks = [value_of(x).get("mask") for x in tensors]
+        values = list(map(value_of, tensors))
+        self._check_unwritten(keys, values)
+        masks = [value.get("mask") for value in values]
         for key, mask in zip(keys, masks, strict=True):
             if mask is not None and mask is not self._masks[key]:
                 raise Unreadable("a layer changes the mask of its own input")
@@ -185,6 +194,7 @@ class _Reader:
     def opened(self, layer: Any, run: Run, keys: list[int], tensors: Any) -> Results:
         """Raises `Untraceable`, having noted nothing, if it must stay one call."""
         has_mask, before = self.masks(keys, tensors), len(self.norms)
+        versions = {key: self._versions[key] for key in keys}
         try:
             opened = Opened(layer, run, tensors, self.on_norm)
             has_norms = len(self.norms) > before
@@ -193,6 +203,9 @@ class _Reader:
         if not has_norms:
             raise Untraceable("calls no batch norm in training mode")
         self.refreshes.append(opened.refresh)
+        # The code has run once, and its own steps know of any write that it made.
+        for key, tensor in zip(keys, tensors, strict=True):
+            self._versions[key] = _version(value_of(tensor))
 
         def enter(values: list[Value]) -> list[Value]:
             return opened.enter(list(map(restored, values, has_mask)))
@@ -215,6 +228,8 @@ class _Reader:
             local.update(zip(step.outputs, made, strict=True))
             values.update(zip(step.outputs, outputs, strict=True))
             values.update({name: {} for name in used_up})
+        for key, version in versions.items():
+            self._versions[key] = version
         results = [restored(values[name]) for name in wanted]
         return [local[name] for name in wanted], opened.pack(results)
 
@@ -222,16 +237,21 @@ class _Reader:
         self, step: Step, run: Run, keys: list[int], values: list[Value]
     ) -> tuple[list[int], list[Value]]:
         if step.glue is not None:
+            self._check_unwritten(keys, values)
             outputs = run(values)
             made = list(map(self._note, outputs))
             self.calls.append(step.glue._replace(run=run, inputs=keys, outputs=made))
             return made, outputs
         is_layer = step.kind == "layer"
         read = self._any if is_layer else functools.partial(self._whole, kind=step.kind)
-        tensors = list(map(restored, values))
+        tensors, start = list(map(restored, values)), len(self.calls)
         (made, outputs), _ = step.surroundings.run(
             lambda: read(step.operation, run, keys, tensors)
         )
+        if pause := step.pause:
+            self.calls[start:] = [
+                x._replace(run=pause(x.run)) for x in self.calls[start:]
+            ]
         return made, list(map(value_of, outputs))
 
     def _whole(
@@ -277,6 +297,10 @@ class _Reader:
         self.calls.append(call)
         self._unmasked = None
         return call.outputs, outputs
+
+
+def _version(value: Value) -> int:
+    return backend.slices.version(value["value"]) if "value" in value else 0
 
 
 def _is_norm(operation: Any) -> bool:

@@ -15,10 +15,10 @@ import numpy as np
 import optree
 
 from gradient_accumulator._backends import backend
+from gradient_accumulator._engine import messages
 from gradient_accumulator._engine.analysis import harness
 from gradient_accumulator._engine.analysis.facts import Replan
 from gradient_accumulator._engine.segments.cost import NormCost
-from gradient_accumulator._engine.segments.cutting import IRREGULAR
 from gradient_accumulator._engine.segments.network import Network, StaleReading
 from gradient_accumulator._engine.segments.passes import Target
 from gradient_accumulator._engine.segments.program import Program, Unreadable
@@ -159,7 +159,7 @@ class LevelByLevel:
             raise program
         layers = self._objective.calls.pooled_layers
         if [*map(id, program.norms)] != [*map(id, layers)]:
-            raise ValueError(IRREGULAR.format(step.model.name))
+            raise ValueError(messages.irregular_calls(step.model))
         return program
 
 

@@ -5,12 +5,14 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable
 from typing import Any, NamedTuple, TypeVar, final
 
+import keras
 import optree
 from keras import ops
 
 from gradient_accumulator import _kernel
 from gradient_accumulator._backends import backend
 from gradient_accumulator._backends.protocols import Add, Grads
+from gradient_accumulator._engine import messages
 from gradient_accumulator._engine.analysis.dry_run import DryRun
 from gradient_accumulator._engine.analysis.recordable import recorder_for
 from gradient_accumulator._engine.analysis.sketch import sketches
@@ -69,6 +71,9 @@ class Objective(ABC):
         # Those of the last `ForwardPass`.
         self.repeats: list[int] = []
         self.layers = graph.all_layers(step.model)
+        self._has_norms = bool(calls.pooled_layers) or any(
+            isinstance(x, keras.layers.BatchNormalization) for x in self.layers
+        )
         self.has_half_precision = any("16" in x.compute_dtype for x in self.layers)
         is_quantized = any(layer.quantization_mode for layer in self.layers)
         self.is_narrow = self.has_half_precision or is_quantized
@@ -147,10 +152,14 @@ class Objective(ABC):
         """Runs `function(batch)` as a `ForwardPass`, with only the hooks it needs."""
         mode = self.step.batch_norm_mode
         seen = ForwardPass(self.samples(batch), mode, context, share=share_of(batch))
-        norms = bool(self.calls.pooled_layers) or mode == "frozen"
+        norms = self._has_norms or mode == "frozen"
         hooks = seen.hooks(bool(self.calls.add_loss_layers), norms)
         self.repeats = seen.repeats
-        return call_with(hooks, function, batch), seen
+        result = call_with(hooks, function, batch)
+        # Eager code may start to train a batch norm, which no stage has prepared for.
+        if len(seen.pooled_layers) > len(self.dry_run.calls.pooled_layers):
+            raise ValueError(messages.irregular_calls(self.step.model))
+        return result, seen
 
     def kept_positions(self, batch: Any, context: WindowContext) -> Tensor | None:
         """The micro-batch's share of the positions in the large batch's targets."""

@@ -8,6 +8,7 @@ from optree import tree_structure
 
 from gradient_accumulator._backends import backend
 from gradient_accumulator._checks import Warner
+from gradient_accumulator._engine.analysis import stock
 from gradient_accumulator._engine.route import Route
 from gradient_accumulator._engine.run import Planner
 from gradient_accumulator._engine.update import noise
@@ -26,6 +27,8 @@ from gradient_accumulator.strategies.model._step import ModelStep, replicas_of
 
 # `SumExecutor` explains the preview.
 Kind = Literal["train", "test", "preview"]
+# Keras's loops turn these flags on and off, which changes nothing in a step.
+_OF_THE_LOOP = {"training", "stop_training", "stop_evaluating", "stop_predicting"}
 
 
 class _Made(NamedTuple):
@@ -227,7 +230,18 @@ def _ignore(message: str) -> None:
 def _setup_of(model: keras.Model, is_traced: bool) -> list[Any]:
     """The objects that a planner is made for, besides those of `compile`."""
     modes = [model.run_eagerly, model.jit_compile]
-    # A dropout whose rate rises from zero starts to move a seed, which sweeps replay.
-    seeded = () if is_traced else filter(random.has_generator, graph.all_layers(model))
-    switches = [x for layer in seeded for x in (layer, *attributes.switches(layer))]
+    layers = () if is_traced else filter(_may_switch, graph.all_layers(model))
+    switches = [x for layer in layers for x in (layer, *attributes.switches(layer))]
+    switches = [x for x in switches if not (isinstance(x, str) and x in _OF_THE_LOOP)]
     return [model.optimizer, *modes, *model.trainable_variables, *switches]
+
+
+def _may_switch(layer: keras.Layer) -> bool:
+    """Whether one of its flags or rates may start or stop a draw or batch norm."""
+    # A step of the user's may count with a flag, and its networks are probed apart.
+    is_step = isinstance(layer, keras.Model) and compiled.overrides(layer, "train_step")
+    if is_step or stock.is_from_keras(layer.call):
+        return random.has_generator(layer)
+    inside = graph.all_layers(layer)
+    norm = keras.layers.BatchNormalization
+    return any(isinstance(x, norm) or random.has_generator(x) for x in inside)

@@ -7,7 +7,17 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from keras import layers, ops
 
-from tests.shared.levels import EAGER, HOST_ONLY, Counted, Twice, chain, dense
+from tests.shared.levels import (
+    EAGER,
+    HOST_ONLY,
+    Code,
+    Counted,
+    Twice,
+    chain,
+    decaying,
+    dense,
+    residual,
+)
 from tests.shared.models import SPARSE
 from tests.shared.norms import EXACT_BATCH, gently, norm
 from tests.shared.oracle import (
@@ -31,19 +41,6 @@ pytestmark = [pytest.mark.eager, pytest.mark.filterwarnings("ignore:Layer .* mas
 X, Y = regression(11)
 
 
-class Code(layers.Layer):
-    """Runs `code(self, x)`, and has the `parts` as attributes."""
-
-    def __init__(self, code, name=None, **parts):
-        super().__init__(name=name)
-        self.code, self.supports_masking = code, True
-        for attribute, part in parts.items():
-            setattr(self, attribute, part)
-
-    def call(self, x, training=None):
-        return self.code(self, x)
-
-
 class Subclassed(keras.Model):
     def __init__(self, code, x=X, **parts):
         super().__init__()
@@ -54,14 +51,6 @@ class Subclassed(keras.Model):
 
     def call(self, x, training=None):
         return self.code(self, x)
-
-
-def residual(inner=dense):
-    def code(self, x):
-        branch = self.second(self.inner(ops.tanh(self.first(x))))
-        return layers.Activation("tanh")(layers.add([x, branch]))
-
-    return Code(code, first=norm(), inner=inner(), second=norm())
 
 
 def nested():
@@ -180,10 +169,6 @@ NETWORKS = {
     "native": (native, (X, Y), "mse", 2),
     "partly frozen": (partly_frozen, (X, Y), "mse", 2),
 }
-
-
-def decaying():
-    return keras.optimizers.SGD(0.05, momentum=0.5, weight_decay=0.5)
 
 
 @pytest.mark.parametrize(
