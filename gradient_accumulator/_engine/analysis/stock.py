@@ -85,7 +85,7 @@ def is_light(layer: keras.Layer) -> bool:
 def is_sum(layer: keras.Layer) -> bool:
     """Whether it only adds or joins tensors."""
     is_known = type(layer) in (keras.layers.Add, keras.layers.Concatenate)
-    return is_known and not _has_readers(layer)
+    return is_known and not has_readers(layer)
 
 
 def is_product(layer: keras.Layer) -> bool:
@@ -93,15 +93,20 @@ def is_product(layer: keras.Layer) -> bool:
     return (
         type(layer).call in _PRODUCTS
         and is_from_keras(layer)
-        and layer.activation is keras.activations.linear
-        and not (_has_readers(layer) or layer.quantization_mode)
+        and not (has_readers(layer) or layer.quantization_mode)
         and not getattr(layer, "lora_enabled", False)
     )
 
 
-def _has_readers(layer: keras.Layer) -> bool:
-    """Whether any code beside its `call` gets the layer's tensors."""
-    return bool(layer.activity_regularizer) or backend.slices.is_tapped(layer)
+def has_readers(layer: keras.Layer) -> bool:
+    """Whether an activation, a regularizer or a hook gets the layer's result."""
+    linear = keras.activations.linear
+    is_linear = getattr(layer, "activation", linear) is linear
+    return (
+        not is_linear
+        or bool(layer.activity_regularizer)
+        or backend.slices.is_tapped(layer)
+    )
 
 
 def treats_samples_alone(operation: Any, rank: int | None = None) -> bool:

@@ -45,7 +45,7 @@ class Network:
         trained = self.passes.trained(*self.segments) if target else []
         self.merging = Merging(program, self.segments, sum(map(bytes_of, trained)))
         self._is_eager = not backend.compiling.is_traced(like.mode)
-        self._may_be_stale, self._kinds = False, self._kinds_now()
+        self._may_be_stale, self._readers = False, self._readers_now()
         self._samples = max(1, size_of(batch))
         self._elements = self._samples * max(1, elements_of(batch))
         self._told: set[tuple[bool, bool]] = set()
@@ -60,7 +60,7 @@ class Network:
         """
         parts = merged(count)
         if self._may_be_stale and not (
-            self._kinds == self._kinds_now() and self.shapes.refresh(parts)
+            self._readers == self._readers_now() and self.shapes.refresh(parts)
         ):
             raise StaleReading
         try:
@@ -75,10 +75,10 @@ class Network:
         self.merging.is_on = False
         return self.prepare(merged, 1, read)
 
-    def _kinds_now(self) -> list[bool]:
+    def _readers_now(self) -> list[bool]:
         """A sum or a product stops being one when it gets an activation or a hook."""
         layers = (x.operation for x in self.program.calls if x.is_sum or x.is_product)
-        return [stock.is_sum(x) or stock.is_product(x) for x in layers]
+        return list(map(stock.has_readers, layers))
 
     @property
     def depth(self) -> int:
