@@ -71,6 +71,10 @@ class Devices(ABC):
         """Whether a second thread may copy the tensor while the first computes."""
         return True
 
+    def needs_every_core(self) -> bool:
+        """Whether a second thread at work would hold up all of the framework's own."""
+        return False
+
     def thread_scope(self) -> Callable[[], Context]:
         """Returns a scope that gives another thread the caller's present settings."""
         of_keras, scopes = threads.settings(), self._framework_scopes()

@@ -6,6 +6,7 @@ import pytest
 from keras import layers, ops
 
 from gradient_accumulator._backends import backend
+from tests.shared.norms import gently, norm
 from tests.shared.oracle import (
     BACKEND,
     accumulating,
@@ -198,3 +199,44 @@ def test_other_shapes_are_recorded_once_they_repeat():
     for size in (2, 2, 3, 4, 2, 3, 3, 3, 3):
         assert recorder(function, torch.ones(size)).sum() == pytest.approx(1)
     assert sizes == [2, 3, 4, 3, 3]
+
+
+def test_code_that_writes_only_to_its_own_tensors_is_played():
+    runs = []
+
+    def code(x):
+        runs.append(x)
+        return (x + 1).mul_(3)
+
+    recorder = backend.compiling.recorder([])
+    results = [recorder(code, torch.full((2,), float(i))).tolist() for i in range(3)]
+    assert results == [[3, 3], [6, 6], [9, 9]]
+    assert len(runs) == 1
+
+
+def test_code_that_writes_to_a_view_of_its_input_always_runs():
+    runs = []
+
+    def code(x):
+        runs.append(x)
+        return x.reshape(-1).mul_(3)
+
+    recorder = backend.compiling.recorder([])
+    for _ in range(3):
+        recorder(code, torch.ones(2, 2))
+    assert len(runs) == 3
+
+
+def test_each_level_of_batch_norm_is_played(monkeypatch):
+    def build():
+        normed = (x for _ in range(2) for x in (layers.Dense(4), norm(), layers.ELU()))
+        return mlp(*normed)
+
+    played, play = [], recording.Recording.play
+    monkeypatch.setattr(
+        recording.Recording, "play", lambda *x: played.append(1) or play(*x)
+    )
+    options = {"batch_size": 2, "steps": 4}
+    compare("model", build, regression(16), gently, **options)
+    # Two levels go forward and backward, for three of four micro-batches in 4 windows.
+    assert len(played) == 2 * 2 * 3 * 4

@@ -5,6 +5,7 @@ import functools
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
+import psutil
 import torch
 from keras import ops
 
@@ -74,6 +75,10 @@ class TorchDevices(Devices):
         # Two threads that use MPS at once can abort the process, and on a CPU there is
         # nothing to copy. So only the devices that are known to allow it are listed.
         return bool(value.is_cuda or value.is_xpu)
+
+    def needs_every_core(self) -> bool:
+        # An operation is divided equally among the threads, and waits for the last.
+        return bool(torch.get_num_threads() >= psutil.cpu_count())
 
     def _framework_scopes(self) -> list[Callable[[], Context]]:
         scopes = autocasts()

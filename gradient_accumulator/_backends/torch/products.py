@@ -4,10 +4,11 @@ Autograd has noted an operation and its inputs by the time that a dispatch mode 
 torch's selective checkpointing leaves out operations in the same way.
 """
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._python_dispatch import TorchDispatchMode, _get_current_dispatch_mode
 
 from gradient_accumulator._backends.torch.symbols import abstract, argument_names
 
@@ -29,3 +30,15 @@ class WithoutProducts(TorchDispatchMode):
         like = abstract(op, arguments, list(filter(torch.is_tensor, args)))
         zero = torch.zeros((), dtype=like.dtype, device=like.device)
         return zero.expand(like.shape)
+
+
+def as_now(function: Callable[..., Any]) -> Callable[..., Any]:
+    """The function, set to skip its products at any time if it would skip them now."""
+    if not isinstance(_get_current_dispatch_mode(), WithoutProducts):
+        return function
+
+    def skipping(*args: Any, **kwargs: Any) -> Any:
+        with WithoutProducts():
+            return function(*args, **kwargs)
+
+    return skipping

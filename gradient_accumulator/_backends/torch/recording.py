@@ -21,7 +21,7 @@ from torch.overrides import TorchFunctionMode
 from torch.utils.weak import WeakTensorKeyDictionary
 
 from gradient_accumulator._backends.protocols import Recorder
-from gradient_accumulator._backends.torch import devices
+from gradient_accumulator._backends.torch import devices, products
 from gradient_accumulator._backends.traces import names_in
 from gradient_accumulator._kernel import Tensor
 
@@ -125,6 +125,8 @@ class _Listener(TorchFunctionMode):
             self._numbers[tensor] = number
         self._counter = itertools.count(len(inputs))
         self._devices = {x.device.type for x in inputs}
+        # The memory of the inputs, and of any array that a tensor has been made from.
+        self._inputs = _storages(inputs)
         self._settings = self._settings_now()
         self._calls: list[_Call] = []
         self._is_faithful = True
@@ -142,9 +144,12 @@ class _Listener(TorchFunctionMode):
     ) -> None:
         arguments = self._tree((args, kwargs))
         made = result if isinstance(result, tuple | list) else [result]
-        # To write in place would change a constant anew at each playing.
-        writes = name.endswith("_") and not name.endswith("__")
-        writes |= bool(kwargs.get("inplace")) or kwargs.get("out") is not None
+        # To write to an input would change a constant anew at each playing.
+        is_in_place = name.endswith("_") and not name.endswith("__")
+        is_in_place |= bool(kwargs.get("inplace"))
+        writes = kwargs.get("out") is not None or (
+            is_in_place and not self._inputs.isdisjoint(_storages(args[:1]))
+        )
         if (
             arguments is None
             or writes
@@ -155,10 +160,12 @@ class _Listener(TorchFunctionMode):
         ):
             self._is_faithful = False
             return
+        if any(isinstance(x, np.ndarray) for x in arguments.leaves):
+            self._inputs |= _storages(made)
         results = [(next(self._counter), x.shape) for x in made]
         for tensor, (number, _) in zip(made, results, strict=True):
             self._numbers[tensor] = number
-        self._calls.append(_Call(function, arguments, results, []))
+        self._calls.append(_Call(products.as_now(function), arguments, results, []))
 
     def _settings_now(self) -> list[bool]:
         return [torch.is_grad_enabled(), *map(torch.is_autocast_enabled, self._devices)]
@@ -186,6 +193,11 @@ class _Listener(TorchFunctionMode):
             call.frees.extend(touched - needed)
             needed |= touched
         return Recording(signature, self._calls, tree)
+
+
+def _storages(nested: Any) -> set[int]:
+    tensors = filter(torch.is_tensor, optree.tree_leaves(nested))
+    return {x.untyped_storage().data_ptr() for x in tensors}
 
 
 def _name_of(function: Any) -> str:

@@ -13,14 +13,15 @@ from gradient_accumulator._kernel import Tensor
 
 
 def recorder_for(network: Any, values: Iterable[Tensor]) -> Recorder | None:
-    """One for a layer or a stretch whose variables have these values, if it may be.
+    """One for a layer, a stretch or some operations, whose variables have `values`.
 
-    Code of the user's may count its calls or keep a tensor, so it always runs. And a
+    Code of the user's may count its calls or keep a tensor, so it gets none. And a
     layer's attributes may change, so a recorder must not outlive the window.
     """
     if backend.compiling.recorder is None:
         return None
-    outer = network.operations if isinstance(network, graph.Stretch) else [network]
+    outer = network.operations if isinstance(network, graph.Stretch) else network
+    outer = outer if isinstance(outer, list | tuple) else [outer]
     operations = [
         inner
         for x in outer

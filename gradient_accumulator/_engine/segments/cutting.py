@@ -15,7 +15,9 @@ import keras
 from keras import ops
 
 from gradient_accumulator._backends import backend
+from gradient_accumulator._backends.protocols import Recorder
 from gradient_accumulator._engine import messages
+from gradient_accumulator._engine.analysis.recordable import recorder_for
 from gradient_accumulator._engine.segments.program import Call, Program, Unreadable
 from gradient_accumulator._engine.segments.values import (
     OTHER,
@@ -61,6 +63,12 @@ class Segment:
             if not (call.is_sum and read.isdisjoint(call.outputs)):
                 read.update(call.inputs)
         return frozenset({x.outputs[0] for x in self.calls if x.is_product} - read)
+
+    def recorder(self) -> Recorder | None:
+        """A new one, unless the segment's Python code must run for each micro-batch."""
+        if self.hidden or self.is_random:
+            return None
+        return recorder_for([x.operation for x in self.calls if x.runs_operation], ())
 
     def run(
         self, boundary: Boundary, for_gradient: bool = False

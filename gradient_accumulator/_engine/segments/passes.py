@@ -13,7 +13,7 @@ from keras import ops
 
 from gradient_accumulator import _kernel
 from gradient_accumulator._backends import backend
-from gradient_accumulator._backends.protocols import Compiled, Function, Grads
+from gradient_accumulator._backends.protocols import Compiled, Function, Grads, Recorder
 from gradient_accumulator._engine.segments.cutting import Seen, Segment
 from gradient_accumulator._engine.segments.program import Program
 from gradient_accumulator._engine.segments.values import (
@@ -35,6 +35,8 @@ class Task(NamedTuple):
     values: Values
     # The seeds to start from. None starts from the present ones, and advances them.
     seeds: list[Tensor] | None
+    # All the micro-batches of a sweep share it.
+    recorder: Recorder | None
     # For the backward pass: what each later segment has found for its outputs, and
     # the weight with which the micro-batch's gradients count. Zero's inverse is zero.
     gradients: Sequence[Values] = ()
@@ -131,7 +133,7 @@ class Passes:
     def _forward(self, segment: Segment, task: Task, shared: Shared) -> ForwardResult:
         with _sandbox(segment, task, shared):
             before = list(map(read, segment.seeds))
-            values, _ = segment.run(Boundary(task.values, shared.moments))
+            values, _ = _run(segment, task, Boundary(task.values, shared.moments))
             after = list(map(current, segment.seeds))
             moments = self._moments(segment.next_inputs(values))
         if task.seeds is None:
@@ -176,7 +178,7 @@ class Passes:
             start = boundary.with_floats(sources[: len(floats)])
             with Sandbox(zip(trained, sources[len(floats) :], strict=True)):
                 start = start._replace(values=inputs | start.values)
-                values, seen = segment.run(start, for_gradient=True)
+                values, seen = _run(segment, task, start, for_gradient=True)
             values |= self._outputs(segment, values)
             terms = (self._term(i, *seen[i], task, shared) for i in hidden)
             return [*(values[key][name] for key, name in places), *terms]
@@ -247,6 +249,22 @@ class Passes:
             return correction
         is_kept = ops.expand_dims(ops.cast(mask, "bool"), -1)
         return ops.where(is_kept, correction, ops.zeros_like(correction))
+
+
+def _run(
+    segment: Segment, task: Task, boundary: Boundary, for_gradient: bool = False
+) -> tuple[Values, Seen]:
+    """`Segment.run`, but with a recorder it returns only what others will read."""
+    if task.recorder is None:
+        return segment.run(boundary, for_gradient)
+
+    def run(arguments: tuple[Boundary, list[Tensor]]) -> Values:
+        with Sandbox(zip(segment.variables, arguments[1], strict=True)):
+            values, _ = segment.run(arguments[0], for_gradient)
+        measured = (key for call in segment.measured for key in call.inputs)
+        return {key: values[key] for key in (*segment.gives, *measured)}
+
+    return task.recorder(run, (boundary, list(map(current, segment.variables)))), {}
 
 
 def _sandbox(segment: Segment, task: Task, shared: Shared) -> Sandbox:

@@ -34,6 +34,8 @@ class Call(NamedTuple):
     losses: Sequence[int] = ()
     variables: Sequence[Variable] = ()
     seeds: Sequence[Variable] = ()
+    # Whether `operation` itself is called, and isn't only what this is a part of.
+    runs_operation: bool = False
     # Whether any code of the user's runs in it, and whether it may draw random numbers.
     is_custom: bool = False
     is_random: bool = False

@@ -288,6 +288,7 @@ class _Reader:
             outputs=[self._note(value_of(x)) for x in outputs],
             variables=[*variables, *written],
             seeds=written,
+            runs_operation=not kind,
             is_custom=bool(custom),
             is_random=may_draw or kind == "draw",
             is_sum=is_layer and stock.is_sum(operation),

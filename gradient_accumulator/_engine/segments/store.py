@@ -201,9 +201,9 @@ class _Mover:
 
     def _start(self, move: Callable[[], T], entries: list[_Entry]) -> Future[T]:
         # However small a copy off a device is, it waits for all that is queued there.
-        is_quick = (
-            all(entry.is_from_host for entry in entries)
-            and sum(entry.size for entry in entries) < _WORTH_A_THREAD
+        is_quick = all(entry.is_from_host for entry in entries) and (
+            sum(entry.size for entry in entries) < _WORTH_A_THREAD
+            or backend.devices.needs_every_core()
         )
         if not entries or (is_quick and not self._pending):
             future: Future[T] = Future()

@@ -24,6 +24,9 @@ from gradient_accumulator._engine.segments.values import Boundary, Value, Values
 from gradient_accumulator._engine.segments.window_moments import WindowMoments
 from gradient_accumulator._kernel import Tensor
 
+# To record a pass takes about half as long again, which this many micro-batches repay.
+_WORTH_RECORDING = 3
+
 
 class Traversal:
     """Holds what one window has stored, until `close`.
@@ -191,11 +194,12 @@ class Traversal:
             self.moments.corrections(corrected),
         )
         seeds, local = self._seeds.get(segment), self._passes.replicas.local
+        recorder = segment.recorder() if len(self._inputs) >= _WORTH_RECORDING else None
         tasks: list[Task] = []
         for index, (values, gradients) in enumerate(self._loaded(keys, pulled)):
             start = seeds[index] if seeds else None if segment.seeds else []
             weights = self._weight_pairs[index] if is_backward else ()
-            tasks.append(Task(values, start, gradients, *weights))
+            tasks.append(Task(values, start, recorder, gradients, *weights))
             if len(tasks) == local:
                 with (
                     self._around(segment, index)

@@ -322,6 +322,7 @@ def test_few_bytes_wait_for_a_slow_disk(limit, most, tmp_path, monkeypatch):
     monkeypatch.setattr(StoreFile, "write", slowly)
     monkeypatch.setattr(Future, "result", waited)
     monkeypatch.setattr(store_module, "_WORTH_A_THREAD", 0)
+    monkeypatch.setattr(backend.devices, "needs_every_core", lambda: False)
     monkeypatch.setattr(store_module, "_BACKLOG_BYTES", limit)
     store = Store(0, str(tmp_path))
     for number in range(8):
@@ -330,6 +331,22 @@ def test_few_bytes_wait_for_a_slow_disk(limit, most, tmp_path, monkeypatch):
     turns.release(8)
     store.close()
     assert max(waiting) == most
+
+
+@pytest.mark.parametrize("is_busy", [False, True])
+def test_the_thread_writes_only_if_it_has_a_core(
+    is_busy, tmp_path, monkeypatch, on_cpu
+):
+    writers = []
+    note = lambda *_: writers.append(threading.current_thread())  # noqa: E731
+    monkeypatch.setattr(StoreFile, "write", note)
+    monkeypatch.setattr(store_module, "_WORTH_A_THREAD", 0)
+    monkeypatch.setattr(backend.devices, "needs_every_core", lambda: is_busy)
+    store = Store(0, str(tmp_path))
+    for number in range(6):
+        put(store, number)
+    store.close()
+    assert (writers[0] is threading.current_thread()) == is_busy
 
 
 def test_a_tensor_that_has_gone_to_the_file_is_let_go(tmp_path, on_cpu):
