@@ -1,9 +1,9 @@
 """Says what exact batch norm costs, and stops a default that would be slow by surprise.
 
 Level by level, a window takes one more forward pass at any depth. By sweeps, each
-layer of a swept part runs again for each level of that part's depth. The benchmark suite
-`sweeps` gives about 0.7 times plain accumulation for each level. A part counts by its
-share of the model's layers, as nothing cheaper to find says more about its time.
+layer of a swept part runs again for each level of that part's depth. The benchmarks'
+suite `sweeps` gives about 0.7 times plain accumulation for each level. A part counts by
+its share of the model's layers, as nothing cheaper to find says more about its time.
 """
 
 import math
