@@ -267,7 +267,7 @@ def test_automatic_size_verify_and_train_on_batch(mirrored):
     goal = large()
     with mirrored.scope():
         model = accumulating("model", lambda: mlp(Greedy(3)), micro_batch_size="auto")
-        inexact = accumulating("model", normed, steps=2)
+        inexact = accumulating("model", normed, steps=2, normalization="batch")
     start = flat(goal)
     for one in (goal, model):
         fit(one, regression(24), 12)

@@ -362,7 +362,8 @@ def test_mixed_precision_is_as_near_as_the_large_batchs_own(name, policy, tmp_pa
 def test_a_deep_network_in_float64(policy):
     policy("float64")
     data = tuple(x.astype("float64") for x in regression(12))
-    options = {"compiling": EAGER, "limit": 1e-9, **EXACT_BATCH}
+    # So deep a network takes two micro-batches as one.
+    options = {"compiling": EAGER, "limit": 1e-9, "rows": 8, **EXACT_BATCH}
     loss = keras.losses.MeanSquaredError(dtype="float64")
     compare("model", lambda: chain(12), data, gently, loss, **options)
 

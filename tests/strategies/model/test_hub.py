@@ -198,7 +198,7 @@ def test_exact_batch_reads_a_tasks_graph(family, capsys):
     assert_exact(models[1][0], models[0][0], start, 1e-4)
     told = capsys.readouterr().out
     assert "exact_batch: level by level" in told
-    assert ("hidden in" in told) == (family == "MobileNet")
+    assert "sweeps" not in told
 
 
 def layer_norm(layer, steps):
