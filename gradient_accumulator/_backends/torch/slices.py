@@ -11,6 +11,7 @@ import torch
 from gradient_accumulator._backends import slices
 from gradient_accumulator._backends.slices import Backward, Body, Tensors, each, present
 from gradient_accumulator._backends.torch import devices
+from gradient_accumulator._backends.torch.symbols import is_in_custom_gradient
 from gradient_accumulator._keras import Hook, attributes, calls, random, threads
 from gradient_accumulator._keras.variables import read, stored
 from gradient_accumulator._kernel import Tensor, Variable
@@ -93,10 +94,8 @@ class TorchSlices(slices.TapedSlices):
         return None if torch.is_grad_enabled() else torch.no_grad()
 
     def transformations(self, tensors: Sequence[Tensor]) -> Any:
-        # torch turns off forward-mode gradients inside an `autograd.Function`.
-        is_open = torch._C._is_fwd_grad_enabled() or torch.is_inference_mode_enabled()
         depth = torch._C._functorch.get_dynamic_layer_stack_depth()
-        return is_open, depth, len(devices.autocasts())
+        return is_in_custom_gradient(), depth, len(devices.autocasts())
 
     def version(self, tensor: Tensor) -> int:
         return 0 if tensor.is_inference() else int(tensor._version)

@@ -86,6 +86,11 @@ def spec_of(tensor: Tensor) -> Spec:
     return Spec(shape, str(tensor.dtype).removeprefix("torch."))
 
 
+def is_in_custom_gradient() -> bool:
+    """torch turns off forward-mode gradients inside an `autograd.Function`."""
+    return not (torch._C._is_fwd_grad_enabled() or torch.is_inference_mode_enabled())
+
+
 def is_picked(number: Any) -> bool:
     return isinstance(number, int) and number != 0 and number % _PICKED == 0
 

@@ -19,6 +19,7 @@ from gradient_accumulator._backends.torch.symbols import (
     Symbol,
     abstract,
     argument_names,
+    is_in_custom_gradient,
     is_picked,
     spec_of,
     symbols_for,
@@ -133,8 +134,7 @@ class _Recorder(TorchDispatchMode):
             made = op(*args, **kwargs or {})
             self._made[id(made)] = made, id(made) if tensors else repr((op, arguments))
             return made
-        # torch turns off forward-mode gradients inside an `autograd.Function`.
-        if not (torch._C._is_fwd_grad_enabled() or torch.is_inference_mode_enabled()):
+        if is_in_custom_gradient():
             raise Untraceable("has a custom gradient")
         if arguments.get("generator") is not None:
             raise Untraceable("draws from a generator of its own")

@@ -1,5 +1,6 @@
 """Decides whether a network's Python code must run for every micro-batch."""
 
+import itertools
 from collections.abc import Iterable
 from typing import Any
 
@@ -12,19 +13,18 @@ from gradient_accumulator._keras import attributes, graph
 from gradient_accumulator._kernel import Tensor
 
 
-def recorder_for(network: Any, values: Iterable[Tensor]) -> Recorder | None:
-    """One for a layer, a stretch or some operations, whose variables have `values`.
+def recorder_for(parts: Iterable[Any], values: Iterable[Tensor]) -> Recorder | None:
+    """One for these layers, operations or stretches, whose variables have `values`.
 
     Code of the user's may count its calls or keep a tensor, so it gets none. And a
     layer's attributes may change, so a recorder must not outlive the window.
     """
     if backend.compiling.recorder is None:
         return None
-    outer = network.operations if isinstance(network, graph.Stretch) else network
-    outer = outer if isinstance(outer, list | tuple) else [outer]
+    outer = (x.operations if isinstance(x, graph.Stretch) else [x] for x in parts)
     operations = [
         inner
-        for x in outer
+        for x in itertools.chain.from_iterable(outer)
         for inner in (graph.operations(x) if isinstance(x, keras.Layer) else [x])
     ]
     layers = [x for x in operations if isinstance(x, keras.Layer)]

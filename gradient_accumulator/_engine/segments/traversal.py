@@ -24,7 +24,7 @@ from gradient_accumulator._engine.segments.values import Boundary, Value, Values
 from gradient_accumulator._engine.segments.window_moments import WindowMoments
 from gradient_accumulator._kernel import Tensor
 
-# To record a pass takes about half as long again, which this many micro-batches repay.
+# A pass is slower while it is recorded, so a sweep needs this many micro-batches.
 _WORTH_RECORDING = 3
 
 

@@ -146,7 +146,7 @@ class SlicedCall:
         ]
         rows.append(ops.arange(count_of(rows), dtype="int32"))
         body = functools.partial(self._slice, list(known), wanted, is_last)
-        apply = recorder_for(piece.network, self._values.values()) or operator.call
+        apply = recorder_for([piece.network], self._values.values()) or operator.call
 
         def as_at_first(tensors: tuple[Tensors, Tensors]) -> tuple[Tensors, Tensors]:
             run = functools.partial(self._context.copy().run, body, *tensors)

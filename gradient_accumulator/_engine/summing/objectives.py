@@ -317,7 +317,7 @@ class CacheObjective(Objective):
         # A recording would hide writes and calls of batch norm from the sweeper.
         if self.calls.pooled_layers or not written.isdisjoint(map(id, variables)):
             return
-        if recorder := recorder_for(step.model, stored(variables)):
+        if recorder := recorder_for([step.model], stored(variables)):
 
             def packed(batch: Any) -> Any:
                 return pack_all(step.predict(batch))
