@@ -341,6 +341,14 @@ def why_untraceable(error: BaseException) -> str:
     return f"can't be traced ({summary(error)})"
 
 
+def reads_moved_statistics(layer: keras.Layer) -> str:
+    return (
+        f"The moving statistics of {layer.name!r} are read after its call in training "
+        "has moved them, which exact batch norm can't follow from one layer of a graph "
+        "to another. Make both calls in the `call` of one layer of your own."
+    )
+
+
 def irregular_calls(layer: keras.Operation) -> str:
     return (
         f"The calls of batch norm or `add_loss` at {layer.name!r} changed from one "

@@ -17,6 +17,7 @@ from keras.layers import BatchNormalization as BatchNorm
 
 from gradient_accumulator._backends import backend
 from gradient_accumulator._backends.traces import Untraceable
+from gradient_accumulator._checks import Refusal
 from gradient_accumulator._engine import messages
 from gradient_accumulator._engine.analysis import stock
 from gradient_accumulator._engine.segments.opening import Opened, Step
@@ -274,6 +275,9 @@ class _Reader:
         after = (x for layer in custom for x in attributes.tensors(layer))
         if not {*map(id, after)} <= {*map(id, held)}:
             raise Unreadable(f"{operation.name!r} keeps a tensor as an attribute")
+        for norm in self.norms[:norms]:
+            if any(id(v) in sandbox.reads for v in batch_norm.moving_statistics(norm)):
+                raise Refusal(messages.reads_moved_statistics(norm))
         written = [variable for variable, _ in sandbox.writes]
         if not all(map(random.is_seed, written)):
             raise Unreadable(f"{operation.name!r} moves some state at each call")

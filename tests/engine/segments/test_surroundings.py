@@ -1,5 +1,7 @@
 """A call that runs level by level keeps what the code around it has set up."""
 
+from types import SimpleNamespace
+
 import keras
 import numpy as np
 import pytest
@@ -115,6 +117,24 @@ def test_a_call_keeps_what_the_code_has_set_up_around_it(code):
 @pytest.mark.slow
 def test_statistics_that_are_read_after_their_move():
     compare("model", around(with_moved_statistics), (X, Y), gently, route="slice")
+
+
+@pytest.mark.slow
+def test_a_graph_that_reads_them_is_refused_until_one_layer_makes_both_calls():
+    def twice(self, x):
+        return self.norm(self.inner(self.norm(x, training=True)), training=False)
+
+    def graph():
+        inputs, parts = keras.Input((5,)), SimpleNamespace(norm=norm(), inner=dense())
+        return keras.Model(inputs, layers.Dense(2)(twice(parts, dense()(inputs))))
+
+    model = accumulating("model", graph, gently, steps=2)
+    before = flat(model)
+    with pytest.raises(ValueError, match="in the `call` of one layer"):
+        fit(model, regression(8), 4)
+    np.testing.assert_array_equal(flat(model), before)
+    block = lambda: mlp(Code(twice, norm=norm(), inner=dense()))  # noqa: E731
+    compare("model", block, (X, Y), gently, route="slice")
 
 
 @TORCH_ONLY
