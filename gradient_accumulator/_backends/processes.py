@@ -94,6 +94,10 @@ class Processes(Replicas):
         self.exchange("the others to finish", None)
         return result
 
+    def fail_alone(self, error: BaseException) -> None:
+        if isinstance(error, Exception):
+            _known(error)
+
     def _announce(self, error: Exception) -> None:
         try:
             self.exchange(_FAILURE, f"{type(error).__name__}: {error}")

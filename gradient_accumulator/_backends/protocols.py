@@ -319,6 +319,14 @@ class Trainer:
         """Runs the model's train or test step on its variables, for the logs."""
         return (model.train_step if training else model.test_step)(batch)
 
+    def on_replicas(self, model: keras.Model, training: bool) -> list[Hook]:
+        """Readies the model for `run_step` on each process. Returns hooks for that."""
+        return []
+
+    def gradients_in(self, optimizer: Any) -> Grads:
+        """Those that one of the framework's own optimizers is about to apply."""
+        return []
+
     def on_other_optimizer(self, handler: Callable[[Any, Save], None]) -> Context:
         """Calls `handler` before one of the framework's own optimizers makes a step."""
         return contextlib.nullcontext()

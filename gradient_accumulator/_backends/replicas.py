@@ -131,5 +131,11 @@ class Replicas:
         """Returns `function()`, or raises on every worker if it does on any."""
         return function()
 
+    def fail_alone(self, error: BaseException) -> None:
+        """Keeps `together` from telling of the error, where the others can't listen.
+
+        They may wait in a collective of Keras's, which ends when this process does.
+        """
+
     def broadcast(self, variables: Sequence[Variable]) -> None:
         """Gives every worker the first one's values."""

@@ -14,6 +14,7 @@ from typing import Any, NoReturn, TypeVar
 import keras
 from keras import ops
 
+from gradient_accumulator._checks import Refusal
 from gradient_accumulator._keras import Hook
 from gradient_accumulator._kernel import Tensor, Variable, is_float, sum_dtype
 
@@ -97,6 +98,15 @@ class Slices(ABC):
         gradients: Tensors,
     ) -> Tensors:
         """The gradients of the `wanted` inputs, given those of the results."""
+
+    def require(self, holds: Tensor, message: str) -> None:
+        """Raises unless the condition holds, or has a graph do so when it runs."""
+        if not holds:
+            raise Refusal(message)
+
+    def on_sources(self, handler: Callable[[list[Any]], None]) -> list[Hook]:
+        """Tells of the tensors at which code asks for a gradient."""
+        return []
 
     def through_hooks(self, variable: Variable, gradient: Tensor) -> Tensor:
         """A weight's gradient from `vjp`, once the user's hooks on it have run."""

@@ -54,6 +54,11 @@ def _by_table(facts: Facts, options: Options) -> Route:
     if route := _by_totals(facts, options, why_slice):
         return with_details(route, facts, options)
     if why_slice and not _why_unsliceable(facts):
+        # TensorFlow's replicas sum their gradients, and torch's take the mean.
+        is_summed = (
+            facts.has_own_step and facts.replicas > 1 and not facts.has_processes
+        )
+        line = messages.own_step_on_replicas(facts.model, facts.replicas)
         if options.measures_noise:
             raise ValueError(noise.refusal_of_slicing(why_slice))
         return Route(
@@ -61,9 +66,11 @@ def _by_table(facts: Facts, options: Options) -> Route:
             why_slice,
             why_no_trimming=why_slice,
             is_compiled=not facts.needs_host,
+            shows_inner_results=facts.has_inner_gradient,
+            announcement=line if is_summed and facts.needs_gradients else None,
         )
     if why_slice:
-        route = _instead_of_slicing(facts, why_slice)
+        route = _instead_of_slicing(facts, options, why_slice)
     elif options.coupled_loss is False:
         route = _vouched_for(facts)
     else:
@@ -93,8 +100,10 @@ def _why_slice(facts: Facts, options: Options) -> str | None:
 
 def _why_unsliceable(facts: Facts) -> str | None:
     """What stands in the way of slicing, with its remedy."""
-    if facts.replicas > 1:
-        return messages.on_several_devices()
+    # On replicas, a loss is that of one device, which only a layer or a step is not.
+    is_by_share = facts.has_own_step or facts.has_own_test or facts.obstacle
+    if facts.replicas > 1 and (facts.is_stateless or not is_by_share):
+        return messages.on_several_devices(facts.is_stateless)
     if facts.size_error:
         return messages.only_one_size(facts.refused_samples, facts.size_error)
     return messages.unjoinable() if facts.can_join is False else None
@@ -119,6 +128,8 @@ def _by_totals(facts: Facts, options: Options, why_slice: str | None) -> Route |
     may_join = False
     if is_for_network and _why_unsliceable(facts):
         why = "the step can't be sliced"
+    elif is_for_network and facts.replicas > 1:
+        why = "slices would see only one replica's share"
     elif facts.is_divided is None and is_for_network:
         # The sizes decide, and the planner finds those for any route but slice.
         why = "the window's size is yet to be found"
@@ -139,16 +150,16 @@ def _by_totals(facts: Facts, options: Options, why_slice: str | None) -> Route |
     return Route("totals", why, falls_back=True, may_join=may_join, notes=notes)
 
 
-def _instead_of_slicing(facts: Facts, why_slice: str) -> Route:
+def _instead_of_slicing(facts: Facts, options: Options, why_slice: str) -> Route:
     why_not = str(_why_unsliceable(facts))
     if facts.has_own_test:
-        # No weight depends on it, and Keras itself runs it on each replica's share.
-        warnings = () if facts.replicas > 1 else (messages.test_by_parts(why_not),)
-        return Route("sum", "its `test_step` can't be sliced", warnings=warnings)
-    if facts.size_error and facts.obstacle:
-        # A stateful RNN's batches follow on from one another, and have no large batch.
-        cause = messages.fixed_batch_size(facts.model, facts.size_error)
-        return Route("sum", "the model takes only one size of batch", warnings=(cause,))
+        if options.coupled_loss is not False:
+            raise ValueError(messages.unsliceable_test(why_not))
+        return Route("sum", _VOUCHED)
+    if facts.size_error and facts.has_stateful_rnn and not facts.has_own_step:
+        # Its batches follow on from one another, and so have no large batch.
+        route = _by_loss(facts._replace(size_error=None), options)
+        return route._replace(notes=(*route.notes, messages.stateful_rnn()))
     is_for_loss = not (facts.has_own_step or facts.obstacle or facts.has_shared_output)
     if is_for_loss and facts.dry_run and not facts.size_error:
         return _cached(facts, why_slice)

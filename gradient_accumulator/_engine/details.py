@@ -52,7 +52,7 @@ def _with_fields(route: Route, facts: Facts, options: Options) -> Route:
         why = messages.own_step(facts.model, False) if facts.has_own_test else None
         return route._replace(why_no_trimming=why)
     batch_norm: Literal["levels", "sweeps"] | None = None
-    why_sweeps, warnings, notes = None, route.warnings, route.notes
+    why_sweeps, notes = None, route.notes
     calls = dry_run.micro_batch_calls(route.name != "sum")
     if runs_exactly(options.batch_norm_mode, facts.model, calls.pooled_layers):
         if facts.has_own_step and facts.is_divided:
@@ -60,10 +60,9 @@ def _with_fields(route: Route, facts: Facts, options: Options) -> Route:
             raise ValueError(messages.batch_norm_in_vouched_step(facts.model, norms))
         why_sweeps = _why_sweeps(facts, dry_run) if options.has_store else None
         batch_norm = "levels" if options.has_store and not why_sweeps else "sweeps"
-    if facts.is_replayable is False and batch_norm and not options.batch_norm_mode:
-        raise ValueError(f"{messages.unreplayable()} {messages.CHEAPER_NORMS}")
     if facts.is_replayable is False and (batch_norm or route.name == "cache"):
-        warnings += (messages.unreplayable(),)
+        others = f" {messages.CHEAPER_NORMS}" if batch_norm else ""
+        raise ValueError(messages.unreplayable() + others)
     # The devices part at the first window that is divided, and then stay apart.
     may_part = facts.is_divided or facts.runs_per_device is not None
     per_device = bool(facts.spans_devices and facts.needs_gradients and may_part)
@@ -75,7 +74,6 @@ def _with_fields(route: Route, facts: Facts, options: Options) -> Route:
         why_no_trimming=_why_no_trimming(facts, dry_run),
         why_no_noise_scale=_why_no_noise_scale(route, facts, dry_run, bool(batch_norm)),
         per_device=per_device,
-        warnings=warnings,
         notes=notes,
     )
 

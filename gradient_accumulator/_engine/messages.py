@@ -10,9 +10,6 @@ import keras
 from gradient_accumulator._backends.traces import Untraceable
 
 COUPLED_REMEDY = "Use the model strategy, and leave `coupled_loss` at its default."
-SLICING_REMEDY = (
-    "Use the model strategy on one device, and leave `coupled_loss` at its default."
-)
 CHEAPER_NORMS = (
     'These cost nothing, but train another model: `normalization="frozen"` (moving '
     'statistics), "group" (group norm) and "batch" (each micro-batch\'s statistics).'
@@ -54,8 +51,7 @@ def uncompiled_on_processes() -> str:
 def not_summable(model: keras.Model, why: str) -> str:
     return (
         f"The model strategy can't sum `{type(model).__name__}.train_step` over "
-        f"micro-batches, as {why}. Leave out `coupled_loss=False`, and train on one "
-        "device."
+        f"micro-batches, as {why}. Leave out `coupled_loss=False`."
     )
 
 
@@ -99,7 +95,7 @@ def batch_norm_in_vouched_step(model: keras.Model, layers: Iterable[Any]) -> str
     return (
         f"Batch norm ({names(layers)}) can't be exact where "
         f"`{type(model).__name__}.train_step` is summed over micro-batches. Leave out "
-        f"`coupled_loss=False`, and train on one device. {CHEAPER_NORMS}"
+        f"`coupled_loss=False`. {CHEAPER_NORMS}"
     )
 
 
@@ -164,28 +160,28 @@ def hidden_output(model: keras.Model, why_no_totals: str | None = None) -> str:
 def coupled_step(model: keras.Model) -> str:
     return (
         f"The loss in `{type(model).__name__}.train_step` is no mean over samples: it "
-        f"sums or couples them, so micro-batches don't add up to it. {SLICING_REMEDY}"
+        f"sums or couples them, so micro-batches don't add up to it. {COUPLED_REMEDY}"
     )
 
 
 def other_gradient(model: keras.Model) -> str:
     return (
         f"A layer of {model.name!r} has an `add_loss` or a custom gradient that "
-        f"doesn't add up over micro-batches. {SLICING_REMEDY}"
+        f"doesn't add up over micro-batches. {COUPLED_REMEDY}"
     )
 
 
 def coupled_add_loss(layer: keras.Layer) -> str:
     return (
         f"The `add_loss` of the layer {layer.name!r} is neither a mean nor a sum over "
-        f"samples. {SLICING_REMEDY}"
+        f"samples. {COUPLED_REMEDY}"
     )
 
 
 def mixing_layer(layer: keras.Layer) -> str:
     return (
         f"The layer {layer.name!r}, or an operation in it or before it, makes a "
-        f"sample's output depend on the rest of its batch. {SLICING_REMEDY}"
+        f"sample's output depend on the rest of its batch. {COUPLED_REMEDY}"
     )
 
 
@@ -207,7 +203,7 @@ def changing_state(variables: Iterable[Any]) -> str:
     paths = ", ".join(repr(variable.path) for variable in variables)
     return (
         f"The step changes {paths}, once per micro-batch where the large batch would "
-        f"do so once. {SLICING_REMEDY}"
+        f"do so once. {COUPLED_REMEDY}"
     )
 
 
@@ -224,16 +220,50 @@ def unsliceable(why_slice: str, why_not: str) -> str:
     )
 
 
-def test_by_parts(why_not: str) -> str:
+def unsliceable_test(why_not: str) -> str:
     return (
-        f"Your `test_step` runs on each micro-batch, and not on the window: {why_not}"
+        "For the large batch's logs, your `test_step` must run once on each whole "
+        f"window. But {why_not} To run it on each batch, pass `validation_batch_size` "
+        "to `fit`."
     )
 
 
-def on_several_devices() -> str:
+def on_several_devices(is_jax: bool) -> str:
+    if is_jax:
+        return (
+            "that can't be done on several processes of jax. Train in one process, or "
+            "move what compares the samples to `compute_loss`."
+        )
     return (
-        "that can't be done on several replicas or processes. Train on one device, or "
-        "move what compares the samples to `compute_loss`."
+        "each replica would then take the loss on its own share. Train on one device, "
+        "or return a row for each sample and write the loss for any size of batch."
+    )
+
+
+def own_step_on_replicas(model: keras.Model, replicas: int) -> str:
+    return (
+        f"Each of the {replicas} replicas runs `{type(model).__name__}.train_step` on "
+        "its share of a window, and their gradients are summed, as in plain Keras. So "
+        f"a bare mean counts {replicas} times: take the loss from `compute_loss` or "
+        "`tf.nn.compute_average_loss`."
+    )
+
+
+def empty_share(why_slice: str) -> str:
+    return (
+        f"Each process must run the step on its share of a window, as {why_slice}. But "
+        "one has no samples left. Give all of them the same number of batches."
+    )
+
+
+def own_layout() -> str:
+    return (
+        "The batches of a window are joined, and the result then depends on their "
+        "order. So it isn't clear what large batch they stand for: your loader may lay "
+        "each one out in its own way, as with two halves or with indices of its rows. "
+        "Received: coupled_loss='auto'. Have the loader make the large batches, and "
+        "pass `micro_batch_size` in place of `steps`. Or pass `coupled_loss=False` to "
+        "take each batch alone, or `coupled_loss=True` to join them as they are."
     )
 
 
@@ -245,11 +275,10 @@ def only_one_size(samples: int, error: str) -> str:
     )
 
 
-def fixed_batch_size(model: keras.Model, error: str) -> str:
+def stateful_rnn() -> str:
     return (
-        f"`{type(model).__name__}` takes only one size of batch, so it runs on each "
-        "batch by itself. Write it for the large batch, and pass batches of that size "
-        f"with `micro_batch_size`. At another size, it raised: {error}"
+        "A stateful RNN is built for the size of your batches. So those of a window "
+        "run in turn, each from the state that the one before has left."
     )
 
 
@@ -370,4 +399,21 @@ def rematerialized_graph() -> str:
         "Keras runs a model that was made in a `RematScope` again in inference mode, "
         "which gives batch norm a wrong gradient even in the large batch. Make only "
         "the layers inside the scope, and the model outside it."
+    )
+
+
+def second_pass_differs(name: str) -> str:
+    return (
+        f"{name!r} runs in slices, and again for its gradient, but gave other results "
+        "the second time. Something that it reads has been written in place since, "
+        "such as an array or a variable that is none of Keras's. Pass that value as an "
+        "argument of the call, or keep it in a variable from `add_weight`."
+    )
+
+
+def late_inner_gradient(name: str) -> str:
+    return (
+        f"The step takes a gradient at a result of {name!r} from which another of its "
+        "results is made, and slices would hide that path. That showed only after an "
+        "update. Call the layers before and after that result from the step itself."
     )

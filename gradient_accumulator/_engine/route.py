@@ -36,6 +36,8 @@ class Route(NamedTuple):
     # Whether each of jax's devices keeps a sum of its own until the window ends.
     per_device: bool = False
     is_compiled: bool = True
+    # Whether a network that makes one of its results from another is sliced in parts.
+    shows_inner_results: bool = False
     # Whether batches of different lengths would make the loss inexact.
     counts_padding: bool = False
     # The causes of an inexact result, and a line about each choice that has a cost.

@@ -6,12 +6,14 @@ from collections import deque
 from collections.abc import Callable
 
 from gradient_accumulator._backends import backend
+from gradient_accumulator._checks import Refusal
 from gradient_accumulator._engine import messages, out_of_memory
 from gradient_accumulator._engine.analysis.analyzer import Analyzer
 from gradient_accumulator._engine.analysis.facts import Facts, Replan
 from gradient_accumulator._engine.analysis.harness import is_fatal, is_final
 from gradient_accumulator._engine.choose import choose
 from gradient_accumulator._engine.executors.sliced import SliceExecutor
+from gradient_accumulator._engine.executors.step_order import check_step_order
 from gradient_accumulator._engine.executors.summed import SumExecutor
 from gradient_accumulator._engine.padding.refusals import warn_of_no_effect
 from gradient_accumulator._engine.route import Options, Route
@@ -20,6 +22,7 @@ from gradient_accumulator._engine.segments.device_loan import DeviceLoan
 from gradient_accumulator._engine.step.protocol import Step
 from gradient_accumulator._engine.totals import finding as totals
 from gradient_accumulator._engine.window import UncutWindow, Window, join, size_of
+from gradient_accumulator._keras import graph
 from gradient_accumulator._kernel import Logs
 
 # Makes the update, if the attempt hasn't, and returns the logs. It can't be undone.
@@ -63,7 +66,7 @@ class Planner:
 
     def run(self, window: UncutWindow) -> Logs:
         """Makes the update that the window's batches would make as one large batch."""
-        facts = self._facts
+        facts = self._facts and self._analyzer.with_new_choices(self._facts, window)
         while True:
             try:
                 facts = facts or self._analyzer.analyze(window)
@@ -71,6 +74,8 @@ class Planner:
                 if more := self._missing_facts(facts, route, window):
                     facts = more
                     continue
+                checks_order = self._must_check_order(route, facts, window)
+                facts = facts._replace(checks_order=checks_order)
                 finish = self._attempt_on_loan(route, facts, window)
                 break
             except Replan as finding:
@@ -90,7 +95,9 @@ class Planner:
         self._facts = facts.for_next_window()
         for note in route.notes:
             self._tell(note)
-        return finish()
+        logs = finish()
+        self._analyzer.note_choices(facts)
+        return logs
 
     def _choose(self, facts: Facts) -> Route:
         """Most windows have the facts of the one before, so its routes are kept."""
@@ -134,6 +141,17 @@ class Planner:
             return analyzer.with_second_pass(facts, step, self._cut(window, step))
         return None
 
+    def _must_check_order(
+        self, route: Route, facts: Facts, window: UncutWindow
+    ) -> bool:
+        is_open = window.may_have_layout and self._options.coupled_loss == "auto"
+        if facts.is_order_checked or not (is_open and facts.needs_gradients):
+            return False
+        # A check can't build layers, so it waits for a step that does.
+        is_built = facts.has_sliced or graph.are_parts_built(facts.model)
+        joins = route.name == "cache" or (route.name == "slice" and is_built)
+        return joins and len(window.batches) > 1
+
     def _with_dry_run(self, facts: Facts, window: UncutWindow) -> Facts:
         try:
             return self._analyzer.with_dry_run(facts, window)
@@ -143,7 +161,8 @@ class Planner:
             failed = self._analyzer.with_failure(facts, error)
             # Unless that leads to another route, or to a refusal, the error stands.
             may_slice = failed.has_opaque_loss or failed.obstacle
-            is_auto = self._options.coupled_loss is not False and failed.replicas == 1
+            is_auto = self._options.coupled_loss is not False
+            is_auto &= failed.replicas == 1 or failed.obstacle is not None
             if failed.why_not_summable or (may_slice and is_auto):
                 return failed
             raise
@@ -186,8 +205,9 @@ class Planner:
         step = self._step_on(route)
         if facts.dry_run is None:
             # A `test_step` of the user's adds to its own metrics, as for any batch.
-            for batch in self._cut(window, step).micro_batches:
-                logs = self._sliced.run(route, batch, None)
+            batches, local = self._cut(window, step).micro_batches, step.replicas.local
+            for start in range(0, len(batches), local):
+                logs = self._sliced.run(route, batches[start : start + local], None)
             return lambda: logs
         if self._summed is None or self._summed.step is not step:
             self._summed = SumExecutor(
@@ -197,40 +217,48 @@ class Planner:
             return self._summed.run(route, facts, self._cut(window, step))
         except Exception as error:
             is_last = route.name == "cache" and not route.falls_back
-            is_own = is_last and facts.may_couple and facts.replicas == 1
+            is_own = is_last and facts.may_couple
             size = self._slice_size(window)
             if is_own and size and not is_final(error):
-                self._check_size(route, window, size, error)
+                self._check_size(window, size, error)
             raise
 
     def _slice(self, route: Route, facts: Facts, window: UncutWindow) -> Logs:
         executor, size = self._sliced, self._slice_size(window)
-        batch = join(window.batches)
+        replicas = self._step.replicas
+        if facts.checks_order:
+            check_step_order(self._step, executor, window, size)
+        shares = window.dealt(replicas)
+        is_empty = replicas.are_independent and not size_of(shares[0])
+        if self._step.training and replicas.anywhere(is_empty):
+            raise Refusal(messages.empty_share(route.reason))
         try:
-            logs = executor.run(route, batch, size)
+            logs = executor.run(route, shares, size)
         except Exception as error:
             if is_final(error) or not size or facts.has_sliced or executor.has_changed:
                 raise
-            self._check_size(route, window, size, error)
+            self._check_size(window, size, error)
             raise
         if size and not self._has_described:
             self._has_described = True
             is_for_layers = facts.obstacle is not None or facts.draws_elsewhere
-            self._tell(executor.describe(route, is_for_layers, size_of(batch), size))
+            self._tell(
+                executor.describe(route, is_for_layers, size_of(shares[0]), size)
+            )
         return logs
 
-    def _check_size(
-        self, route: Route, window: UncutWindow, size: int, error: Exception
-    ) -> None:
+    def _check_size(self, window: UncutWindow, size: int, error: Exception) -> None:
         """Replans if the code that has failed on a window takes only a micro-batch.
 
         It is tried on one, and on a window of copies of that, so only the size differs.
         """
+        if self._step.replicas.total > 1:
+            return
         step, samples = self._step, sum(map(size_of, window.batches))
         (batch,) = window.first_round(step.micro_batch_size, step.replicas)
-        on_one = self._sliced.error_for(route, batch, None)
+        on_one = self._sliced.error_for(batch, None)
         copies = join([batch] * math.ceil(samples / size_of(batch)))
-        on_copies = self._sliced.error_for(route, copies, size)
+        on_copies = self._sliced.error_for(copies, size)
         if on_copies and not on_one:
             raise Replan(size_error=on_copies, refused_samples=samples) from error
         # An error that changes with the size may come from code for yet another size.
@@ -244,11 +272,12 @@ class Planner:
 
     def _slice_size(self, window: UncutWindow) -> int | None:
         """The most samples in a slice, or None if one slice would hold them all."""
-        sizes, step = list(map(size_of, window.batches)), self._step
+        step = self._step
+        sizes = list(map(size_of, window.shares(step.replicas)))
         size = int(max(sizes))
         if step.micro_batch_size:
             size = min(size, step.micro_batch_size * step.replicas.width)
-        return size if size < sum(sizes) else None
+        return size if size * step.replicas.local < sum(sizes) else None
 
     def _step_on(self, route: Route) -> Step:
         return self._analyzer.per_device if route.per_device else self._step

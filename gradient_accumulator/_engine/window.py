@@ -24,6 +24,7 @@ class Window:
     Attributes:
         micro_batches: With empty ones at the end, so that each replica gets as many.
         sizes: The number of samples in each.
+        batch_sizes: The same for each of the batches that they were cut from.
         samples: The number of samples in the window, on all workers.
         offset: How many of those belong to earlier workers.
         is_divided: Whether the samples go through the network in several parts.
@@ -34,7 +35,9 @@ class Window:
     def __init__(
         self, batches: Sequence[Any], size: int | None, replicas: Replicas
     ) -> None:
-        shares = [share for batch in batches for share in replicas.shares(batch)]
+        by_batch = list(map(replicas.shares, batches))
+        shares = list(itertools.chain.from_iterable(by_batch))
+        self.batch_sizes = [sum(map(size_of, each)) for each in by_batch]
         most = size and size * replicas.width
         self.micro_batches, self.sizes = [], []
         for share in shares:
@@ -135,10 +138,13 @@ class Window:
 
 
 class UncutWindow:
-    """A window as the user's batches, which remembers how it was last cut."""
+    """A window as the user's batches, which remembers how it was last cut.
 
-    def __init__(self, batches: list[Any]) -> None:
-        self.batches = batches
+    They `may_have_layout` if code of the user's has made them, and not only stacked.
+    """
+
+    def __init__(self, batches: list[Any], may_have_layout: bool = False) -> None:
+        self.batches, self.may_have_layout = batches, may_have_layout
         self._last: tuple[int | None, Replicas, Window] | None = None
 
     def cut(self, size: int | None, replicas: Replicas) -> Window:
@@ -151,6 +157,27 @@ class UncutWindow:
     def shares(self, replicas: Replicas) -> list[Any]:
         """Each local replica's batches. Unlike `cut`, this asks no other worker."""
         return [share for batch in self.batches for share in replicas.shares(batch)]
+
+    def filled(self, replicas: Replicas) -> list[Any]:
+        """The shares that have any samples, or else one that has none."""
+        shares = self.shares(replicas)
+        return list(filter(size_of, shares)) or shares[:1]
+
+    def dealt(self, replicas: Replicas) -> list[Any]:
+        """Each local replica's share of the large batch, as TensorFlow deals it out."""
+        whole = join(self.filled(replicas))
+        if replicas.local == 1:
+            return [whole]
+        leaves, structure = optree.tree_flatten(whole)
+
+        def split(leaf: Tensor) -> Sequence[Tensor]:
+            if not len(leaf.shape):
+                return [leaf] * replicas.local
+            most = math.ceil(leaf.shape[0] / replicas.local)
+            ends = np.minimum(most * np.arange(replicas.local + 1), leaf.shape[0])
+            return backend.buffers.split(leaf, np.diff(ends).tolist())
+
+        return [structure.unflatten(x) for x in zip(*map(split, leaves), strict=True)]
 
     def can_be_cut(self, replicas: Replicas) -> bool:
         return len(_lengths(self.shares(replicas)[0])) == 1
@@ -206,12 +233,22 @@ def positions_of(batch: Any) -> Tensor:
 
 
 def shows_padding(batches: list[Any]) -> bool:
-    """Whether some tokens start or end with zeros, other than one that all have."""
-    inputs = (keras.utils.unpack_x_y_sample_weight(batch)[0] for batch in batches)
-    arrays = map(ops.convert_to_numpy, optree.tree_leaves(list(inputs)))
-    zeros = (x == 0 for x in arrays if x.ndim == 2 and x.dtype.kind == "i")
-    edges = (edge for x in zeros for edge in (x[:, :2], x[:, :-3:-1]))
-    return any(x.all(1).any() or x[:, 0].any() != x[:, 0].all() for x in edges)
+    """Whether some sequences start or end with zeros, other than one that all have.
+
+    A sequence has a token at each position, or a vector of floats.
+    """
+    inputs = [keras.utils.unpack_x_y_sample_weight(batch)[0] for batch in batches]
+    for leaf in optree.tree_leaves(inputs):
+        # A batch that is padded to its longest sample has no padding if that is alone.
+        is_sequence = len(leaf.shape) == 2 + is_float(leaf) and leaf.shape[0] > 1
+        if not (is_sequence and backend.slices.is_dense(leaf)):
+            continue
+        start, end = (ops.convert_to_numpy(x) == 0 for x in (leaf[:, :2], leaf[:, -2:]))
+        for edge in (start, end[:, ::-1]):
+            zeros = edge.all(2) if is_float(leaf) else edge
+            if zeros.all(1).any() or zeros[:, 0].any() != zeros[:, 0].all():
+                return True
+    return False
 
 
 def elements_of(batch: Any) -> int:

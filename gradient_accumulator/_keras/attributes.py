@@ -1,15 +1,20 @@
 """The state that a layer's own code keeps in Python attributes, outside variables."""
 
+import contextlib
+import functools
 import inspect
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, TypeVar
 
 import keras
 
+from gradient_accumulator._keras import closures
 from gradient_accumulator._kernel import Tensor
 
 T = TypeVar("T")
 _SIMPLE = (int, float, str)
+# Keras's loops turn these flags on and off, which changes nothing in a step.
+OF_THE_LOOP = {"training", "stop_training", "stop_evaluating", "stop_predicting"}
 
 
 def held(layer: keras.Layer) -> Iterator[Any]:
@@ -30,6 +35,24 @@ def tensors(layer: keras.Layer) -> list[Tensor]:
     return list(filter(is_tensor, _plain(layer).values()))
 
 
+def tensors_around(layers: Iterable[keras.Layer]) -> list[Tensor]:
+    """The tensors that the layers' code can reach in closures and globals."""
+    entries = (x for holder in closures.holders(layers) for x in _entries(holder))
+    return list(filter(is_tensor, entries))
+
+
+def choices(layer: keras.Layer) -> list[tuple[str, Any]]:
+    """The public attributes by which its code may choose a branch.
+
+    A rate only counts as on or off, as it may change a little at every step.
+    """
+    return [
+        (name, bool(value) if isinstance(value, float) else value)
+        for name, value in vars(layer).items()
+        if isinstance(value, _SIMPLE) and name[0] != "_" and name not in OF_THE_LOOP
+    ]
+
+
 def switches(layer: keras.Layer) -> tuple[str, ...]:
     """Which of the layer's public flags and rates are on, and so what it may do."""
     return tuple(
@@ -37,6 +60,26 @@ def switches(layer: keras.Layer) -> tuple[str, ...]:
         for name, value in vars(layer).items()
         if isinstance(value, int | float) and value and not name.startswith("_")
     )
+
+
+def axes_of(value: Any) -> list[int]:
+    """The axes that the arguments of a layer, a loss or a metric of Keras's name.
+
+    One that is None stands for all axes, and one that can't be found may be any. Both
+    count as the first.
+    """
+    passed = vars(value).get("_fn_kwargs", {})
+    names = {*_arguments_of(type(value)), *passed}
+    settings, axes = vars(value) | passed, []
+    for name in (x for x in names if x.endswith(("axis", "axes"))):
+        axis = settings.get(name, settings.get(f"_{name}", 0))
+        axes.append(0 if axis is None and name == "axis" else axis)
+    return [int(x) for x in keras.tree.flatten(axes) if x is not None]
+
+
+@functools.cache
+def _arguments_of(cls: type) -> list[str]:
+    return list(inspect.signature(cls.__init__).parameters)  # type: ignore[misc]
 
 
 class SavedAttributes:
@@ -77,10 +120,11 @@ class SavedAttributes:
 
 
 class SavedContainers:
-    """The entries of some layers' dicts, lists and settings objects."""
+    """The entries of some layers' dicts, lists, settings objects and closures."""
 
-    def __init__(self, layers: Iterable[keras.Layer]) -> None:
-        holders = (x for layer in layers for x in list(_holders(layer))[1:])
+    def __init__(self, layers: Sequence[keras.Layer]) -> None:
+        holders = [x for layer in layers for x in list(_holders(layer))[1:]]
+        holders += closures.holders(layers)
         self._saved = [(holder, _copy(holder)) for holder in holders]
 
     def restore(self) -> None:
@@ -94,29 +138,60 @@ class SavedContainers:
             _put_back([(holder, saved)])
 
 
+def _entries(holder: Any) -> list[Any]:
+    return list(holder if isinstance(holder, list) else holder.values())
+
+
 def _tensor_ids(holder: Any) -> set[int]:
-    entries = holder if isinstance(holder, list) else holder.values()
-    parts = (x if isinstance(x, list | tuple) else [x] for x in entries)
+    parts = (x if isinstance(x, list | tuple) else [x] for x in _entries(holder))
     return {id(x) for part in parts for x in part if is_tensor(x)}
 
 
 class Replay:
     """Calls a function with some layers' attributes as they are now, at a later time.
 
-    That includes the entries of the dicts, lists and settings objects among them.
+    That includes the entries of the dicts, lists and settings objects among them, and
+    of their closures.
     """
 
-    def __init__(self, layers: Iterable[keras.Layer]) -> None:
-        holders = (x for layer in layers for x in _holders(layer))
-        self._saved = [(holder, _copy(holder)) for holder in holders]
+    def __init__(self, layers: Sequence[keras.Layer]) -> None:
+        self._own = [(x, _copy(x)) for layer in layers for x in _holders(layer)]
+        self._around = [(x, _copy(x)) for x in closures.holders(layers)]
 
     def __call__(self, function: Callable[[], T]) -> T:
-        now = [(holder, _copy(holder)) for holder, _ in self._saved]
+        """Also undoes what the function does to the layers' attributes."""
+        now = [(holder, _copy(holder)) for holder, _ in self._own]
         try:
-            _put_back(self._saved)
-            return function()
+            with self.undone():
+                return function()
         finally:
             _put_back(now)
+
+    @contextlib.contextmanager
+    def undone(self) -> Iterator[None]:
+        """A block in which each entry that has changed since has its old value."""
+        # Other code may be adding to a list in a closure, as to a log.
+        around = [pair for pair in self._around if not _has_grown(*pair)]
+        saved = [*self._own, *around]
+        changed = [
+            (x, new) for x, old in saved if (new := _changes(x, old)) is not None
+        ]
+        try:
+            _put_back(saved)
+            yield
+        finally:
+            _put_back(changed)
+
+
+def _has_grown(holder: Any, saved: Any) -> bool:
+    return isinstance(holder, list) and len(holder) > len(saved)
+
+
+def _changes(holder: Any, saved: Any) -> Any:
+    """What `_put_back` would replace, or None."""
+    if isinstance(holder, list):
+        return None if [*map(id, holder)] == [*map(id, saved)] else list(holder)
+    return {x: holder[x] for x, old in saved.items() if holder.get(x, old) is not old}
 
 
 def _holders(layer: keras.Layer) -> Iterator[Any]:

@@ -26,6 +26,11 @@ def knows_of_processes() -> bool:
     return hasattr(keras.Model, "_initialize_ddp")
 
 
+def distribute(model: keras.Model) -> None:
+    """Has Keras on torch wrap the model for its processes, as its own `fit` does."""
+    private(model, "_initialize_ddp")()
+
+
 def local_metrics() -> Hook:
     """Keeps Keras on torch from waiting for all processes when it reads the metrics."""
     local = vars(_Trainer)["get_metrics_result"]

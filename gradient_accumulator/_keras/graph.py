@@ -24,6 +24,11 @@ def is_built(layer: keras.Layer) -> bool:
     return all(inner.built for inner in all_layers(layer))
 
 
+def are_parts_built(model: keras.Model) -> bool:
+    """A model that only holds networks for its own step is never built itself."""
+    return all(inner.built for inner in all_layers(model) if inner is not model)
+
+
 def own_variables(layer: keras.Layer) -> list[Variable]:
     """The layer's weights, without those of the layers inside it."""
     trainable = private(layer, "_trainable_variables")
@@ -186,6 +191,11 @@ class Stretch:
     def run(self, nodes: list[Node], values: dict[int, Any], wanted: list[int]) -> None:
         for node in nodes:
             node.run(values)
+
+    @property
+    def has_fork(self) -> bool:
+        """Whether one of its calls has several outputs."""
+        return any(len(node.outputs) > 1 for node in self._nodes)
 
     @property
     def operations(self) -> list[Any]:

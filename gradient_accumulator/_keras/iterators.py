@@ -8,8 +8,15 @@ from typing import Any
 import keras
 
 from gradient_accumulator._keras import frames
-from gradient_accumulator._keras.guards import private, set_private
+from gradient_accumulator._keras.guards import imported, private, set_private
 
+_ArrayAdapter = imported("trainers.data_adapters:ArrayDataAdapter")
+# The kinds of `tf.data.Dataset` that stack samples, and those that change no batch.
+_STACK = {f"{name}BatchDataset" for name in ("", "Parallel", "Padded")}
+_HAND_ON = {
+    f"{name}Dataset"
+    for name in ("Prefetch", "Options", "Repeat", "Take", "Skip", "Cache", "Shuffle")
+}
 # Has the form of `WindowedLoop._next_windows`.
 Lengths = Callable[[], tuple[int, float]]
 
@@ -19,8 +26,29 @@ class Batches(list[Any]):
 
     # How many of them make a window.
     steps = 1
+    # Whether they are known to be no more than stacked samples.
+    are_stacked = False
     # Their iterator, kept as long as Keras would: closing one of `tf.data` can block.
     source: Any = None
+
+
+def only_stacks(iterator: Any) -> bool:
+    """Whether each batch is known to be samples, stacked by Keras or the framework."""
+    source = vars(private(iterator, "data_adapter"))
+    if (loader := source.get("_dataloader")) is not None:
+        is_default = getattr(loader.collate_fn, "__name__", "") == "default_collate"
+        return is_default and loader.batch_sampler is not None
+    dataset = source.get("_dataset")
+    # A dataset that is distributed keeps the one that it was made from.
+    dataset = getattr(dataset, "_original_dataset", dataset)
+    while type(dataset).__name__.strip("_") in _HAND_ON:
+        dataset = private(dataset, "_input_dataset")
+    return type(dataset).__name__.strip("_") in _STACK or cuts_arrays(iterator)
+
+
+def cuts_arrays(iterator: Any) -> bool:
+    """Whether Keras makes the batches itself."""
+    return isinstance(private(iterator, "data_adapter"), _ArrayAdapter)
 
 
 def limit_of(iterator: Any) -> float:
@@ -100,6 +128,7 @@ class InWindows:
 
     lengths: Lengths
     most: int
+    are_stacked: bool
     keep: Callable[[Any], Any]
     fill: Callable[[list[Any], int], list[Any]] | None
 
@@ -120,7 +149,7 @@ class InWindows:
         own, done = (next(window) for _, _, window in self._windows()), 0
         while True:
             if not (batches := next(own, Batches())):
-                batches.steps = self.lengths()[0]
+                batches.steps, batches.are_stacked = self.lengths()[0], self.are_stacked
             batches[:] = fill(batches, batches.steps)
             if not (count := len(batches)):
                 return
@@ -136,6 +165,7 @@ class InWindows:
                 if not batches:
                     # This is asked as late as can be, since a callback may change it.
                     batches.steps, count = self.lengths()
+                    batches.are_stacked = self.are_stacked
                     size = batches.steps * min(count, self.most)
                 # Keras gives a list of batches on torch, and an iterator elsewhere.
                 batches.append(source.pop() if type(source) is list else next(source))

@@ -1,5 +1,6 @@
 """Makes Keras's own `fit` and `evaluate` take whole windows, and end on one."""
 
+import contextlib
 import functools
 import logging
 import math
@@ -10,21 +11,22 @@ import keras
 
 from gradient_accumulator._keras import frames
 from gradient_accumulator._keras.compiled import overrides
-from gradient_accumulator._keras.guards import changed, imported, private, set_private
+from gradient_accumulator._keras.guards import changed, private, set_private
 from gradient_accumulator._keras.iterators import (
     Batches,
     FirstBatch,
     InStep,
     InWindows,
     Lengths,
+    cuts_arrays,
     limit_of,
+    only_stacks,
 )
 from gradient_accumulator._keras.patching import Hook
 from gradient_accumulator._keras.variables import store, stored
 from gradient_accumulator._kernel import Logs, Variable
 
 _AFTER_BATCHES = "_get_metrics_result_or_logs"
-_ArrayAdapter = imported("trainers.data_adapters:ArrayDataAdapter")
 _Model = keras.Model if TYPE_CHECKING else object
 # Takes batches, and whether they are a whole window or one batch from outside a loop.
 RunBatches = Callable[[list[Any], bool], Logs]
@@ -81,7 +83,27 @@ class WindowedLoop(_Model):  # type: ignore[misc, valid-type]
         return FirstBatch(private(iterator, "data_adapter"), self._first_of_any)
 
     def _build_ahead(self, build: Any, iterator: Any, batch: Any) -> None:
-        build(iterator, batch)
+        try:
+            build(iterator, batch)
+        except Exception:
+            # The code may take only the large batch, as in groups of eight samples.
+            if batch is None or not self._builds_from_window(build, batch):
+                raise
+
+    def _builds_from_window(self, build: Any, batch: Any) -> bool:
+        """Tries to build from the shapes that a window of such batches has."""
+        steps = self._next_windows()[0]
+
+        def joined(x: Any) -> Any:
+            if not len(getattr(x, "shape", ())):
+                return x
+            shape = steps * x.shape[0], *x.shape[1:]
+            return keras.KerasTensor(shape, keras.backend.standardize_dtype(x.dtype))
+
+        with contextlib.suppress(Exception):
+            build(None, keras.tree.map_structure(joined, batch))
+            return True
+        return False
 
     def _maybe_symbolic_build(self, iterator: Any = None, **batch: Any) -> None:
         # On TensorFlow, Keras builds from the mean of the replicas' shares, which
@@ -98,8 +120,9 @@ class WindowedLoop(_Model):  # type: ignore[misc, valid-type]
             set_private(iterator, "steps_per_execution", 1)
             iterator.__class__ = type("Windows", (InWindows, type(iterator)), {})
             iterator.lengths, iterator.most = lengths, self.steps_per_execution
+            iterator.are_stacked = only_stacks(iterator)
             # Keras never writes to the arrays that it cuts into batches itself.
-            is_safe = isinstance(private(iterator, "data_adapter"), _ArrayAdapter)
+            is_safe = cuts_arrays(iterator)
             iterator.keep = (lambda batch: batch) if is_safe else self._keep
             iterator.fill = self._filled_up if self._has_own_data() else None
         return lengths is not None
@@ -117,6 +140,10 @@ class WindowedLoop(_Model):  # type: ignore[misc, valid-type]
             return _one_batch_each
         # By default, the large-batch run would validate in large batches too.
         has_own_size = fit.get("validation_batch_size")
+        # Beside a loader, arrays get Keras's default size, however large its batches.
+        is_beside_loader = not cuts_arrays(fit.get("epoch_iterator"))
+        if is_beside_loader and cuts_arrays(iterator) and not fit.get("batch_size"):
+            has_own_size = True
         return _one_batch_each if has_own_size else self._next_windows
 
     def _training_windows(self, batches_per_epoch: float) -> tuple[int, float]:
@@ -136,7 +163,8 @@ class WindowedLoop(_Model):  # type: ignore[misc, valid-type]
             while batches:
                 # Keras holds on to `data` while it reads the next batches, so each
                 # window is taken out of it.
-                window = batches[: batches.steps]
+                window = Batches(batches[: batches.steps])
+                window.are_stacked = batches.are_stacked
                 del batches[: batches.steps]
                 logs = run(window, True)
             return logs

@@ -93,8 +93,8 @@ def no_update(metric: keras.Metric) -> Hook:
     return Hook(metric, "update_state", lambda *_, **__: None)
 
 
-def on_loss(handler: Callable[[keras.Loss, Tensor], None]) -> Hook:
-    """Calls `handler(loss, y_pred)` after every call of a Keras loss.
+def on_loss(handler: Callable[[keras.Loss, Tensor, Tensor], None]) -> Hook:
+    """Calls `handler(loss, y_true, y_pred)` after every call of a Keras loss.
 
     One that calls another thus comes second, as its term does.
     """
@@ -103,7 +103,7 @@ def on_loss(handler: Callable[[keras.Loss, Tensor], None]) -> Hook:
         original: Any, loss: Any, y_true: Any, y_pred: Any, *args: Any, **kwargs: Any
     ) -> Tensor:
         value = original(loss, y_true, y_pred, *args, **kwargs)
-        handler(loss, y_pred)
+        handler(loss, y_true, y_pred)
         return value
 
     return Hook(keras.Loss, "__call__", call).outside_jit()

@@ -105,6 +105,26 @@ def instead_of(optimizer: Any, method: str, function: Callable[..., Any]) -> Hoo
     return Hook(optimizer, method, lambda _, *args, **kwargs: function(*args, **kwargs))
 
 
+def check_each_update(optimizer: Any, check: Callable[[Any, Any], None]) -> None:
+    """Has `check(gradients, variables)` precede each update, until it raises."""
+    own = vars(optimizer).get("apply")
+
+    def apply(grads: Any, trainable_variables: Any = None, **options: Any) -> Any:
+        grads, passed = list(grads), trainable_variables
+        is_implied = passed is None and optimizer.built
+        try:
+            check(grads, built_variables(optimizer) if is_implied else passed or ())
+        except Exception:
+            del vars(optimizer)["apply"]
+            vars(optimizer).update({"apply": own} if own else {})
+            raise
+        # The class's method is looked up each time, as it may be hooked by then.
+        stock = functools.partial(type(optimizer).apply, optimizer)
+        return (own or stock)(grads, passed, **options)
+
+    vars(optimizer)["apply"] = apply
+
+
 def no_all_reduce(outer: Any) -> list[Hook]:
     """On TensorFlow, keeps optimizers from summing over the replicas again."""
     name, skipped = "_all_reduce_sum_gradients", []

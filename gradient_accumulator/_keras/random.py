@@ -1,10 +1,11 @@
 """Finds the state behind Keras's random numbers, and switches them off."""
 
+import contextlib
 import functools
 import inspect
 import math
 import random
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import keras
@@ -21,6 +22,8 @@ _module = imported("backend:random")
 _make_global = imported("random.seed_generator:global_seed_generator")
 _draw_seed = imported("random.seed_generator:draw_seed")
 _BETWEEN_REPLICAS = 1_640_531_527
+# A prime. Seeds that are this far apart never meet by counting up their draws.
+_SEED_STRIDE = 15_485_863
 _SIMPLE = ("dropout", "normal", "truncated_normal", "uniform", "randint")
 _ALL = (*_SIMPLE, "shuffle", "categorical", "beta", "gamma", "binomial")
 _PYTHON_DRAWS = (
@@ -103,14 +106,51 @@ def predictable(
         on_draw(generator.state, shape)
         if name == "shuffle":
             return ops.roll(arguments["x"], 1, arguments["axis"])
-        if name == "categorical":
-            likeliest = ops.argmax(arguments["logits"], -1, True)
-            return ops.broadcast_to(ops.cast(likeliest, drawn.dtype), drawn.shape)
         if name not in _SIMPLE:
-            return ops.full(drawn.shape, 0.5 if name == "beta" else 1, drawn.dtype)
+            return _likely(name, arguments, drawn)
         return stand_in(name, arguments, slope)
 
     return _on_draws(draw, _ALL)
+
+
+def alike_for_all(on_integers: Callable[[], None]) -> list[Hook]:
+    """Replaces draws by constants, shuffles nothing, and tells of drawn integers."""
+
+    def draw(name: str, original: Any, *args: Any, **kwargs: Any) -> Tensor:
+        if name == "randint":
+            on_integers()
+        arguments = arguments_of(original, args, kwargs)
+        if name in _SIMPLE:
+            return stand_in(name, arguments)
+        if name == "shuffle":
+            return arguments["x"]
+        return _likely(name, arguments, original(*args, **kwargs))
+
+    return _on_draws(draw, _ALL)
+
+
+def _likely(name: str, arguments: dict[str, Any], drawn: Tensor) -> Tensor:
+    if name == "categorical":
+        likeliest = ops.argmax(arguments["logits"], -1, True)
+        return ops.broadcast_to(ops.cast(likeliest, drawn.dtype), drawn.shape)
+    return ops.full(drawn.shape, 0.5 if name == "beta" else 1, drawn.dtype)
+
+
+@contextlib.contextmanager
+def python_state_kept() -> Iterator[None]:
+    """A block that leaves the global generators of Python and NumPy as they were."""
+    of_python, of_numpy = random.getstate(), np.random.get_state()
+    try:
+        yield
+    finally:
+        random.setstate(of_python)
+        np.random.set_state(of_numpy)
+
+
+def shifted(state: Tensor, count: Tensor) -> Tensor:
+    """The state of a seed generator, for numbers that no other `count` draws."""
+    stride = ops.convert_to_tensor([_SEED_STRIDE, 0])
+    return state + ops.cast(count * stride, state.dtype)
 
 
 def instead_of_draws(handler: Callable[[Callable[[Any], Any], Any], Any]) -> list[Hook]:

@@ -156,6 +156,11 @@ def state_variable(shape: Any, dtype: str, name: str, **options: Any) -> Variabl
     return keras.Variable(shape=tuple(shape), dtype=dtype, name=name, **options)
 
 
+def is_autocast(variable: Variable) -> bool:
+    """Whether a layer reads it in the dtype in which that computes."""
+    return bool(private(variable, "_autocast"))
+
+
 def layout_of(variable: Any) -> Any:
     """On jax, how a variable is cut over the devices. Anything else has no layout."""
     return private(variable, "_layout") if isinstance(variable, _Variable) else None

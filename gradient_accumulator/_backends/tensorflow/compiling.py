@@ -21,7 +21,8 @@ class _Graphs:
     """The traces of one function for one structure of arguments.
 
     The first has static shapes. Later ones forget the dimensions that were seen
-    to vary, so their number is bounded by the arguments' ranks.
+    to vary, so their number is bounded by the arguments' ranks. Code that needs to know
+    such a dimension, as by `x.shape[0]`, gets a trace for each shape instead.
     """
 
     def __init__(self, function: Function, structure: Any) -> None:
@@ -29,6 +30,7 @@ class _Graphs:
         self._structure = structure
         self._traces: list[tuple[list[Any], Callable[[list[Tensor]], Any]]] = []
         self._last: tuple[Any, Any] = (None, None)
+        self._needs_sizes = False
 
     def __call__(self, leaves: list[Any]) -> Any:
         leaves = [x if tf.is_tensor(x) else tf.constant(x) for x in leaves]
@@ -45,11 +47,15 @@ class _Graphs:
         for known, run in self._traces:
             if all(a.is_subtype_of(b) for a, b in zip(specs, known, strict=True)):
                 return run
-        if self._traces:
-            specs = [
-                new.most_specific_common_supertype([old]) or new
-                for new, old in zip(specs, self._traces[-1][0], strict=True)
-            ]
+        if self._traces and not self._needs_sizes:
+            pairs = zip(specs, self._traces[-1][0], strict=True)
+            wider = [x.most_specific_common_supertype([old]) or x for x, old in pairs]
+            try:
+                self._traces.append((wider, self._trace(wider)))
+                return self._traces[-1][1]
+            except Exception:
+                # An error that has another cause comes again below.
+                self._needs_sizes = True
         self._traces.append((specs, self._trace(specs)))
         return self._traces[-1][1]
 

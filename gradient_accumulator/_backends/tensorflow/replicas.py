@@ -75,16 +75,27 @@ class TfReplicas(Replicas):
     def deal(self, function: Callable[[Any], Any], arguments: Sequence[Any]) -> Any:
         if self._is_default:
             return super().deal(function, arguments)
-        results = [None] * self.local
+        results, errors = [None] * self.local, list[BaseException]()
         # Each replica has a thread of its own, which must see the caller's hooks.
         context = contextvars.copy_context()
 
         # It takes an index, because `run` would rebuild a structure that it is given.
         def call(index: int) -> None:
-            results[index] = context.copy().run(function, arguments[index])
+            try:
+                results[index] = context.copy().run(function, arguments[index])
+            except BaseException as error:
+                errors.append(error)
+                # A replica's thread hands on only an `Exception`.
+                raise RuntimeError("A replica has stopped.") from None
 
         indices = self._per_replica(lambda replica: replica % self.local)
-        self.strategy.run(_verbatim(call), args=(indices,))
+        try:
+            self.strategy.run(_verbatim(call), args=(indices,))
+        except Exception:
+            if not errors:
+                raise
+        if errors:
+            raise errors[0]
         return results
 
     def shares(self, batch: Any) -> list[Any]:

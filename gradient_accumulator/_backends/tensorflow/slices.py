@@ -9,7 +9,7 @@ import keras
 import tensorflow as tf
 from tensorflow.python.eager import record
 from tensorflow.python.framework import random_seed
-from tensorflow.python.ops import custom_gradient
+from tensorflow.python.ops import custom_gradient, gradients_util
 
 from gradient_accumulator._backends import slices
 from gradient_accumulator._backends.slices import Backward, Body, Tensors, each, present
@@ -103,6 +103,23 @@ class TfSlices(slices.TapedSlices):
         targets, upstream = map(list, zip(*pairs, strict=True))
         source_gradients = tape.gradient(targets, sources, upstream)
         return slices.placed(source_gradients, positions, len(inputs))
+
+    def require(self, holds: Tensor, message: str) -> None:
+        if tf.executing_eagerly():
+            super().require(holds, message)
+        else:
+            tf.raw_ops.Assert(condition=holds, data=[tf.constant(message)])
+
+    def on_sources(self, handler: Callable[[list[Any]], None]) -> list[Hook]:
+        def note(_: str, original: Any, *args: Any, **kwargs: Any) -> Any:
+            arguments = random.arguments_of(original, args, kwargs)
+            handler(tf.nest.flatten(arguments.get("sources", arguments.get("xs"))))
+            return original(*args, **kwargs)
+
+        return [
+            calls.on_function(tf.GradientTape, "gradient", note),
+            calls.on_function(gradients_util, "_GradientsHelper", note),
+        ]
 
     def snapshot(self, value: Tensor, may_change: bool) -> Tensor:
         # A variable that is written later gets a new buffer, so this copies nothing.

@@ -147,6 +147,16 @@ def _may_reverse(op: Any) -> bool:
     return strides is None or bool(np.any(strides < 0))
 
 
+def _cuts_unknown_rows(op: Any) -> bool:
+    """The lowest bit of each mask stands for the first entry of the index."""
+    begin, end, ellipsis, new_axis = (
+        op.get_attr(f"{name}_mask") & 1
+        for name in ("begin", "end", "ellipsis", "new_axis")
+    )
+    is_whole = (begin and end) or ellipsis or new_axis
+    return not is_whole and _spec(op.inputs[0]).shape[:1] == (None,)
+
+
 def _runner(op: Any) -> Callable[..., Sequence[Tensor]]:
     """The public function of an operation works in any graph, and under any tape."""
     definition, attributes = op.op_def, op.node_def.attr
@@ -207,6 +217,8 @@ def _axes(op: Any) -> list[Collection[int]] | None:
         return [range(len(specs[0].shape) or 1)]
     if op.type == "GatherNd":
         return [range(specs[1].shape[-1] or 0)]
+    if op.type == "StridedSlice" and _cuts_unknown_rows(op):
+        return [[0]]
     if op.type in ("Slice", "StridedSlice", "Tile", "Pad", "PadV2"):
         # Unless it reverses an axis, its result's shape shows what it has done.
         return [range(len(specs[0].shape))] if _may_reverse(op) else []

@@ -138,6 +138,23 @@ class TorchSlices(slices.TapedSlices):
             )
         return slices.placed(source_gradients, positions, len(inputs))
 
+    def on_sources(self, handler: Callable[[list[Any]], None]) -> list[Hook]:
+        def on_run(_: str, run: Any, *args: Any, **kwargs: Any) -> Any:
+            # `grad` and `backward` both pass their `inputs` in this place.
+            handler(list(args[4]))
+            return run(*args, **kwargs)
+
+        def on_tensor(_: str, method: Any, tensor: Tensor, *a: Any, **k: Any) -> Any:
+            handler([tensor])
+            return method(tensor, *a, **k)
+
+        names = "retain_grad", "register_hook"
+        hooks = [calls.on_function(torch.Tensor, name, on_tensor) for name in names]
+        return [
+            *hooks,
+            calls.on_function(torch.autograd, "_engine_run_backward", on_run),
+        ]
+
     def through_hooks(self, variable: Variable, gradient: Tensor) -> Tensor:
         (parameter,) = stored([variable])
         for hook in list((parameter._backward_hooks or {}).values()):

@@ -14,9 +14,9 @@ import optree
 import torch
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
-from gradient_accumulator._backends.protocols import Collect, Save, Trainer
+from gradient_accumulator._backends.protocols import Collect, Grads, Save, Trainer
 from gradient_accumulator._backends.torch.devices import TorchDevices
-from gradient_accumulator._keras import call_with, compiled, graph
+from gradient_accumulator._keras import Hook, compiled, graph
 from gradient_accumulator._keras.loop import RunBatches, WindowedLoop
 from gradient_accumulator._kernel import Logs
 
@@ -50,25 +50,16 @@ class _TorchLoop(WindowedLoop):
             build_from(size)
         except Exception:
             # A model for one batch size needs no more, as losses build themselves.
-            if not (size and graph.is_built(self)):
+            if graph.is_built(self):
+                if self.optimizer is not None and not self.optimizer.built:
+                    self.optimizer.build(self.trainable_variables)
+                return
+            whole = batch if iterator is None else first_step()[0][2][0]
+            if not self._builds_from_window(build, whole):
                 raise
-            if self.optimizer is not None and not self.optimizer.built:
-                self.optimizer.build(self.trainable_variables)
 
     def get_metrics_result(self) -> Logs:
         return compiled.results_of_all(super().get_metrics_result)
-
-    def make_test_function(self, force: bool = False) -> None:
-        """Only a `test_step` of the user's on several processes comes here.
-
-        If reading the metrics waited for the others, each would need as many batches.
-        Keras reads them once more, together, when the batches end.
-        """
-        is_new = force or self.test_function is None
-        super().make_test_function(force)
-        if is_new:
-            hooks, function = [compiled.local_metrics()], self.test_function
-            self.test_function: Any = functools.partial(call_with, hooks, function)
 
     def _step_function(self, run: RunBatches) -> Callable[..., Any]:
         if self.jit_compile:
@@ -87,6 +78,16 @@ class TorchTrainer(Trainer):
     def run_step(self, model: keras.Model, training: bool, batch: Any) -> Any:
         with torch.enable_grad():
             return super().run_step(model, training, batch)
+
+    def on_replicas(self, model: keras.Model, training: bool) -> list[Hook]:
+        # If a test read the metrics of all, each process would need as many batches.
+        if not training:
+            return [compiled.local_metrics()]
+        compiled.distribute(model)
+        return []
+
+    def gradients_in(self, optimizer: Any) -> Grads:
+        return [x.grad for group in optimizer.param_groups for x in group["params"]]
 
     def on_other_optimizer(self, handler: Callable[[Any, Save], None]) -> Any:
         thread = threading.current_thread()

@@ -2,6 +2,7 @@
 
 import copy
 import functools
+from collections.abc import Iterable
 from typing import Any
 
 import keras
@@ -32,7 +33,7 @@ from gradient_accumulator._engine.window import (
     can_join,
     size_of,
 )
-from gradient_accumulator._keras import call_with, graph
+from gradient_accumulator._keras import attributes, call_with, graph
 from gradient_accumulator._kernel import Tensor, is_float
 from gradient_accumulator.normalization import _windowed as windowed
 
@@ -50,6 +51,7 @@ class Analyzer:
         self._needs_host = needs_host
         self.probes = Probes()
         self._dry_run: DryRun | None = None
+        self._choices: list[tuple[keras.Layer, Any]] = []
 
     def analyze(self, window: UncutWindow) -> Facts:
         """The facts that every route depends on."""
@@ -64,23 +66,49 @@ class Analyzer:
             spans_devices=replicas.per_device().total != replicas.total,
             is_traced=backend.compiling.is_traced(step.mode),
             is_stateless=backend.trainer.is_stateless,
+            has_stateful_rnn=any(map(stock.is_stateful, graph.all_layers(step.model))),
             needs_host=self._needs_host,
         )
         if step.has_own_step or step.has_own_test or self._coupled_loss is False:
             return facts
-        # A layer that says how it fares in windows has asked for micro-batches.
-        trusts = self._coupled_loss == "auto"
-        trusted = set(map(id, windowed.declared(step.model) if trusts else ()))
-        others = (x for x in graph.operations(step.model) if id(x) not in trusted)
-        if all(map(stock.treats_samples_alone, others)):
+        others = self._untrusted(graph.operations(step.model))
+        is_known = all(map(stock.treats_samples_alone, others))
+        return facts if is_known else self._with_probe(facts, window)
+
+    def note_choices(self, facts: Facts) -> None:
+        """Notes the attributes that eager code of the user's may branch on."""
+        if not facts.is_traced and (facts.is_probed or facts.has_sliced):
+            layers = [x for x, _ in self._choices] or graph.all_layers(self._step.model)
+            own = (x for x in layers if self._choices or not stock.runs_only_keras(x))
+            self._choices = [(layer, attributes.choices(layer)) for layer in own]
+
+    def with_new_choices(self, facts: Facts, window: UncutWindow) -> Facts:
+        """Probes again if one has been set since, as a callback sets the epoch."""
+        changed = [x for x, old in self._choices if attributes.choices(x) != old]
+        self.probes.forget_layers(changed)
+        if not facts.is_probed or facts.obstacle:
             return facts
+        has_changed = self._step.replicas.anywhere(bool(changed))
+        return self._with_probe(facts, window) if has_changed else facts
+
+    def _trusted(self) -> set[int]:
+        """A layer that says how it fares in windows has asked for micro-batches."""
+        trusts = self._coupled_loss == "auto"
+        return set(map(id, windowed.declared(self._step.model) if trusts else ()))
+
+    def _untrusted(self, operations: Iterable[Any]) -> list[Any]:
+        trusted = self._trusted()
+        return [x for x in operations if id(x) not in trusted]
+
+    def _with_probe(self, facts: Facts, window: UncutWindow) -> Facts:
+        step, replicas = self._step, self._step.replicas
         # A step that is sliced may take a batch that can't be cut.
         can_cut = window.can_be_cut(replicas)
         batches = window.first_round(
             step.micro_batch_size if can_cut else None, replicas
         )
-        network = self._probed(batches, trusted, facts.is_traced)
-        return facts._replace(**network._asdict())
+        network = self._probed(batches, self._trusted(), facts.is_traced)
+        return facts._replace(is_probed=True, **network._asdict())
 
     def _probed(
         self, batches: list[Any], trusted: set[int], is_traced: bool
@@ -107,8 +135,9 @@ class Analyzer:
 
     def with_joining(self, facts: Facts, window: UncutWindow) -> Facts:
         is_own = facts.has_own_step or facts.has_own_test
-        streams = facts.are_streams or (is_own and are_streams(window.batches))
-        joinable = can_join(window.batches, streams)
+        replicas, batches = self._step.replicas, window.filled(self._step.replicas)
+        streams = facts.are_streams or (is_own and are_streams(batches))
+        joinable = not replicas.most(not can_join(batches, streams))
         return facts._replace(are_streams=streams, can_join=joinable)
 
     def with_dry_run(self, facts: Facts, window: UncutWindow) -> Facts:
@@ -117,6 +146,10 @@ class Analyzer:
         if self._dry_run is None:
             self._dry_run = result = dry_run(step, self._first_round(step, window))
             step.note_state(result.written, result.written_by_loss)
+        # Whether one of Keras's layers works along the batch may depend on its rank.
+        may_probe = not (facts.is_probed or self._coupled_loss is False)
+        if may_probe and self._untrusted(self._dry_run.doubtful_layers):
+            facts = self._with_probe(facts, window)
         variables = step.function(None).state if facts.spans_devices else []
         return facts._replace(
             dry_run=self._dry_run,
@@ -195,4 +228,5 @@ class Analyzer:
             np.linalg.norm(first - second) > 1e-4 * np.linalg.norm(first)
             for first, second in zip(*passes, strict=True)
         )
-        return facts._replace(is_replayable=not differs)
+        draws = facts.draws_elsewhere or differs
+        return facts._replace(is_replayable=not differs, draws_elsewhere=draws)

@@ -71,7 +71,7 @@ def by_blocks(
 
 
 class _Walk:
-    """Judges each call of one forward pass, before it runs."""
+    """Judges each call of one forward pass."""
 
     def __init__(
         self, size: int, trusted: Collection[int], verdicts: dict[Hashable, Verdict]
@@ -111,8 +111,18 @@ class _Walk:
         is_row = list(map(self._has_rows, tensors))
         layers, now = [operation] * is_layer, calls.Surroundings.now()
         piece = Piece(None, layers, function, template, tensors, is_row, now, operation)
-        verdict = None if self._is_known(piece) else self._judged(piece)
-        outputs = call_with(calls.on_no_operation(), function, arguments)
+        verdict = None if self._may_be_known(piece) else self._judged(piece)
+        doubts: list[keras.Layer] = []
+
+        def note(layer: keras.Layer, inputs: Any, *_: Any) -> None:
+            if not (id(layer) in self._trusted or stock.has_kept_apart(layer, inputs)):
+                doubts.append(layer)
+
+        hooks = [*calls.on_no_operation(), *[graph.on_output(note)] * (verdict is None)]
+        outputs = call_with(hooks, function, arguments)
+        if verdict is None:
+            note(operation, next(iter([*arguments[0], *arguments[1].values()]), None))
+        verdict = self._judged(piece) if doubts else verdict
         if not isinstance(verdict, Obstacle):
             results = _tensors(outputs)
             is_row = verdict.is_row if verdict else [True] * len(results)
@@ -121,14 +131,14 @@ class _Walk:
                 raise StopPass
         return outputs
 
-    def _is_known(self, piece: Piece) -> bool:
+    def _may_be_known(self, piece: Piece) -> bool:
+        """Only its call shows the ranks that the layers inside it get."""
         if not (piece.layers and all(piece.is_row)):
             return False
         inside = (
             x for x in graph.operations(piece.network) if id(x) not in self._trusted
         )
-        rank = min((len(x.shape) for x in piece.tensors), default=0)
-        return all(stock.treats_samples_alone(x, rank) for x in inside)
+        return all(map(stock.treats_samples_alone, inside))
 
     def _judged(self, piece: Piece) -> Verdict:
         key = (

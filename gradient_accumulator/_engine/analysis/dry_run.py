@@ -68,6 +68,8 @@ class DryRun(NamedTuple):
     calls_network: bool = False
     # Whether it reads a result of the forward pass that the model doesn't return.
     has_hidden_output: bool = False
+    # The network's layers that aren't known to treat each sample alone.
+    doubtful_layers: Sequence[keras.Layer] = ()
 
     @property
     def terms_in_loss(self) -> list[TermKind]:
@@ -115,15 +117,18 @@ def trace_step(step: Step, batches: Sequence[Any]) -> DryRun:
 def _watch(step: Step, batch: Any, sandbox: Sandbox) -> DryRun:
     size = size_of(batch)
     seen = ForwardPass(ops.cast(size, "float32"), step.batch_norm_mode)
-    reducing: list[tuple[keras.Loss, int]] = []
+    reducing: list[tuple[keras.Loss, int, bool]] = []
     # The results are kept alive, so that no other object can take their ids.
     results: dict[int, tuple[str, Any]] = {}
     # A tracker of the user's needn't be among the model's metrics.
     updated: list[keras.Metric] = []
 
-    def on_loss(loss: keras.Loss, y_pred: Any) -> None:
+    def on_loss(loss: keras.Loss, y_true: Any, y_pred: Any) -> None:
         if loss.reduction not in (None, "none"):
-            reducing.append((loss, len(keras.tree.flatten(y_pred)[0].shape)))
+            rank = len(keras.tree.flatten(y_pred)[0].shape)
+            is_known = stock.is_stock(loss) and not stock.is_known_to_couple(loss, rank)
+            spans = is_known and stock.spans_batch(loss, y_true, y_pred)
+            reducing.append((loss, rank, spans))
 
     def on_result(metric: keras.Metric, result: Any) -> None:
         named = result if isinstance(result, dict) else {metric.name: result}
@@ -156,14 +161,17 @@ def _watch(step: Step, batch: Any, sandbox: Sandbox) -> DryRun:
     def stock_step() -> DryRun:
         called: list[keras.Layer] = []
         sizes: list[int] = []
+        doubtful: list[keras.Layer] = []
 
-        def on_output(layer: keras.Layer, _: Any, outputs: Any) -> None:
+        def on_output(layer: keras.Layer, inputs: Any, outputs: Any) -> None:
             called.append(layer)
+            if not stock.has_kept_apart(layer, inputs):
+                doubtful.append(layer)
             sizes.append(_bytes_in(outputs))
 
         watching = graph.on_output(on_output)
         y_pred = call_with([watching], step.predict, batch)
-        before_loss = calls_so_far()
+        before_loss, in_network = calls_so_far(), list(doubtful)
         called.clear()
         by_loss: list[Variable] = []
         noting = on_assign(by_loss.append)
@@ -186,6 +194,7 @@ def _watch(step: Step, batch: Any, sandbox: Sandbox) -> DryRun:
             has_opaque_loss=is_opaque,
             bytes_per_element=_bytes_in(y_pred) / elements,
             layer_bytes_per_element=sum(sizes) / elements,
+            doubtful_layers=in_network,
             calls_network=adds_loss or any(layer.weights for layer in called),
         )
 
@@ -219,7 +228,9 @@ def _has_hidden_output(step: Step, batch: Any, _: Sandbox) -> bool:
     return backend.gradients.depends(loss, values)
 
 
-def _kind(loss: keras.Loss, rank: int, term: losses.Term, size: Any) -> TermKind:
+def _kind(
+    loss: keras.Loss, rank: int, spans_batch: bool, term: losses.Term, size: Any
+) -> TermKind:
     shape = tuple(term.values.shape)
     is_stock = stock.is_stock(loss)
     # A custom loss may select samples by their values. A trace shows that by an
@@ -227,7 +238,6 @@ def _kind(loss: keras.Loss, rank: int, term: losses.Term, size: Any) -> TermKind
     is_sure = is_stock or backend.compiling.concrete(term.values) is None
     is_per_sample = bool(shape) and shape[0] == size and None not in shape and is_sure
     is_sum = term.reduction == "sum"
-    is_over_batch = losses.option_of(loss, "axis") in (0, -rank)
     skips_padding = term.is_weighted or (is_sum and term.sample_weight is not None)
     return TermKind(
         loss,
@@ -235,7 +245,7 @@ def _kind(loss: keras.Loss, rank: int, term: losses.Term, size: Any) -> TermKind
         is_weighted=term.is_weighted,
         is_regular=not term.is_weighted and (is_per_sample or not shape),
         is_known_to_couple=stock.is_known_to_couple(loss, rank),
-        is_opaque=not (is_stock and shape) or is_over_batch,
+        is_opaque=not (is_stock and shape) or spans_batch,
         is_reduced=not shape,
         counts_padding=len(shape) > 1 and not skips_padding,
     )

@@ -46,8 +46,10 @@ class Facts(NamedTuple):
     spans_devices: bool = False
     is_traced: bool = True
     is_stateless: bool = False
+    has_stateful_rnn: bool = False
 
     # What the probe has found in the model's forward pass.
+    is_probed: bool = False
     obstacle: Obstacle | None = None
     # Whether a layer draws numbers that a second pass can't draw again.
     draws_elsewhere: bool = False
@@ -90,6 +92,10 @@ class Facts(NamedTuple):
     # and that window's size.
     size_error: str | None = None
     refused_samples: int = 0
+    # Whether the step takes a gradient at a result from which a network makes another.
+    has_inner_gradient: bool = False
+    # Whether joining the user's batches has been checked for an effect of their order.
+    is_order_checked: bool = False
     # Whether a sliced step must run uncompiled, as for batch norm level by level.
     needs_host: bool = False
     # Whether each entry of a batch has its own size. A short window can't show that.
@@ -99,6 +105,7 @@ class Facts(NamedTuple):
 
     # This window alone. `for_next_window` forgets these.
     can_join: bool | None = None
+    checks_order: bool = False
     is_divided: bool | None = None
     # The most bytes that any process's outputs take, if the loss may need them all.
     output_bytes: int = 0
@@ -153,7 +160,9 @@ class Facts(NamedTuple):
         differs = self.check == "differs" and not self.join_failure
         return self._replace(
             loss_differs=self.loss_differs or differs,
+            is_order_checked=self.is_order_checked or self.checks_order,
             can_join=None,
+            checks_order=False,
             is_divided=None,
             output_bytes=0,
             layer_bytes=0,

@@ -55,7 +55,7 @@ class Observation(NamedTuple):
     draws: dict[int, list[tuple[int, ...]]]
     norms: list[keras.Layer]
     adds_loss: bool
-    # The tensors that the layers held as attributes afterwards.
+    # The tensors that the layers held afterwards, as attributes or in closures.
     kept: list[Tensor]
 
     def keeps_same(self, other: "Observation") -> bool:
@@ -108,6 +108,7 @@ def observe(
     writes = {id(variable): value for variable, value in sandbox.writes}
     held = (x for layer in piece.inside() for x in attributes.held(layer))
     kept = list(filter(attributes.is_tensor, held))
+    kept += attributes.tensors_around(piece.inside())
     template, values = Template.of(outputs)
     if not all(map(backend.slices.is_dense, values)):
         raise Unsliceable("gives a sparse or ragged tensor")
@@ -116,7 +117,9 @@ def observe(
     )
 
 
-def verdict_of(whole: Observation, part: Observation, draws_elsewhere: bool) -> Verdict:
+def verdict_of(
+    whole: Observation, part: Observation, draws_elsewhere: bool, has_inner_result: bool
+) -> Verdict:
     """For a piece that keeps its samples apart, from calls on more and on fewer."""
     if whole.adds_loss:
         return Obstacle("calls `add_loss`", may_be_totals=True)
@@ -132,6 +135,7 @@ def verdict_of(whole: Observation, part: Observation, draws_elsewhere: bool) -> 
         bool(whole.draws),
         bool(whole.writes.keys() - whole.draws.keys()),
         draws_elsewhere,
+        has_inner_result,
     )
 
 

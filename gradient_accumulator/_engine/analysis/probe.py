@@ -23,11 +23,12 @@ from gradient_accumulator._engine.analysis.probe_by_numbers import judge_by_numb
 from gradient_accumulator._engine.analysis.probe_by_trace import judge_by_trace
 from gradient_accumulator._engine.analysis.verdicts import (
     DRAWS,
+    MIXES,
     Obstacle,
     Traits,
     Verdict,
 )
-from gradient_accumulator._keras import call_with, calls, random
+from gradient_accumulator._keras import attributes, call_with, calls, random
 from gradient_accumulator._kernel import Variable
 
 T = TypeVar("T")
@@ -40,6 +41,12 @@ def tapped(piece: Piece) -> Obstacle | None:
     """This can change from one call to the next, so it is asked each time."""
     if any(map(backend.slices.is_tapped, piece.inside())):
         return Obstacle("has a hook, or holds a tensor that has a gradient")
+    # jax follows a gradient into a closure by itself.
+    around = attributes.tensors_around(piece.inside())
+    if not backend.trainer.is_stateless and any(
+        map(backend.slices.is_recorded, around)
+    ):
+        return Obstacle("has a tensor with a gradient in a closure")
     return None
 
 
@@ -111,17 +118,22 @@ def _in_new_thread(
 
 
 def _judge(piece: Piece, count: int) -> Verdict:
-    has_trace = False
-    if piece.is_compiled or backend.slices.may_trace(piece.tensors):
+    by_trace, has_trace = functools.partial(judge_by_trace, count=count), False
+    may_trace = piece.is_compiled or backend.slices.may_trace(piece.tensors)
+    if may_trace:
         with contextlib.suppress(PieceFailed):
-            by_trace = functools.partial(judge_by_trace, count=count)
             if verdict := _at_any_length(piece, by_trace):
                 return verdict
             has_trace = True
     # A trace would have shown any hook that changes a gradient.
     may_hide = backend.slices.hides_gradients and not has_trace
     judge = functools.partial(judge_by_numbers, count=count, may_hide_gradient=may_hide)
-    return _at_any_length(piece, judge)
+    verdict = _at_any_length(piece, judge)
+    # Eager code has filled its caches by now, so a trace leaves no symbol in them.
+    if not may_trace and (isinstance(verdict, Traits) or verdict.may_be_totals):
+        with contextlib.suppress(PieceFailed):
+            return MIXES if _at_any_length(piece, by_trace) == MIXES else verdict
+    return verdict
 
 
 def _at_any_length(piece: Piece, judge: Callable[[Piece, list[Spec]], T]) -> T:

@@ -75,16 +75,29 @@ def _compare(runs: ProbeRuns, may_hide_gradient: bool) -> Verdict:
     if may_be_custom and not _has_linear_gradient(runs, (first, second), limit):
         return Obstacle("has a custom gradient that isn't linear")
     whole = whole._replace(adds_loss=runs.adds_loss)
-    verdict = verdict_of(whole, parts[0], runs.draws_elsewhere)
+    floats = sum(x.dtype.kind == "f" for x in whole.values)
+    verdict = verdict_of(whole, parts[0], runs.draws_elsewhere, floats > 1)
     if isinstance(verdict, Obstacle):
         return verdict
     if not all(_same_writes(whole, run) for run in (*parts, *poisoned.values())):
         return Obstacle("moves its state by its samples", may_be_totals=True)
     if not parts[0].keeps_same(parts[1]):
-        return Obstacle("keeps a tensor as an attribute", may_be_totals=True)
+        return Obstacle("keeps a tensor for later", may_be_totals=True)
     if runs.has_other_sources(first):
         return Obstacle("trains something other than Keras's variables")
-    return verdict
+    return MIXES if _mixes_once_switched(runs, (first, second)) else verdict
+
+
+def _mixes_once_switched(runs: ProbeRuns, parts: tuple[slice, slice]) -> bool:
+    """A flag or a count of steps may choose a branch that is not yet taken."""
+    for value in (0, 1, 2**14) if runs.switches else ():
+        # The code may refuse such a value, which it then never gets in training.
+        with contextlib.suppress(PieceFailed), runs.switched(value):
+            whole, in_parts = runs.run(), list(map(runs.run, parts))
+            is_finite = not any(map(_has_nan, whole.values))
+            if is_finite and not _agree(whole, in_parts, runs.tolerance):
+                return True
+    return False
 
 
 def _has_several_rows(whole: Any, part: Any, count: int) -> bool:

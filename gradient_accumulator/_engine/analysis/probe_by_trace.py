@@ -8,7 +8,7 @@ from collections.abc import Sequence
 
 from gradient_accumulator._backends import backend
 from gradient_accumulator._backends.traces import Spec, Trace
-from gradient_accumulator._engine.analysis import harness, queries, reading
+from gradient_accumulator._engine.analysis import harness, queries, reading, veto
 from gradient_accumulator._engine.analysis.made_up import with_rows
 from gradient_accumulator._engine.analysis.observation import (
     Observation,
@@ -39,14 +39,13 @@ def judge_by_trace(piece: Piece, specs: Sequence[Spec], count: int) -> Verdict |
     tries = [(1, 2)] * (count < 4) + [(2, 4)]
     with harness.restoring(piece.inside()):
         verdicts = (_read(trace(a), trace(b), (a, b)) for a, b in tries)
-        try:
-            return next(filter(None, verdicts), None)
-        except reading.Mixes:
-            return MIXES
+        return next(filter(None, verdicts), None)
 
 
 def _read(fewer: _Traced, more: _Traced, samples: tuple[int, int]) -> Verdict | None:
     (first, part), (second, whole) = fewer, more
+    if veto.shows_mixing(first, second, len(part.values)):
+        return MIXES
     is_alike = (
         part.outputs.key() == whole.outputs.key()
         and part.writes.keys() == whole.writes.keys()
@@ -63,7 +62,8 @@ def _read(fewer: _Traced, more: _Traced, samples: tuple[int, int]) -> Verdict | 
         return None
     if not reading.keeps_rows_apart([first, second], len(part.values), samples):
         return None
-    return verdict_of(whole, part, queries.draws(first))
+    is_inner = queries.has_inner_result(first, len(part.values))
+    return verdict_of(whole, part, queries.draws(first), is_inner)
 
 
 def _trace(piece: Piece, specs: Sequence[Spec]) -> _Traced:

@@ -1,8 +1,9 @@
 """Runs a piece of the model on made-up samples, and leaves no trace of that."""
 
+import contextlib
 import functools
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import keras
@@ -99,6 +100,30 @@ class ProbeRuns:
                 if value is None:
                     value = self._made_up(v.shape, v.dtype, 1 / np.prod(v.shape[:-1]))
                 self._variables[id(v)], self._values[id(v)] = v, value
+
+    @property
+    def switches(self) -> list[Any]:
+        """The variables that hold one number and aren't trained, Keras's or not."""
+        own = [v for v in self._variables.values() if not v.trainable]
+        own += [
+            v for x in self._piece.inside() for v in backend.slices.own_variables(x)
+        ]
+        return [v for v in own if math.prod(v.shape) == 1 and ops.dtype(v) != "string"]
+
+    @contextlib.contextmanager
+    def switched(self, value: int) -> Iterator[None]:
+        """A block in which all the `switches` have this value."""
+        slices, before = backend.slices, dict(self._values)
+        with contextlib.ExitStack() as undo:
+            undo.callback(self._values.update, before)
+            for v in self.switches:
+                new = ops.cast(np.full(tuple(v.shape), value, "int32"), ops.dtype(v))
+                if id(v) in before:
+                    self._values[id(v)] = new
+                elif (old := slices.saved(v)) is not None:
+                    undo.callback(slices.put_back, v, old)
+                    slices.put_back(v, new)
+            yield
 
     def run(
         self, rows: slice = slice(None), poison: Poison | None = None

@@ -2,6 +2,8 @@
 
 from collections.abc import Hashable
 
+import keras
+
 from gradient_accumulator._engine.analysis.pieces import Piece
 from gradient_accumulator._engine.analysis.probe import prepare, probe, tapped
 from gradient_accumulator._engine.analysis.verdicts import Verdict, for_slicing
@@ -9,17 +11,24 @@ from gradient_accumulator._engine.analysis.verdicts import Verdict, for_slicing
 
 class Probes:
     def __init__(self) -> None:
-        self._verdicts: dict[Hashable, Verdict] = {}
+        self._verdicts: dict[Hashable, tuple[Verdict, list[keras.Layer]]] = {}
 
     def of_piece(self, piece: Piece, size: int) -> Verdict:
         """Whether the piece can be sliced. No more than `size` samples run at once."""
         if obstacle := tapped(piece):
             return obstacle
-        if (verdict := self._verdicts.get(piece.key())) is None:
+        if (known := self._verdicts.get(piece.key())) is None:
             verdict = prepare(piece) or for_slicing(probe(piece, size))
             # The probe may have built more layers, which changes the key.
-            self._verdicts[piece.key()] = verdict
-        return verdict
+            known = self._verdicts[piece.key()] = verdict, piece.inside()
+        return known[0]
 
     def forget(self, piece: Piece) -> None:
         del self._verdicts[piece.key()]
+
+    def forget_layers(self, layers: list[keras.Layer]) -> None:
+        """Forgets each piece that has one of these in it."""
+        ids = set(map(id, layers))
+        for key, (_, inside) in list(self._verdicts.items()) if ids else ():
+            if not ids.isdisjoint(map(id, inside)):
+                del self._verdicts[key]

@@ -15,20 +15,27 @@ Family = tuple[str, str, bool]
 
 
 def by_family(trace: Trace) -> dict[Family, list[Node]]:
-    families, fed = collections.defaultdict(list), _fed(trace)
+    families, fed = collections.defaultdict(list), fed_keys(trace)
     for node in needed_for(trace.outputs, trace.nodes):
         key = node.results[0]
         families[node.name, trace.specs[key].dtype, key in fed].append(node)
     return families
 
 
-def _fed(trace: Trace) -> set[int]:
+def fed_keys(trace: Trace) -> set[int]:
     """The keys that the value of some input reaches."""
     fed = set(trace.inputs)
     for node in trace.nodes:
         if node.kind != "shape" and not fed.isdisjoint(node.operands):
             fed.update(node.results)
     return fed
+
+
+def has_inner_result(trace: Trace, results: int) -> bool:
+    """Whether one of the first so many outputs is made from another of them."""
+    keys = [key for key in trace.outputs[:results] if trace.specs[key].is_float]
+    operands = {key for x in needed_for(keys, trace.nodes) for key in x.operands}
+    return len(set(keys)) < len(keys) or not operands.isdisjoint(keys)
 
 
 def draws(trace: Trace) -> bool:
@@ -50,7 +57,7 @@ def reads_length(first: Trace, second: Trace, loss: int) -> bool:
         taken, left = (math.prod(x or 1 for x in shape) for shape in shapes)
         return taken / left
 
-    fed = _fed(first)
+    fed = fed_keys(first)
     for node in nodes:
         if node.kind == "mean" and divisor(first, node) != divisor(second, node):
             return True

@@ -37,10 +37,6 @@ from gradient_accumulator._engine.analysis.queries import (
 NETWORK = 0
 
 
-class Mixes(Untraceable):
-    """The code takes the extreme of the batch's integers, which a NaN wouldn't show."""
-
-
 class Total(NamedTuple):
     """Its place holds in a trace for any batch, as it counts only within a family."""
 
@@ -115,14 +111,12 @@ def keeps_rows_apart(
     """Whether the traces alone show that no sample meets another, even in a total.
 
     The first so many outputs are `results`, each of which may have a row for each
-    sample. The others must be the same for any batch. Raises `Mixes` if that is sure.
+    sample. The others must be the same for any batch.
     """
     first, second = traces
     try:
         reader = _Reader(first, second, set(), set(), samples)
         return first.runs_as(second) and reader.keeps_rows_apart(results)
-    except Mixes:
-        raise
     except Untraceable:
         return False
 
@@ -315,10 +309,7 @@ class _Reader:
 
     def _total(self, node: Node, origin: _Origin) -> _Origin:
         if node.kind not in ("sum", "mean") and not self._scatters_into_zeros(node):
-            is_extreme = node.name.lower().endswith(("max", "min"))
-            of_integers = "int" in self._trace.specs[node.operands[0]].dtype
-            kind = Mixes if is_extreme and of_integers else Untraceable
-            raise kind(f"takes `{node.name}` over the batch")
+            raise Untraceable(f"takes `{node.name}` over the batch")
         part: Any = "mean" if node.kind == "mean" else "sum"
         (key,), place = node.results, self._places[node.results]
         shape: Any = self._trace.specs[key].shape

@@ -5,6 +5,8 @@ from typing import Any
 import keras
 
 from gradient_accumulator._backends import backend
+from gradient_accumulator._keras import graph
+from gradient_accumulator._keras.attributes import axes_of
 from gradient_accumulator._keras.losses import (
     function_of,
     function_of_metric,
@@ -18,12 +20,16 @@ _WRAPPERS = (
 )
 
 
-# Those of Keras's layers that may look beyond their own sample.
-_MAY_MIX = (
-    *(keras.layers.MixUp, keras.layers.CutMix, keras.layers.SpectralNormalization),
-    # By default, it pads each text to the longest of its batch.
-    keras.layers.TextVectorization,
-)
+# Keras's packages whose layers work inside a sample, unless an argument names the batch
+# axis. Each has the rank from which on its own axes lie behind that one. A layer from
+# any other package, such as one that prepares or augments data, is probed.
+_LEAST_RANKS = {
+    **dict.fromkeys(("activations", "convolutional", "core", "merging", "pooling"), 2),
+    **dict.fromkeys(("normalization", "regularization", "reshaping", "rnn"), 2),
+    "attention": 3,
+}
+# Keras divides these by the batch's size, which makes each a mean over samples.
+_BY_ELEMENT = keras.regularizers.L1, keras.regularizers.L2, keras.regularizers.L1L2
 
 
 # These hold a value for each pair of positions, or several for each time step.
@@ -54,13 +60,28 @@ def is_stock(loss: keras.Loss) -> bool:
     return is_from_keras(loss) and (function is None or is_from_keras(function))
 
 
-def is_stock_metric(metric: keras.Metric) -> bool:
-    """Whether it is Keras's own, and is known to get a value for each sample."""
+def is_stock_metric(metric: keras.Metric, rank: int) -> bool:
+    """Whether it is Keras's own, and has a value for each sample at that `rank`."""
     function = function_of_metric(metric)
     coupling = keras.losses.dice, keras.losses.tversky, keras.losses.circle
     is_scalar = isinstance(function, keras.Loss) or function in coupling
     is_known = function is None or (is_from_keras(function) and not is_scalar)
-    return is_from_keras(metric) and is_known
+    return is_from_keras(metric) and is_known and rank > 1 and not _may_span(metric)
+
+
+def spans_batch(loss: keras.Loss, y_true: Any, y_pred: Any) -> bool:
+    """Whether a loss of Keras's gets the batch axis as its own, or broadcasts it."""
+    target, output = (keras.tree.flatten(x)[0] for x in (y_true, y_pred))
+    rank = len(output.shape)
+    # Keras drops a last axis of size 1, if the targets have one axis less.
+    is_squeezed = rank > 2 and output.shape[-1] == 1
+    is_broadcast = abs(rank - len(getattr(target, "shape", output.shape))) > 1
+    return is_broadcast or not {0, -rank, is_squeezed - rank}.isdisjoint(axes_of(loss))
+
+
+def _may_span(value: Any) -> bool:
+    """Whether an argument names the batch axis, for inputs of some rank above 1."""
+    return any(axis == 0 or axis < -1 for axis in axes_of(value))
 
 
 def is_from_keras(value: Any) -> bool:
@@ -71,10 +92,14 @@ def is_from_keras(value: Any) -> bool:
 
 def runs_only_keras(layer: keras.Layer) -> bool:
     """Whether the layer's own `call` has no code of the user's in it."""
-    names = ("activity_regularizer", "activation", "recurrent_activation")
-    functions = filter(callable, (getattr(layer, name, None) for name in names))
-    is_stock = all(map(is_from_keras, (layer.call, *functions)))
+    functions = (layer.call, layer.activity_regularizer, *_activations(layer))
+    is_stock = all(map(is_from_keras, filter(callable, functions)))
     return is_stock and not isinstance(layer, _WRAPPERS)
+
+
+def _activations(layer: keras.Layer) -> list[Any]:
+    names = "activation", "recurrent_activation"
+    return list(filter(callable, (getattr(layer, name, None) for name in names)))
 
 
 def is_light(layer: keras.Layer) -> bool:
@@ -109,28 +134,60 @@ def has_readers(layer: keras.Layer) -> bool:
     )
 
 
+def is_stateful(layer: keras.Layer) -> bool:
+    """Whether each of its batches continues the rows of the one before."""
+    return bool(getattr(layer, "stateful", False))
+
+
 def treats_samples_alone(operation: Any, rank: int | None = None) -> bool:
     """Whether Keras's own code is known to treat each sample alone here.
 
-    Given the `rank` of its inputs, this is stricter. With only two axes, or with one
-    counted from the last, a layer may work along the batch. So may a regularizer, or
-    an equation.
+    That is sure only for a built layer, given the `rank` of its inputs. The layers
+    inside it must each be asked too.
     """
-    if not isinstance(operation, keras.Layer) or isinstance(operation, _MAY_MIX):
+    is_layer = isinstance(operation, keras.Layer)
+    if not (is_layer and is_from_keras(operation) and runs_only_keras(operation)):
         return False
-    axes = keras.tree.flatten([getattr(operation, x, None) for x in ("axis", "axes")])
-    if rank is not None and (
-        rank < 3
-        or -rank in axes
-        or operation.activity_regularizer
-        or isinstance(operation, keras.layers.EinsumDense)
-    ):
+    regularizer = operation.activity_regularizer
+    if regularizer is not None and type(regularizer) not in _BY_ELEMENT:
         return False
+    if graph.is_plain_graph(operation):
+        return True
+    least = _LEAST_RANKS.get(_package_of(operation))
+    # Indices need no axis but the batch's.
+    least = 1 if isinstance(operation, keras.layers.Embedding) else least
+    activations = (x for x in _activations(operation) if not isinstance(x, keras.Layer))
     return (
-        is_from_keras(operation)
-        and runs_only_keras(operation)
-        and operation.quantization_mode != "float8"
-        and not any(axis == 0 for axis in axes)
-        and not getattr(operation, "stateful", False)
-        and getattr(operation, "batch_shape", [None])[0] is None
+        least is not None
+        and (rank is None or rank >= least)
+        and not (_may_span(operation) or _moves_state(operation))
+        and all(_package_of(function) == "activations" for function in activations)
+        and _keeps_first_axis(getattr(operation, "equation", "a,b->a"), rank)
     )
+
+
+def has_kept_apart(layer: keras.Layer, inputs: Any) -> bool:
+    """`treats_samples_alone`, for a layer that has just been called on these inputs."""
+    shapes = (x.shape for x in keras.tree.flatten(inputs) if hasattr(x, "shape"))
+    return treats_samples_alone(layer, min(map(len, shapes), default=0))
+
+
+def _package_of(value: Any) -> str:
+    return str(value.__module__.rpartition(".")[0].rpartition(".")[2])
+
+
+def _moves_state(layer: keras.Layer) -> bool:
+    # A wrapper has weights of its own only to keep track of its layer's.
+    is_tracking = isinstance(layer, keras.layers.Wrapper) and graph.own_variables(layer)
+    return bool(
+        is_tracking or is_stateful(layer) or layer.quantization_mode == "float8"
+    )
+
+
+def _keeps_first_axis(equation: str, rank: int | None) -> bool:
+    """Whether an `einsum` of inputs and a kernel only passes the first axis on."""
+    inputs, kernel, outputs = equation.replace("->", ",").split(",")
+    if inputs.startswith("..."):
+        has_room = rank is None or rank > len(inputs.removeprefix("..."))
+        return has_room and outputs.startswith("...")
+    return inputs[0] == outputs[0] and inputs[0] not in kernel

@@ -28,6 +28,8 @@ class Traits(NamedTuple):
     has_state: bool
     # Whether it draws numbers that a second pass can't draw again.
     draws_elsewhere: bool
+    # Whether it may make one of its results from another.
+    has_inner_result: bool
 
 
 class Obstacle(NamedTuple):
@@ -44,6 +46,7 @@ Verdict = Traits | Obstacle
 
 MIXES = Obstacle("mixes samples")
 DRAWS = Obstacle(DRAWS_ELSEWHERE, may_be_totals=True)
+INNER_RESULT = Obstacle("makes one of its results from another", is_unproven=True)
 SEVERAL_ROWS = Obstacle("gives several rows for each sample", may_be_totals=True)
 
 

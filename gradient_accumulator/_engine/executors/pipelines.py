@@ -106,6 +106,8 @@ class Pipelines:
         if isinstance(parts.objective, TotalsObjective):
             known = route.may_join, bool(facts.reads_length)
             stages.append(functools.partial(parts.objective.find_data, *known))
+        if facts.checks_order:
+            stages.append(lambda _, __, plan: plan._replace(checks_order=True))
         if any(is_summed := facts.summed_add_losses or ()):
             flags = np.array(is_summed, self.objective.dtype)
             stages.append(lambda _, __, plan: plan.with_context(is_summed=flags))

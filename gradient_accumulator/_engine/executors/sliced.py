@@ -3,13 +3,17 @@
 import contextlib
 import functools
 import warnings
+from collections.abc import Callable
 from typing import Any
 
+import keras
 from keras import ops
 
 from gradient_accumulator import _kernel
 from gradient_accumulator._backends import backend
 from gradient_accumulator._backends.protocols import Compiled, Grads
+from gradient_accumulator._backends.slices import each, placed, present
+from gradient_accumulator._checks import Refusal
 from gradient_accumulator._engine import messages
 from gradient_accumulator._engine.analysis import harness
 from gradient_accumulator._engine.analysis.facts import Replan
@@ -21,6 +25,7 @@ from gradient_accumulator._engine.slicing.slicer import Slicer
 from gradient_accumulator._engine.state import Rollback
 from gradient_accumulator._engine.step.forward_pass import StopPass
 from gradient_accumulator._engine.step.protocol import Step
+from gradient_accumulator._engine.update.overflow import as_in_float16
 from gradient_accumulator._engine.window import size_of
 from gradient_accumulator._keras import call_with, graph, optimizers
 from gradient_accumulator._keras.variables import Sandbox, on_assign, state_variable
@@ -49,7 +54,12 @@ class SliceExecutor:
         self._must_guard = self._is_preview or self._may_skip or step.finds_size
         self._is_guarded = self._must_guard
         is_traced = backend.compiling.is_traced(step.mode)
-        self._levels = Levels(step.store, cost, step.mode, can_uncompile=is_traced)
+        self._can_uncompile = is_traced
+        self._levels = [
+            Levels(step.store, cost, step.mode, can_uncompile=is_traced)
+            for _ in range(step.replicas.local)
+        ]
+        self._shows_inner_results = False
         norms = trained_norms(self._model)
         self._has_norms = runs_exactly(step.batch_norm_mode, self._model, norms)
         # How many updates the last run has made.
@@ -66,6 +76,9 @@ class SliceExecutor:
         with backend.compiling.outside_trace(), step.replicas.scope():
             self._is_finite = state_variable((), "bool", "is_finite")
         self._build_update()
+        self._hooks = []
+        if step.replicas.are_independent:
+            self._hooks = backend.trainer.on_replicas(self._model, step.training)
 
     def _build_update(self) -> None:
         self._version = self._updater.version
@@ -74,15 +87,22 @@ class SliceExecutor:
             if graph.is_built(self._model):
                 self._updater.build(self._model.trainable_variables)
 
-    def run(self, route: Route, batch: Any, size: int | None) -> Logs:
-        """Takes the window as one batch. A `size` of None slices nothing."""
+    def run(self, route: Route, shares: list[Any], size: int | None) -> Logs:
+        """Takes one batch for each local replica. A `size` of None slices nothing."""
         if self._step.needs_gradients and self._version != self._updater.version:
             self._build_update()
             self._compiled.clear()
-        if self._levels.can_uncompile and not route.is_compiled:
-            self._levels.can_uncompile = False
+        if self._can_uncompile and not route.is_compiled:
+            self._can_uncompile = False
+            for levels in self._levels:
+                levels.can_uncompile = False
             self._compiled.clear()
-        return self._run(batch, size)
+        if route.shows_inner_results != self._shows_inner_results:
+            self._shows_inner_results = route.shows_inner_results
+            self._compiled.clear()
+        if self._step.replicas.are_independent and not size_of(shares[0]):
+            return {}
+        return self._run(shares, size)
 
     def describe(
         self, route: Route, is_for_layers: bool, samples: int, size: int
@@ -95,23 +115,17 @@ class SliceExecutor:
             reasons.insert(0, route.reason)
         return messages.slicing(reasons, samples, size, self._slicer.kept)
 
-    def error_for(self, route: Route, batch: Any, size: int | None) -> str | None:
+    def error_for(self, batch: Any, size: int | None) -> str | None:
         """What the step raises for this batch before its first update, if anything.
 
         It changes nothing, and needs no more memory than `run` would.
         """
         step, model = self._step, self._model
-
-        def stop(*_: Any) -> None:
-            raise StopPass
+        # Exact batch norm would raise nothing more, and would have to sweep here.
+        mode = "frozen" if step.batch_norm_mode == "frozen" else "batch"
 
         def attempt(batch: Any, _: Sandbox) -> None:
-            # Exact batch norm would raise nothing more, and would have to sweep here.
-            mode = "frozen" if step.batch_norm_mode == "frozen" else "batch"
-            slicer = Slicer(size, mode, self._probes, self._cost, size_of(batch))
-            other = backend.trainer.on_other_optimizer(stop)
-            with contextlib.suppress(StopPass), other:
-                call_with(step.on_update(stop), slicer.run, step.run, batch)
+            self.until_update(batch, size, mode)
 
         put_back = backend.trainer.set_gradients_aside(model)
         try:
@@ -125,27 +139,72 @@ class SliceExecutor:
             put_back()
         return None
 
-    def _run(self, batch: Any, size: int | None) -> Logs:
+    def until_update(self, batch: Any, size: int | None, mode: str) -> list[Tensor]:
+        """Runs the step with that mode of batch norm, for its first gradients."""
+        step, gradients = self._step, []
+
+        def stop(_: Any, of_update: Grads, *__: Any) -> None:
+            gradients.extend(g for g in of_update if g is not None)
+            raise StopPass
+
+        slicer = self._new_slicer(batch, size, mode, None, lambda _: None)
+        other = backend.trainer.on_other_optimizer(
+            lambda optimizer, _: stop(
+                optimizer, backend.trainer.gradients_in(optimizer)
+            )
+        )
+        with contextlib.suppress(StopPass), other:
+            call_with(step.on_update(stop), slicer.run, step.run, batch)
+        return gradients
+
+    def _new_slicer(
+        self,
+        batch: Any,
+        size: int | None,
+        mode: str | None,
+        levels: Levels | None,
+        on_inner_gradient: Callable[[str], None],
+    ) -> Slicer:
+        handler = None if self._shows_inner_results else on_inner_gradient
+        return Slicer(
+            size, mode, self._probes, self._cost, size_of(batch), levels, handler
+        )
+
+    def _on_inner_gradient(self, name: str) -> None:
+        if self.has_changed and not (self._can_uncompile or self._is_guarded):
+            raise Refusal(messages.late_inner_gradient(name))
+        raise Replan(has_inner_gradient=True)
+
+    def _run(self, shares: list[Any], size: int | None) -> Logs:
         # A disk or a device may fill up between one of a step's updates and the next.
-        levels = self._levels
+        levels, replicas = self._levels[0], self._step.replicas
         may_fail = levels.store not in (None, "memory") and not levels.can_uncompile
         may_fail &= size is not None and (self._has_norms or bool(levels.known))
         self._is_guarded = self._must_guard or (may_fail and self._updates != 1)
         self._updates = 0
-        key = size_of(batch), size
+        key = tuple(map(size_of, shares)), size
         is_new = key not in self._compiled
         if is_new:
-            self._compiled[key] = self._compile(*key)
+            self._compiled[key] = self._compile(size)
         self.has_changed = False
         if self._is_guarded:
             self._rollback.start()
             self._rollback.note(*self._model.trainable_variables)
         if self._is_guarded or is_new or may_fail:
             self._rollback.note_layers(graph.all_layers(self._model))
+        if replicas.local > 1 and (
+            self._is_guarded or not self._can_uncompile or is_new
+        ):
+            # Read from inside a replica, a metric would show only that one's part.
+            model = self._model
+            self._rollback.note(
+                *model.non_trainable_variables, *model.metrics_variables
+            )
         if self._may_skip:
             self._is_finite.assign(True)
         try:
-            (logs,) = self._compiled[key]([batch])
+            # A replica's number is the key of a dict, which gets into a trace as it is.
+            by_replica = self._compiled[key]([{i: x} for i, x in enumerate(shares)])
             if self._is_guarded:
                 for variable in self._model.trainable_variables[:1]:
                     backend.buffers.wait(variable)
@@ -157,34 +216,32 @@ class SliceExecutor:
             self.has_changed &= not self._is_guarded
             if is_new:
                 del self._compiled[key]
+            if self._step.training:
+                replicas.fail_alone(error)
             raise
-        return self._finish(dict(logs))
+        return self._finish(_mean_logs(by_replica))
 
-    def _compile(self, samples: int, size: int | None) -> Compiled:
-        call = functools.partial(self._call, samples, size)
+    def _compile(self, size: int | None) -> Compiled:
+        call = functools.partial(self._call, size)
         function = self._step.function(call)
         state = [*function.state, *self._updater.variables, self._is_finite]
         # Like Keras, this lets the step reuse the buffers that it replaces.
         donated = () if self._is_guarded else state
-        mode = function.mode if self._levels.can_uncompile else "eager"
+        mode = function.mode if self._can_uncompile else "eager"
         return backend.compiling.compile(
             function._replace(mode=mode, state=state, donated=donated)
         )
 
-    def _call(self, samples: int, size: int | None, batch: Any) -> Logs:
-        step = self._step
-        self._slicer = slicer = Slicer(
-            size,
-            step.batch_norm_mode,
-            self._probes,
-            self._cost,
-            samples,
-            self._levels,
-        )
+    def _call(self, size: int | None, share: dict[int, Any]) -> Logs:
+        step, ((index, batch),) = self._step, share.items()
+        mode, levels = step.batch_norm_mode, self._levels[index]
+        slicer = self._new_slicer(batch, size, mode, levels, self._on_inner_gradient)
+        self._slicer = self._slicer if index else slicer
         if step.needs_gradients:
             self._updater.monitor.start_window()
         self._written = {}
         hooks = [*step.on_update(self._on_update), on_assign(self._on_assign)]
+        hooks += self._hooks
         other = backend.trainer.on_other_optimizer(self._on_other_update)
         with other, contextlib.closing(slicer):
             logs: Logs = call_with(hooks, slicer.run, step.run, batch)
@@ -207,6 +264,20 @@ class SliceExecutor:
         self._before_update()
         if self._is_guarded:
             self._rollback.note_other(optimizer, save)
+        if self._step.replicas.are_independent:
+            gradients = backend.trainer.gradients_in(optimizer)
+            for own, mean in zip(
+                gradients, self._over_replicas(gradients), strict=True
+            ):
+                if own is not None:
+                    backend.slices.put_back(own, mean)
+
+    def _over_replicas(self, gradients: Grads) -> Grads:
+        """The mean of the replicas' gradients."""
+        replicas, own = self._step.replicas, present(gradients)
+        sums = replicas.all_sum([gradient for _, gradient in own])
+        means = [total / replicas.total for total in sums]
+        return placed(means, [i for i, _ in own], len(gradients))
 
     def _on_update(
         self, optimizer: Any, gradients: Grads, variables: list[Variable]
@@ -225,8 +296,23 @@ class SliceExecutor:
             self._rollback.note(*variables, *optimizer.variables)
         # As everywhere in this library, a sparse gradient's repeated rows are summed.
         gradients = [g if g is None else backend.gradients.dense(g) for g in gradients]
-        if self._may_skip and (present := [g for g in gradients if g is not None]):
-            is_finite = _kernel.all_finite(present)
+        replicas, updater = self._step.replicas, self._updater
+        # These need the sum over TensorFlow's replicas, which Keras takes only later.
+        is_watched = bool(self._may_skip or updater.clipper or updater.monitor.names)
+        summands = replicas.loss_divisor if is_watched else 1
+        if replicas.are_independent or summands > 1:
+            gradients = self._over_replicas(gradients)
+        if summands == 1:
+            return self._clipped(optimizer, gradients, variables)
+        gradients = each(lambda g: g * summands, gradients)
+        return each(
+            lambda g: g / summands, self._clipped(optimizer, gradients, variables)
+        )
+
+    def _clipped(self, optimizer: Any, gradients: Grads, variables: Any) -> Grads:
+        gradients = as_in_float16(self._model, optimizer, gradients, variables)
+        if self._may_skip and (own := [g for _, g in present(gradients)]):
+            is_finite = _kernel.all_finite(own)
             self._is_finite.assign(ops.logical_and(self._is_finite, is_finite))
         if not backend.trainer.is_stateless:
             return self._updater.clipped(optimizer, gradients, variables)
@@ -253,7 +339,7 @@ class SliceExecutor:
                 )
         if self._is_preview:
             self._rollback.restore(but=model.metrics_variables)
-        elif self._may_skip and not self._went_well(logs):
+        elif self._may_skip and self._step.replicas.most(not self._went_well(logs)):
             # A loss scaler must remember that it overflowed.
             scalers = filter(
                 None, map(optimizers.loss_scaler, self._optimizers.values())
@@ -278,3 +364,13 @@ class SliceExecutor:
         ]
         checks = [self._is_finite.value, *map(ops.isfinite, losses), *changes]
         return bool(ops.all(ops.stack(list(map(ops.all, checks)))))
+
+
+def _mean_logs(by_replica: list[Logs]) -> Logs:
+    """As Keras reduces them."""
+    first, *others = by_replica
+    if not others:
+        return dict(first)
+    return dict(
+        keras.tree.map_structure(lambda *xs: ops.mean(ops.stack(xs), 0), *by_replica)
+    )

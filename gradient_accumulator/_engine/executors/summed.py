@@ -35,7 +35,8 @@ from gradient_accumulator._engine.summing.objectives import Objective
 from gradient_accumulator._engine.summing.sweeper import Sweeper, WindowResult
 from gradient_accumulator._engine.totals.objective import CodeChanged, CountsPadding
 from gradient_accumulator._engine.update import noise
-from gradient_accumulator._engine.window import Window
+from gradient_accumulator._engine.update.overflow import as_in_float16
+from gradient_accumulator._engine.window import Window, shows_padding
 from gradient_accumulator._keras.batch_norm import moving_statistics
 from gradient_accumulator._kernel import Logs, Tensor, is_float
 
@@ -94,6 +95,7 @@ class SumExecutor:
         self._has_updated, self._measures_noise = False, step.measures_noise
         self._check_noise(first_route)
         self._trimmer = Trimmer(objective, tell) if step.trim_padding else None
+        self._shows_padding = False
         self._may_hint = step.needs_gradients and not step.trim_padding
 
         self._is_preview = step.training and not step.needs_gradients
@@ -116,8 +118,7 @@ class SumExecutor:
         """Sums the window's gradients. The function returned makes the update."""
         pipeline = self._pipelines.of(route, facts)
         window = self._trimmed(route, window, pipeline.objective)
-        if route.counts_padding and window.has_uneven_targets():
-            self._warn(messages.reads_padding())
+        self._check_padding(route, window)
         self._save_state(route)
         try:
             result = self._sweep_or_replan(route, facts, pipeline, window)
@@ -178,6 +179,14 @@ class SumExecutor:
         with out_of_memory.explaining(out_of_memory.checking_padding()):
             return self._trimmer(window, objective)
 
+    def _check_padding(self, route: Route, window: Window) -> None:
+        # The host waits for this reading of the data, so it ends with the warning.
+        if self._shows_padding or not route.counts_padding:
+            return
+        if window.has_uneven_targets() and shows_padding(window.filled()):
+            self._shows_padding = True
+            self._warn(messages.reads_padding())
+
     def _save_state(self, route: Route) -> None:
         self._rollback.drop()
         self._drift.start()
@@ -230,9 +239,10 @@ class SumExecutor:
         """Runs compiled, on each replica. Returns the metrics' results, if it can."""
         step, replicas = self.step, self.step.replicas.total
         if self._trained:
+            optimizer = step.model.optimizer
             self._updater.apply(
-                step.model.optimizer,
-                gradients,
+                optimizer,
+                as_in_float16(step.model, optimizer, gradients, self._trained),
                 self._trained,
                 also_finite=[
                     loss,

@@ -18,6 +18,7 @@ from keras import ops
 from gradient_accumulator import _kernel
 from gradient_accumulator._backends import backend
 from gradient_accumulator._backends.protocols import Grads
+from gradient_accumulator._backends.slices import each
 from gradient_accumulator._engine import messages
 from gradient_accumulator._engine.segments.cost import NormCost, Swept
 from gradient_accumulator._engine.step.forward_pass import (
@@ -112,13 +113,15 @@ class NormSweeps:
         def value(rows: list[Tensor]) -> tuple[Tensor, None]:
             sizes = [whole.size for whole in moments]
             by_call = list(map(Moments, sizes, rows[::2], rows[1::2]))
-            return objective.scalar(batch, context._replace(moments=by_call))[0], None
+            with_moments = context._replace(moments=by_call)
+            return objective.shared_scalar(batch, with_moments)[0], None
 
         rows = [row for whole in moments for row in (whole.mean, whole.variance)]
         _, _, gradients = objective.as_part(
             batch.data, context, lambda: backend.gradients.compute(value, [], rows)
         )
-        return gradients, objective.samples(batch.data)
+        share = objective.share(batch.data, context)
+        return each(lambda g: g / share, gradients), objective.samples(batch.data)
 
     def _add(self, result: tuple[Grads, Tensor]) -> Contribution:
         gradients, samples = result

@@ -106,11 +106,14 @@ class LevelByLevel:
         assert layout is not None
         network.tell_once(layout, self._cost)
         draws = backend.slices.replayable()
+        weights = window.sizes
+        if self._objective.takes_share:
+            weights = [size and window.samples for size in weights]
         traversal = Traversal(
             network,
             layout,
             _inputs(window),
-            [np.array(size, self._objective.dtype) for size in window.sizes],
+            [np.array(weight, self._objective.dtype) for weight in weights],
             lambda _, index: draws([index]),
         )
         plan.resources.enter_context(contextlib.closing(traversal))
@@ -147,16 +150,10 @@ class LevelByLevel:
         def predict(inputs: list[Any]) -> Any:
             return step.predict(*inputs)
 
-        def read(batch: Any, _: Sandbox) -> Program | Unreadable:
-            # A replica's thread would not hand on a `BaseException`.
-            try:
-                return read_program(step.model, predict, [{OTHER: batch}])
-            except Unreadable as reason:
-                return reason
+        def read(batch: Any, _: Sandbox) -> Program:
+            return read_program(step.model, predict, [{OTHER: batch}])
 
         program = harness.trace(step, read, [inputs[0][OTHER]] * step.replicas.local)
-        if isinstance(program, Unreadable):
-            raise program
         layers = self._objective.calls.pooled_layers
         if [*map(id, program.norms)] != [*map(id, layers)]:
             raise ValueError(messages.irregular_calls(step.model))

@@ -40,9 +40,10 @@ from gradient_accumulator._engine.segments.shapes import Read
 from gradient_accumulator._engine.segments.store_file import StoreError
 from gradient_accumulator._engine.segments.traversal import Traversal
 from gradient_accumulator._engine.segments.values import Boundary, Value, value_of
-from gradient_accumulator._engine.slicing.sliced_call import SlicedCall, shifted
+from gradient_accumulator._engine.slicing.sliced_call import SlicedCall
 from gradient_accumulator._engine.window import cut
 from gradient_accumulator._keras import attributes, batch_norm, call_with, calls, graph
+from gradient_accumulator._keras.random import shifted
 from gradient_accumulator._keras.variables import Sandbox, assign
 from gradient_accumulator._kernel import Tensor, Variable
 

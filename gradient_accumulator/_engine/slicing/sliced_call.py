@@ -24,6 +24,7 @@ from gradient_accumulator import _kernel
 from gradient_accumulator._backends import backend
 from gradient_accumulator._backends.slices import Tensors, count_of
 from gradient_accumulator._engine import messages
+from gradient_accumulator._engine.analysis import stock
 from gradient_accumulator._engine.analysis.pieces import (
     Piece,
     Template,
@@ -34,6 +35,7 @@ from gradient_accumulator._engine.analysis.probe_runs import is_small_state
 from gradient_accumulator._engine.analysis.recordable import recorder_for
 from gradient_accumulator._engine.analysis.verdicts import Traits
 from gradient_accumulator._engine.segments.cost import NormCost, Swept
+from gradient_accumulator._engine.slicing.second_pass import SecondPassCheck
 from gradient_accumulator._engine.step.forward_pass import StopPass
 from gradient_accumulator._engine.window import bytes_of
 from gradient_accumulator._keras import (
@@ -44,11 +46,9 @@ from gradient_accumulator._keras import (
     graph,
     losses,
 )
+from gradient_accumulator._keras.random import shifted
 from gradient_accumulator._keras.variables import WatchedSandbox, assign, current
 from gradient_accumulator._kernel import Moments, Tensor
-
-# A prime. Seeds that are this far apart never meet by counting up their draws.
-_SEED_STRIDE = 15_485_863
 
 
 class Outdated(BaseException):
@@ -92,6 +92,12 @@ class SlicedCall:
         # Each slice starts from the same counters, so that they advance only once.
         self._counters = attributes.SavedAttributes(layers)
         self._is_forward = True
+        is_narrow = any("16" in str(layer.compute_dtype) for layer in layers)
+        is_narrow |= backend.devices.is_autocasting()
+        self._second_pass = SecondPassCheck(piece.network.name, is_narrow)
+        # jax runs no Python code for the gradient, and Keras's own reads nothing else.
+        is_stock = all(map(stock.runs_only_keras, layers))
+        self._is_checked = not (is_stock or backend.trainer.is_stateless)
         self._first: tuple[Template, list[Any], calls.Surroundings] | None = None
 
     def run(self) -> Any:
@@ -219,6 +225,8 @@ class SlicedCall:
         if self._is_forward and [len(x.shape) for x in tensors] != self._traits.ranks:
             raise Outdated
         joined = select(tensors, self._traits.is_row, True)
+        if self._is_checked:
+            self._second_pass.see(joined, self._is_forward)
         once: list[Tensor] = [*select(tensors, self._traits.is_row, False), *writes]
         if self._first is None:
             self._first = template, [x.dtype for x in once], surroundings
@@ -281,12 +289,6 @@ def _written(old: Tensor, new: Tensor) -> Tensor:
     if not (backend.slices.assign_cuts_gradients and _kernel.is_float(new)):
         return new
     return ops.stop_gradient(new) + (old - ops.stop_gradient(old))
-
-
-def shifted(state: Tensor, start: Tensor) -> Tensor:
-    return state + ops.cast(
-        start * ops.convert_to_tensor([_SEED_STRIDE, 0]), state.dtype
-    )
 
 
 def _as_integer(tensor: Tensor) -> Tensor:

@@ -24,6 +24,7 @@ from gradient_accumulator._engine.analysis.pieces import (
 )
 from gradient_accumulator._engine.analysis.probes import Probes
 from gradient_accumulator._engine.analysis.verdicts import (
+    INNER_RESULT,
     LEAST_NORMS,
     Obstacle,
     Traits,
@@ -71,6 +72,9 @@ class Slicer:
         cost: Learns what exact batch norm is about to cost.
         samples: The window's size, if that is known.
         levels: Lets "exact_batch" go level by level.
+        on_inner_gradient: Gets a network's name, if the code in `run` takes a gradient
+            at a result from which its slices have made another. With None, no network
+            that has such results is sliced as one.
     """
 
     def __init__(
@@ -81,7 +85,11 @@ class Slicer:
         cost: NormCost,
         samples: int | None = None,
         levels: Levels | None = None,
+        on_inner_gradient: Callable[[str], None] | None = None,
     ) -> None:
+        self._on_inner_gradient = on_inner_gradient
+        # By their ids, such results. Each has a weak reference, and its network's name.
+        self._inner: dict[int, tuple[weakref.ref[Any], str]] = {}
         self._size, self._mode, self._probes = size, batch_norm_mode, probes
         self._cost, self._samples = cost, samples
         self.kept = 0
@@ -96,7 +104,14 @@ class Slicer:
         hooks = whole_batch_norm(self._mode)
         if self._size is not None:
             hooks += [*calls.on_call(self.call), *backend.slices.for_loops()]
+            hooks += backend.slices.on_sources(self._check_sources)
         return call_with([*hooks, *backend.slices.inlining()], function, *args)
+
+    def _check_sources(self, sources: list[Any]) -> None:
+        for source in sources:
+            reference, name = self._inner.get(id(source), (None, ""))
+            if reference and reference() is source and self._on_inner_gradient:
+                self._on_inner_gradient(name)
 
     def close(self) -> None:
         """Frees what calls have stored for a gradient that the step didn't take."""
@@ -152,6 +167,8 @@ class Slicer:
         is_spread = any(x.synchronized for x in norms)
         if is_spread and backend.replicas.is_one_of_several() and self._is_exact(norms):
             return _SYNCHRONIZED
+        if self._on_inner_gradient is None and _hides_path(piece, verdict):
+            return INNER_RESULT
         return verdict
 
     def _is_exact(self, norms: list[keras.Layer]) -> bool:
@@ -163,9 +180,14 @@ class Slicer:
             if isinstance(verdict := self._judged(piece), Obstacle):
                 return verdict, None
             try:
-                return verdict, self._call_of(piece, verdict).run()
+                outputs = self._call_of(piece, verdict).run()
             except Outdated:
                 self._probes.forget(piece)
+                continue
+            if _hides_path(piece, verdict):
+                results, name = Template.of(outputs)[1], piece.network.name
+                self._inner |= {id(x): (weakref.ref(x), name) for x in results}
+            return verdict, outputs
         return Obstacle("does other things for other samples"), None
 
     def _call_of(self, piece: Piece, traits: Traits) -> SlicedCall:
@@ -240,6 +262,22 @@ def whole_batch_norm(mode: str | None) -> list[Hook]:
         frozen = functools.partial(batch_norm.stock_call, training=False)
         hooks.append(batch_norm.on_training_call(frozen, ignores_moments=True))
     return hooks
+
+
+def _hides_path(piece: Piece, verdict: Verdict) -> bool:
+    """Whether a gradient at one of its results would miss the path to another.
+
+    jax has no gradient at a result. In a graph, `_longest` keeps such paths outside.
+    """
+    if backend.trainer.is_stateless or isinstance(verdict, Obstacle):
+        return False
+    is_stretch = isinstance(piece.network, graph.Stretch)
+    if not verdict.has_inner_result or (is_stretch and not piece.network.has_fork):
+        return False
+    inside = piece.inside()
+    return any(
+        not stock.runs_only_keras(x) or graph.has_inner_output(x) for x in inside
+    )
 
 
 def _longest(nodes: list[Node], wanted: list[int]) -> int:

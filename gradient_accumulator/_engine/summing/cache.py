@@ -17,15 +17,18 @@ from keras import ops
 from gradient_accumulator._backends import backend
 from gradient_accumulator._backends.protocols import Grads
 from gradient_accumulator._engine import messages
+from gradient_accumulator._engine.analysis import stock
 from gradient_accumulator._engine.step.forward_pass import WindowContext
 from gradient_accumulator._engine.step.prediction import Prediction
 from gradient_accumulator._engine.summing import joining
 from gradient_accumulator._engine.summing.joining import Joiner, Shape
+from gradient_accumulator._engine.summing.loss_order import check_order
 from gradient_accumulator._engine.summing.objectives import CacheObjective, Objective
 from gradient_accumulator._engine.summing.plan import Contribution, MicroBatch, Plan
 from gradient_accumulator._engine.summing.sweeper import Sweeper
 from gradient_accumulator._engine.update.sums import Sums
 from gradient_accumulator._engine.window import Window
+from gradient_accumulator._keras import attributes
 from gradient_accumulator._kernel import Tensor
 
 # A loss is taken to hold this many copies of the outputs, and of a number for each pair
@@ -98,6 +101,7 @@ class OutputGradients:
     def __init__(self, objective: CacheObjective) -> None:
         self._objective = objective
         self._loss = WindowLoss(objective)
+        self._own_layers = [x for x in objective.layers if not stock.runs_only_keras(x)]
 
     def __call__(self, sweeper: Sweeper, window: Window, plan: Plan) -> Plan:
         self._objective.start_window()
@@ -155,7 +159,10 @@ class OutputGradients:
         """Returns each micro-batch's output gradients. `run` is like `Sweeper.once`."""
         shapes = [[tuple(x.shape) for x in part.floats()] for part in parts]
         data, whole, is_padded = self._loss.join(window, parts)
+        if plan.checks_order:
+            check_order(self._objective, window, data, whole)
         for_outputs = bool(self._objective.variables) or is_padded
+        before_loss = attributes.Replay(self._own_layers)
         gradients, contribution = run(
             self._loss.add,
             data,
@@ -166,6 +173,8 @@ class OutputGradients:
             writes=sums.variables,
         )
         del data, whole
+        # The network runs again, and must not yet see what the loss has set in Python.
+        plan.resources.enter_context(before_loss.undone())
         by_output = zip(gradients, zip(*shapes, strict=True), strict=for_outputs)
         slices = [self._slices(*pair, window, is_padded) for pair in by_output]
         by_batch = [[parts[i] for parts in slices] for i in range(len(window.sizes))]

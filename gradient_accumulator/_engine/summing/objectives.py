@@ -12,6 +12,7 @@ from keras import ops
 from gradient_accumulator import _kernel
 from gradient_accumulator._backends import backend
 from gradient_accumulator._backends.protocols import Add, Grads
+from gradient_accumulator._backends.slices import each
 from gradient_accumulator._engine import messages
 from gradient_accumulator._engine.analysis.dry_run import DryRun
 from gradient_accumulator._engine.analysis.recordable import recorder_for
@@ -75,6 +76,10 @@ class Objective(ABC):
             isinstance(x, keras.layers.BatchNormalization) for x in self.layers
         )
         self.has_half_precision = any("16" in x.compute_dtype for x in self.layers)
+        # A mean over few samples has larger gradients, which float16 may not hold.
+        self.takes_share = not step.has_own_step and any(
+            layer.compute_dtype == "float16" for layer in self.layers
+        )
         is_quantized = any(layer.quantization_mode for layer in self.layers)
         self.is_narrow = self.has_half_precision or is_quantized
         has_metrics = len(step.model.metrics) > 1 or bool(dry_run.written_by_loss)
@@ -87,6 +92,7 @@ class Objective(ABC):
         self.weighs_by_denominator = (
             [term.is_sum for term in calls.terms] == [False]
             and step.has_one_loss()
+            and not self.takes_share
             and not (calls.add_loss_layers or is_exact_batch or self.has_window_loss)
         )
 
@@ -100,19 +106,41 @@ class Objective(ABC):
         """The scalar to differentiate, unless `add_gradients` does without one."""
         raise NotImplementedError
 
+    def share(self, batch: Any, context: WindowContext) -> Tensor:
+        """The scalar's factor, by which its gradients get the large batch's size.
+
+        Their weight is divided by it. It is 1 unless the objective `takes_share`.
+        """
+        if not self.takes_share:
+            return 1
+        return ops.maximum(self.samples(batch), 1) / context.samples
+
+    def shared_scalar(
+        self, batch: MicroBatch, context: WindowContext
+    ) -> tuple[Tensor, Outcome]:
+        value, outcome = self.scalar(batch, context)
+        if self.takes_share:
+            value = value * self.share(batch.data, context)
+        return value, outcome
+
     def add_gradients(
         self, batch: MicroBatch, context: WindowContext, add: Add
     ) -> tuple[Outcome, Logs]:
-        """Gives `add` the micro-batch's gradients, and updates the metrics."""
+        """Adds the micro-batch's gradients, and updates the metrics."""
+        share = self.share(batch.data, context)
+
+        def add_whole(gradients: Any, weight: Tensor) -> None:
+            add(gradients, weight / share if self.takes_share else weight)
+
         if batch.boundary is None:
             outcome = backend.gradients.add_weighted(
-                lambda _: self.scalar(batch, context),
+                lambda _: self.shared_scalar(batch, context),
                 self.variables,
-                add,
+                add_whole,
                 self.is_narrow,
             )
         else:
-            outcome = self._add_from_boundary(batch, context, add)
+            outcome = self._add_from_boundary(batch, context, add_whole)
         if outcome.prediction is None:
             return outcome, {}
         return outcome, self.update_metrics(batch.data, outcome.prediction.y_pred())
@@ -124,7 +152,8 @@ class Objective(ABC):
         self, batch: MicroBatch, context: WindowContext, add: Add
     ) -> Outcome:
         def scalar(floats: list[Tensor]) -> tuple[Tensor, Outcome]:
-            return self.starting_at(boundary.with_floats(floats)).scalar(batch, context)
+            objective = self.starting_at(boundary.with_floats(floats))
+            return objective.shared_scalar(batch, context)
 
         boundary, compute = batch.boundary, backend.gradients.compute
         extra, gradients, pulled = compute(scalar, self.variables, boundary.floats())
@@ -221,11 +250,10 @@ class Objective(ABC):
         data: Any,
         prediction: Prediction,
         context: WindowContext,
-        factor: float = 1,
     ) -> tuple[Grads, Tensor]:
         """What a part of the window would push back, and the weight it would have.
 
-        These are the gradients of its own loss, times `factor`. Nothing is written.
+        These are the gradients of its own loss, times its `share`. Nothing is written.
         """
         rescaling, counts = None, context.denominators
         if not self.weighs_by_denominator:
@@ -238,7 +266,9 @@ class Objective(ABC):
             hooks = seen.hooks(add_loss=False, norms=False)
             loss = call_with(hooks, self.loss, data, prediction.with_floats(floats))
             value = self._weighted_value(loss, seen)
-            return value if factor == 1 else value * factor, self._weight(seen)
+            if self.takes_share:
+                value = value * self.share((data, prediction), context)
+            return value, self._weight(seen)
 
         with Sandbox():
             differentiated = backend.gradients.compute(scalar, [], prediction.floats())
@@ -299,7 +329,11 @@ class CheckedObjective(Objective):
         own_gradients, weight = self.output_gradients(batch.data, cut, context)
         gradients = [g if g is None else detached(g) for g in own_gradients]
         value = backend.gradients.push_back(gradients, prediction.floats(), self.dtype)
-        kept = cut, sketches(gradients), weight
+        sketched = sketches(gradients)
+        if self.takes_share:
+            share = self.share(batch.data, context)
+            value, sketched = value / share, each(lambda x: x / share, sketched)
+        kept = cut, sketched, weight
         return seen.through_moments(value), Outcome(weight, seen.moments, kept=kept)
 
 

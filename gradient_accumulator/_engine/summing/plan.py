@@ -60,6 +60,8 @@ class Plan(NamedTuple):
     earlier: EarlierLevels | None = None
     # That of a loss which a stage has taken on the whole window.
     contribution: Contribution | None = None
+    # Whether that loss is first checked for an effect of the batches' order.
+    checks_order: bool = False
 
     def with_context(self, **fields: Any) -> "Plan":
         return self._replace(context=self.context._replace(**fields))

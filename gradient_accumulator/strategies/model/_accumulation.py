@@ -15,6 +15,7 @@ from gradient_accumulator._engine.update import noise
 from gradient_accumulator._engine.update.monitor import joined
 from gradient_accumulator._engine.window import UncutWindow, Window
 from gradient_accumulator._keras import attributes, compiled, graph, loop, random
+from gradient_accumulator._keras.iterators import Batches
 from gradient_accumulator._keras.saving import Arrays, SavedState
 from gradient_accumulator._kernel import Logs
 from gradient_accumulator.normalization import _windowed as windowed
@@ -27,8 +28,6 @@ from gradient_accumulator.strategies.model._step import ModelStep, replicas_of
 
 # `SumExecutor` explains the preview.
 Kind = Literal["train", "test", "preview"]
-# Keras's loops turn these flags on and off, which changes nothing in a step.
-_OF_THE_LOOP = {"training", "stop_training", "stop_evaluating", "stop_predicting"}
 
 
 class _Made(NamedTuple):
@@ -41,6 +40,7 @@ class _Made(NamedTuple):
     is_traced: bool
     # The layers that are told of each window's end.
     listeners: list[keras.Layer]
+    inner_ones: list[Bypass]
 
 
 class Accumulation:
@@ -55,6 +55,7 @@ class Accumulation:
         # The batches that `train_on_batch` has given towards the next window.
         self._held: list[Any] = []
         self._held_steps = 0
+        self._has_updated = False
         self.warn = Warner()
         self.bypass = Bypass(model, settings, self.warn)
         # A file may hold state even where this has none, such as assigned settings.
@@ -114,13 +115,14 @@ class Accumulation:
         logs = self._run("train", batches)
         if updater.skipped_windows == skipped:
             self.steering.windows += 1
+            self._has_updated = True
             for layer in self._planners["train"].listeners:
                 layer.on_window_end()
         return logs
 
     def _check_divided(self, batches: list[Any]) -> None:
         """Refuses a noise scale that, with these settings, no window will ever show."""
-        if self.steering.windows or self.settings.schedule.most > 1:
+        if self._has_updated or self.settings.schedule.most > 1:
             return
         tensors = backend.buffers.to_tensors(batches)
         if not Window(
@@ -168,7 +170,8 @@ class Accumulation:
         return self._replicas.together(lambda: self._run_here(kind, batches))
 
     def _run_here(self, kind: Kind, batches: list[Any]) -> Logs:
-        batches = backend.buffers.to_tensors(batches)
+        are_stacked = isinstance(batches, Batches) and batches.are_stacked
+        batches = backend.buffers.to_tensors(list(batches))
         structure = tree_structure(self._replicas.shares(batches[0])[0])
         key = structure, self.settings.finds_size
         made = self._planners.get(kind)
@@ -177,8 +180,8 @@ class Accumulation:
             made = None
         if made is None or made.key != key:
             made = self._planners[kind] = self._make(kind, key)
-        with self.bypass.ignored():
-            logs = made.planner.run(UncutWindow(batches))
+        with self.bypass.ignored(made.inner_ones):
+            logs = made.planner.run(UncutWindow(batches, not are_stacked))
         # The first window may build the model.
         if not made.setup:
             made.setup[:] = _setup_of(self.model, made.is_traced)
@@ -192,13 +195,13 @@ class Accumulation:
 
     def _make(self, kind: Kind, key: Any) -> _Made:
         step = ModelStep(self.model, self.settings, kind != "test", kind == "train")
-        if step.training:
-            self.bypass.cover_inner_models()
+        inner_ones = self.bypass.inner_ones() if step.training else []
         is_traced = backend.compiling.is_traced(step.mode)
         # Whatever a stock test step has to say, training has said already.
         is_heard = step.needs_gradients or step.has_own_test
         warn, tell = (self.warn, loop.tell) if is_heard else (_ignore, _ignore)
-        return _Made(Planner(step, step.options, warn, tell), key, [], is_traced, [])
+        planner = Planner(step, step.options, warn, tell)
+        return _Made(planner, key, [], is_traced, [], inner_ones)
 
     def build_state(self) -> None:
         """Creates the state that a model saves and loads even before it trains."""
@@ -232,7 +235,8 @@ def _setup_of(model: keras.Model, is_traced: bool) -> list[Any]:
     modes = [model.run_eagerly, model.jit_compile]
     layers = () if is_traced else filter(_may_switch, graph.all_layers(model))
     switches = [x for layer in layers for x in (layer, *attributes.switches(layer))]
-    switches = [x for x in switches if not (isinstance(x, str) and x in _OF_THE_LOOP)]
+    of_loop = attributes.OF_THE_LOOP
+    switches = [x for x in switches if not (isinstance(x, str) and x in of_loop)]
     return [model.optimizer, *modes, *model.trainable_variables, *switches]
 
 

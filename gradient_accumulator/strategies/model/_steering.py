@@ -1,6 +1,7 @@
 """What a wrapped model shows of its windows, and the settings that may be assigned."""
 
 import math
+import weakref
 from typing import Any
 
 import keras
@@ -20,6 +21,8 @@ from gradient_accumulator.strategies.model._settings import (
 )
 
 ASSIGNABLE = ("steps", "micro_batch_size", "clipper")
+# Like an optimizer's iterations, the count outlasts the wrapper that has made it.
+_WINDOWS: weakref.WeakKeyDictionary[keras.Model, int] = weakref.WeakKeyDictionary()
 
 
 class Steering:
@@ -30,11 +33,18 @@ class Steering:
     ) -> None:
         self._model, self._settings, self._replicas = model, settings, replicas
         self._check_may_find(settings.finds_size)
-        # How many windows have been trained on, and not skipped.
-        self.windows = 0
         self._assignments = Assignments(settings.assignable)
         if settings.updater.clipper is not None:
             settings.updater.clipper.set_model(model)
+
+    @property
+    def windows(self) -> int:
+        """How many the model has trained on and not skipped, under any wrapper."""
+        return _WINDOWS.get(self._model, 0)
+
+    @windows.setter
+    def windows(self, count: int) -> None:
+        _WINDOWS[self._model] = count
 
     @property
     def steps(self) -> int:

@@ -76,6 +76,8 @@ class ModelStep(Step):
         self.has_own_loss = compiled.overrides(model, "compute_loss")
         self.has_own_metrics = compiled.overrides(model, "compute_metrics")
         self.freezes_losses = backend.trainer.is_stateless
+        # With one axis, an output has no other for a metric to work along.
+        self._least_rank = 2
         self._other_state: Sequence[Variable] = ()
         # Keras's stateless step keeps no write to these, such as a stateful RNN's.
         self._dropped: Sequence[Variable] = ()
@@ -150,9 +152,8 @@ class ModelStep(Step):
         return compiled.flat_metrics(self.model)
 
     def opaque_metrics(self) -> list[keras.Metric]:
-        return [
-            metric for metric in self.metrics() if not stock.is_stock_metric(metric)
-        ]
+        rank = self._least_rank
+        return [x for x in self.metrics() if not stock.is_stock_metric(x, rank)]
 
     def scale_loss(self, loss: Tensor) -> Tensor:
         optimizer = self.model.optimizer if self.needs_gradients else None
@@ -183,6 +184,8 @@ class ModelStep(Step):
 
     def update_metrics(self, batch: Any, y_pred: Any) -> Logs:
         x, y, weight = trimmed.for_loss(batch)
+        outputs = filter(keras.ops.is_tensor, keras.tree.flatten(y_pred))
+        self._least_rank = min([self._least_rank, *(len(x.shape) for x in outputs)])
         if self.has_own_metrics:
             return dict(self.model.compute_metrics(x, y, y_pred, sample_weight=weight))
         # Keras's `compute_metrics` would also read every result, on each micro-batch.

@@ -26,8 +26,8 @@ from gradient_accumulator.strategies import _views
 from gradient_accumulator.strategies._contract import is_wrapped, refuse_accumulating
 from gradient_accumulator.strategies.model._accumulation import Accumulation
 from gradient_accumulator.strategies.model._bypass import (
-    warn_of_clone,
-    warn_of_stored_methods,
+    check_clone,
+    refuse_stored_methods,
 )
 from gradient_accumulator.strategies.model._settings import Settings
 from gradient_accumulator.strategies.model._steering import ASSIGNABLE
@@ -81,7 +81,7 @@ class AccumulatingModel(backend.trainer.loop):  # type: ignore[name-defined]
 
     # The accumulation runs the plain model, so these are called only from outside.
     def train_step(self, *args: Any, **kwargs: Any) -> Any:
-        accumulation_of(self).bypass.warn_of_outside_training()
+        accumulation_of(self).bypass.refuse_outside_training()
         return super().train_step(*args, **kwargs)
 
     @backend.compiling.verbatim
@@ -103,7 +103,7 @@ class AccumulatingModel(backend.trainer.loop):  # type: ignore[name-defined]
         return self.without_accumulation().compile(*args, **kwargs)
 
     def get_compile_config(self) -> Any:
-        warn_of_clone(self)
+        check_clone(self)
         return super().get_compile_config()
 
     def compile_from_config(self, config: dict[str, Any]) -> None:
@@ -153,8 +153,9 @@ class AccumulatingModel(backend.trainer.loop):  # type: ignore[name-defined]
         accumulation_of(self).warn(messages.short_epochs(batches, steps))
 
     def _runs_tests(self) -> bool:
-        # Keras runs a step of the user's on each replica, which is what that expects.
-        return replicas_of(self).total == 1 or not overrides(self, "test_step")
+        # On several processes of jax, only Keras can run a step of the user's.
+        is_apart = backend.trainer.is_stateless and replicas_of(self).total > 1
+        return not (is_apart and overrides(self, "test_step"))
 
     def make_train_function(self, force: bool = False) -> Any:
         accumulation = accumulation_of(self)
@@ -162,7 +163,7 @@ class AccumulatingModel(backend.trainer.loop):  # type: ignore[name-defined]
         accumulation.bypass.on_accumulating()
         accumulation.refresh(is_new, for_training=True)
         if is_new:
-            accumulation.bypass.warn_of_own_maker("make_train_function", "train_step")
+            accumulation.bypass.refuse_own_maker("make_train_function", "train_step")
             self.train_function = self._step_function(accumulation.train)
         return self.train_function
 
@@ -173,7 +174,7 @@ class AccumulatingModel(backend.trainer.loop):  # type: ignore[name-defined]
         if not self._runs_tests():
             return super().make_test_function(force)
         if is_new:
-            accumulation.bypass.warn_of_own_maker("make_test_function", "test_step")
+            accumulation.bypass.refuse_own_maker("make_test_function", "test_step")
             self.test_function = self._step_function(accumulation.test)
         return self.test_function
 
@@ -258,8 +259,8 @@ def accumulate(model: keras.Model, settings: Settings) -> keras.Model:
         )
     if model.compiled and model.optimizer is not None:
         refuse_accumulating("target", model.optimizer)
+    refuse_stored_methods(model)
     if settings.normalization:
         steps = settings.schedule.at(0)
         model, settings.normalization = install(model, settings.normalization, steps)
-    warn_of_stored_methods(model)
     return wrap(model, settings)

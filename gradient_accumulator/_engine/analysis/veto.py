@@ -1,0 +1,55 @@
+"""Reads from two traces whether code is sure to let one sample affect another.
+
+A few samples don't show all mixing. A limit on an expert's tokens is never reached by
+four, and a variable may switch a branch on only after some epochs. The operations are
+there from the start, though, whatever their values are.
+"""
+
+from gradient_accumulator._backends.traces import Node, Trace, inner_axes, needed_for
+from gradient_accumulator._engine.analysis.queries import fed_keys
+
+
+def shows_mixing(first: Trace, second: Trace, results: int) -> bool:
+    """The traces are for two sizes of batch, and their first outputs are `results`."""
+    if not first.runs_as(second):
+        return False
+    wanted, fed = first.outputs[:results], fed_keys(first)
+    nodes = needed_for(wanted, first.nodes)
+    used = {*wanted, *(key for node in nodes for key in node.operands)}
+
+    def batch_axes(key: int) -> set[int]:
+        """What a mask has picked lies along a first axis of unknown size."""
+        shapes = first.specs[key].shape, second.specs[key].shape
+        axes = {i for i, (a, b) in enumerate(zip(*shapes, strict=True)) if a != b}
+        return axes or ({0} if shapes[0][:1] == (None,) else set())
+
+    for node in nodes:
+        taken = [batch_axes(key) if key in fed else set() for key in node.operands]
+        if node.kind == "shape" or not any(taken):
+            continue
+        # A product of the batch with itself has two such axes, and a sum drops one.
+        most = max(map(len, taken)) if node.kind in ("sum", "mean") else 1
+        kept = (x for x in node.results if x in used and 0 not in first.specs[x].shape)
+        if any(len(batch_axes(key)) < most for key in kept):
+            return True
+        if _works_along(first, node, taken):
+            return True
+    return False
+
+
+def _works_along(trace: Trace, node: Node, batch_axes: list[set[int]]) -> bool:
+    """Whether it scans or sorts the samples, or keeps only some of those picked."""
+    for key, axes, of_batch in zip(node.operands, node.axes, batch_axes, strict=False):
+        spec = trace.specs[key]
+        is_assumed = isinstance(axes, range) and axes == inner_axes(spec)
+        if node.is_guess or is_assumed or not of_batch:
+            continue
+        along = of_batch & {axis % len(spec.shape) for axis in axes}
+        is_picked = any(spec.shape[axis] is None for axis in along)
+        if (along and node.kind == "other") or (is_picked and _is_slice(node)):
+            return True
+    return False
+
+
+def _is_slice(node: Node) -> bool:
+    return node.name.lower().endswith("slice")
