@@ -173,6 +173,10 @@ class Compiling(Protocol):
         """Whether Python code runs once to make a graph, and not on every call."""
         return False
 
+    def may_reorder(self, mode: Mode) -> bool:
+        """Whether a weight's update may overtake a read that it doesn't depend on."""
+        return False
+
     def trace(self, function: Function, arguments: Sequence[Any]) -> None:
         """Runs the function's Python code, computing as little as possible."""
         self.compile(function)(arguments)

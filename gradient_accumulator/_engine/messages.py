@@ -411,9 +411,23 @@ def second_pass_differs(name: str) -> str:
     )
 
 
-def late_inner_gradient(name: str) -> str:
+def _inner_gradient(name: str) -> str:
     return (
         f"The step takes a gradient at a result of {name!r} from which another of its "
-        "results is made, and slices would hide that path. That showed only after an "
-        "update. Call the layers before and after that result from the step itself."
+        "results is made, so that network must be sliced in parts."
+    )
+
+
+def late_inner_gradient(name: str) -> str:
+    return (
+        f"{_inner_gradient(name)} That showed only after an update. Call the layers "
+        "before and after that result from the step itself."
+    )
+
+
+def inner_gradient_in_graph(name: str) -> str:
+    return (
+        f"{_inner_gradient(name)} In a graph without XLA, TensorFlow may update a "
+        "weight before such a pass has read it, so even the large batch's vary from "
+        "run to run. Pass `jit_compile=True` or `run_eagerly=True` to `compile`."
     )

@@ -74,7 +74,8 @@ def axes_of(value: Any) -> list[int]:
     for name in (x for x in names if x.endswith(("axis", "axes"))):
         axis = settings.get(name, settings.get(f"_{name}", 0))
         axes.append(0 if axis is None and name == "axis" else axis)
-    return [int(x) for x in keras.tree.flatten(axes) if x is not None]
+    # The axes of an `einsum` are letters, and its equation says where they are.
+    return [int(x) for x in keras.tree.flatten(axes) if not isinstance(x, str | None)]
 
 
 @functools.cache

@@ -19,7 +19,7 @@ T = TypeVar("T")
 CallHandler = Callable[[keras.Layer, Callable[..., Any], Any], Any]
 
 _CallContext = imported("layers.layer:CallContext")
-_output_spec = imported("backend:compute_output_spec")
+output_spec = imported("backend:compute_output_spec")
 _Cond = imported("ops.core:Cond")
 _ENTRIES = ("__call__", "stateless_call")
 _CALLED = keras.Layer, keras.Operation
@@ -199,4 +199,4 @@ def build_inside(
     if not all(map(is_built, layers)):
         dtypes = (keras.backend.standardize_dtype(x.dtype) for x in tensors)
         specs = map(keras.KerasTensor, (tuple(x.shape) for x in tensors), dtypes)
-        _output_spec(lambda *leaves: (function(leaves), [])[1], *specs)
+        output_spec(lambda *leaves: (function(leaves), [])[1], *specs)

@@ -3,9 +3,13 @@
 That is in its closures, in the globals that it names, and in its class.
 """
 
+import argparse
+import collections
 import functools
 import inspect
+import itertools
 import sys
+import threading
 import types
 from collections.abc import Iterable, Iterator, MutableMapping
 from typing import Any
@@ -13,6 +17,10 @@ from typing import Any
 import keras
 
 _FRAMEWORKS = {"keras", "tensorflow", "jax", "torch", "numpy", "gradient_accumulator"}
+_FUNCTIONS = (
+    *(types.FunctionType, types.MethodType),
+    *(types.BuiltinMethodType, functools.partial),
+)
 # A larger container holds data, and would take too long to go through at each step.
 _MOST_ENTRIES = 1024
 
@@ -54,9 +62,9 @@ def holders(layers: Iterable[keras.Layer]) -> list[Any]:
     search = _Search()
     for layer in layers:
         search.visit(type(layer), frozenset(("call", "__call__", "quantized_call")))
-        for name in ("function", "activation", "call"):
-            if callable(function := vars(layer).get(name)):
-                search.visit(function, frozenset())
+        for value in list(vars(layer).values()):
+            if isinstance(value, _FUNCTIONS):
+                search.visit(value, frozenset())
     return search.holders
 
 
@@ -67,15 +75,21 @@ class _Search:
 
     def visit(self, value: Any, names: frozenset[str]) -> None:
         """`names` are those in the code that has led to the value."""
-        if id(value) in self._seen or isinstance(value, keras.Layer | keras.Variable):
+        if id(value) in self._seen:
             return
         self._seen[id(value)] = value
-        if isinstance(value, dict | list | tuple):
+        if isinstance(value, dict | list):
             self._container(value, names)
+        elif isinstance(value, tuple | set | collections.deque):
+            self._container(list(itertools.islice(value, _MOST_ENTRIES + 1)), names)
+        elif isinstance(value, keras.Layer):
+            self.holders.append(_Names(vars(value), names))
         elif isinstance(value, functools.partial):
             self.visit((value.func, value.args, value.keywords), names)
         elif isinstance(value, types.MethodType):
             self.visit((value.__func__, value.__self__), _names_in(value.__func__))
+        elif isinstance(value, types.BuiltinMethodType):
+            self.visit(value.__self__, names)
         elif not _is_own(value):
             return
         elif isinstance(value, types.FunctionType):
@@ -92,10 +106,8 @@ class _Search:
             self._hold(container, names)
 
     def _hold(self, holder: Any, names: frozenset[str]) -> None:
-        if not isinstance(holder, tuple):
-            self.holders.append(holder)
-        is_sequence = isinstance(holder, list | tuple)
-        for entry in list(holder if is_sequence else holder.values()):
+        self.holders.append(holder)
+        for entry in list(holder if isinstance(holder, list) else holder.values()):
             self.visit(entry, names)
 
     def _function(self, function: types.FunctionType) -> None:
@@ -130,13 +142,14 @@ def _is_data(member: Any) -> bool:
 
 def _is_own(value: Any) -> bool:
     """Whether it is a plain namespace, or from neither Python nor a framework."""
+    if isinstance(value, types.SimpleNamespace | argparse.Namespace | threading.local):
+        return True
     if isinstance(value, types.ModuleType):
         module = value.__name__
+    elif isinstance(value, types.FunctionType):
+        module = value.__globals__.get("__name__", "")
     else:
-        owner = value if isinstance(value, type | types.FunctionType) else type(value)
-        if type(value).__name__ in ("SimpleNamespace", "Namespace"):
-            return True
-        module = str(owner.__module__)
+        module = str((value if isinstance(value, type) else type(value)).__module__)
     package = module.partition(".")[0]
     return package not in _FRAMEWORKS and package not in sys.stdlib_module_names
 

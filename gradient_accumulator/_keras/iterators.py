@@ -42,7 +42,7 @@ def only_stacks(iterator: Any) -> bool:
     # A dataset that is distributed keeps the one that it was made from.
     dataset = getattr(dataset, "_original_dataset", dataset)
     while type(dataset).__name__.strip("_") in _HAND_ON:
-        dataset = private(dataset, "_input_dataset")
+        dataset = vars(dataset).get("_input_dataset")
     return type(dataset).__name__.strip("_") in _STACK or cuts_arrays(iterator)
 
 
@@ -128,7 +128,7 @@ class InWindows:
 
     lengths: Lengths
     most: int
-    are_stacked: bool
+    are_stacked = False
     keep: Callable[[Any], Any]
     fill: Callable[[list[Any], int], list[Any]] | None
 

@@ -108,8 +108,7 @@ class WindowedLoop(_Model):  # type: ignore[misc, valid-type]
     def _maybe_symbolic_build(self, iterator: Any = None, **batch: Any) -> None:
         # On TensorFlow, Keras builds from the mean of the replicas' shares, which
         # fails when they are uneven. The engine builds from a micro-batch instead.
-        if iterator is not None and not self._regroup(iterator):
-            private(super(), "_maybe_symbolic_build")(iterator, **batch)
+        self._regroup(iterator)
 
     def _regroup(self, iterator: Any) -> bool:
         """Has the iterator yield `Batches`, unless the loop is left to Keras."""

@@ -240,6 +240,10 @@ def scaler_around(inner: Any) -> Any:
     return next(holding, None)
 
 
+def scales_loss(optimizer: Any) -> bool:
+    return bool(optimizer and (loss_scaler(optimizer) or optimizer.loss_scale_factor))
+
+
 def report_overflow(scaler: Any) -> None:
     """Halves the scale, as a gradient that isn't finite would."""
     private(scaler, "_stateful_handle_non_finite_grads")()

@@ -39,8 +39,8 @@ _PADDED = "the large batch, padded to its longest"
 _EACH_ELEMENT = "the mean in which each element of its batches counts once"
 _NOT_FINITE = "The gradient isn't finite, so nothing can be compared. Check the data."
 _NOTHING_FOUND = (
-    'No layer or loss was found at fault. If the step is sliced, see "What slicing can '
-    'miss" in the manual; if the model is badly conditioned, try it in float64.'
+    "No layer or loss was found at fault. If the model is badly conditioned, try it in "
+    "float64."
 )
 
 

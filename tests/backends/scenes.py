@@ -4,6 +4,7 @@ Each takes the process's index and a shared folder, and checks what it can itsel
 """
 
 import contextlib
+import functools
 import itertools
 import time
 import warnings
@@ -19,8 +20,12 @@ from tests.backends.jobs import EVEN, STEPS, UNEVEN, Batches, dealt
 from tests.shared.models import OwnStep
 from tests.shared.oracle import (
     BACKEND,
+    EXACT,
     accumulating,
     adam,
+    assert_same_logs,
+    batches,
+    distance,
     fit,
     flat,
     fresh,
@@ -29,6 +34,7 @@ from tests.shared.oracle import (
     regression,
     sgd,
 )
+from tests.shared.trainers import Narrow, spread
 
 SCENES = {}
 
@@ -66,14 +72,14 @@ def refusals(index, folder):
         accumulating("model", micro_batch_size="auto")
     with pytest.raises(ValueError, match=r"`verify` .* several processes"):
         ga.verify(accumulating("model", steps=2), *regression(8))
-    with pytest.raises(ValueError, match=r"own `train_step`.*or processes"):
-        fit(accumulating("model", OwnStep, steps=2), regression(8), 4)
     with pytest.raises(ValueError, match=r"same on all processes.*steps=\[2, 3\]"):
         fit(accumulating("model", steps=2 + index), regression(8), 4)
 
 
 @scene("jax")
 def refusals_on_jax(index, folder):
+    with pytest.raises(ValueError, match=r"own `train_step`.*processes of jax"):
+        fit(accumulating("model", OwnStep, steps=2), regression(8), 4)
     eager = accumulating("model", compiling={"run_eagerly": True}, steps=2)
     with pytest.raises(ValueError, match="must compile the step"):
         fit(eager, regression(8), 4)
@@ -195,6 +201,80 @@ def own_step(index, folder):
     model = accumulating("model", OwnStep, steps=STEPS, coupled_loss=False)
     fit(model, Batches(own_batches(index)))
     return flat(model)
+
+
+class ByShare(keras.Sequential):
+    """Its loss compares the samples of a share, and `update` makes the update."""
+
+    def train_step(self, data):
+        self.zero_grad()
+        loss = spread(self.forward_of(self)(data[0]))
+        loss.backward()
+        self.update(self)
+        return {"loss": loss.detach()}
+
+
+def by_share(forward_of, by_torch=False):
+    import torch
+
+    model = ByShare([keras.Input((5,)), Narrow(4, "tanh"), Narrow(2)])
+    weights = [v.value for v in model.trainable_variables]
+    own = torch.optim.SGD(weights, 0.2)
+
+    def update(model):
+        grads = [x.grad for x in weights]
+        with torch.no_grad():
+            own.step() if by_torch else model.optimizer.apply(grads)
+
+    vars(model).update(forward_of=forward_of, update=update)
+    return model
+
+
+@scene("torch")
+def slices_on_each_process(index, folder):
+    """The reference is plain Keras on the same processes, through its DDP."""
+
+    def through_ddp(model):
+        return model.ddp_model
+
+    def centring():
+        centre = layers.Lambda(lambda x: x - ops.mean(x, 0))
+        return keras.Sequential([keras.Input((5,)), Narrow(4), centre, Narrow(2)])
+
+    data = tuple(x[index::2] for x in regression(40))
+    pairs = [(centring, centring)]
+    for by_torch, forward in itertools.product((0, 1), (through_ddp, lambda x: x)):
+        builds = (
+            functools.partial(by_share, x, by_torch) for x in (forward, through_ddp)
+        )
+        pairs.append(tuple(builds))
+    for build, reference in pairs:
+        goal, model = large(reference), accumulating("model", build, steps=3)
+        start, expected = flat(goal), fit(goal, data, 12, epochs=2)
+        Narrow.most = 0
+        history = fit(model, Batches(batches(data, 4)), epochs=2)
+        assert Narrow.most <= 4
+        assert distance(model, goal, start) <= EXACT
+        assert_same_logs(history, expected)
+    with pytest.raises(ValueError, match="one has no samples left"):
+        fit(model, Batches(batches(data, 4)[: 3 + index]))
+
+
+class WithRatio(keras.Sequential):
+    def compute_metrics(self, *arguments, **options):
+        logs = super().compute_metrics(*arguments, **options)
+        return logs | {"ratio": logs["mae"] / logs["loss"]}
+
+
+@scene()
+def a_derived_log(index, folder):
+    def build():
+        return WithRatio([keras.Input((5,)), layers.Dense(2)])
+
+    model = accumulating("model", build, compiling={"metrics": ["mae"]}, steps=STEPS)
+    history = fit(model, Batches(own_batches(index)))
+    ratio = np.divide(history["mae"], history["loss"])
+    np.testing.assert_allclose(history["ratio"], ratio, 1e-5)
 
 
 class OwnTest(keras.Sequential):

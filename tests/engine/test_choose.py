@@ -47,7 +47,9 @@ NOT_SUMMABLE = {"dry_run": None, "fails_dry_run": True, "why_not_summable": "it 
 ONE_SIZE = {"size_error": "4 != 12"}
 HIDDEN = {**OWN_LOSS, "dry_run": dry_run(has_hidden_output=True)}
 PROCESSES = {"replicas": 2, "has_processes": True}
-CANNOT_SLICE = [{"can_join": False}, {"replicas": 2}, PROCESSES]
+REPLICAS = [{"replicas": 2}, PROCESSES]
+JAX_PROCESSES = {**PROCESSES, "is_stateless": True}
+CANNOT_SLICE = [{"can_join": False}, JAX_PROCESSES]
 COUPLING = [OWN_LOSS, {"has_opaque_metrics": True}, {"dry_run": dry_run(DICE)}]
 
 # For each row of the manual's table, by the words that it starts with, its cases.
@@ -62,7 +64,7 @@ ROWS = {
     ],
     "A function of totals": [
         *(code | why for code in (*COUPLING, TEACHER) for why in (LARGE, UNEVEN)),
-        *(ADDS_LOSS | why for why in (LARGE, UNEVEN, *CANNOT_SLICE)),
+        *(ADDS_LOSS | why for why in (LARGE, UNEVEN, *CANNOT_SLICE, *REPLICAS)),
         {**OWN_LOSS, **LARGE, "coupled_loss": True},
         {**OWN_LOSS, **UNEVEN, "counts_padding": True, "join_failure": True},
         HIDDEN,
@@ -70,18 +72,20 @@ ROWS = {
     "Your `train_step`, or a layer": [
         *(x | why for x in (OWN_STEP, {"obstacle": MIXES}) for why in CANNOT_SLICE),
         OWN_STEP | ONE_SIZE,
-        ADDS_LOSS | NO_TOTALS | PROCESSES,
+        {"obstacle": MIXES, **ONE_SIZE},
+        ADDS_LOSS | NO_TOTALS | JAX_PROCESSES,
     ],
     "Your `train_step`; in": [
         OWN_STEP,
-        OWN_STEP | LARGE,
+        *(OWN_STEP | more for more in (LARGE, *REPLICAS)),
         {"has_own_test": True, "dry_run": None, "coupled_loss": False},
     ],
     "A layer that needs": [
         {"obstacle": MIXES, **LARGE},
         {"obstacle": Obstacle("is odd")},
         ADDS_LOSS,
-        ADDS_LOSS | LARGE | NO_TOTALS,
+        *(ADDS_LOSS | more | NO_TOTALS for more in (LARGE, *REPLICAS)),
+        *({"obstacle": MIXES, **more} for more in REPLICAS),
     ],
     "A layer that draws": [
         {"draws_elsewhere": True, **more}
@@ -147,6 +151,31 @@ def test_the_manuals_table(name):
         assert ("checked on every window" in cell) == chosen.is_checked, case
 
 
+@pytest.mark.parametrize(
+    ("case", "words"),
+    [
+        ({"dry_run": dry_run(DICE), "is_replayable": False}, "SeedGenerator"),
+        (
+            {"has_own_test": True, "dry_run": None, "can_join": False},
+            "validation_batch",
+        ),
+        (
+            {**OWN_LOSS, "has_shared_output": True, **NO_TOTALS, **PROCESSES},
+            "own share",
+        ),
+    ],
+)
+def test_other_refusals(case, words):
+    with pytest.raises(ValueError, match=words):
+        route(**case)
+
+
+def test_only_replicas_that_sum_their_gradients_say_so():
+    assert "bare mean counts 2 times" in route(**OWN_STEP, replicas=2).announcement
+    assert route(**OWN_STEP | PROCESSES).announcement is None
+    assert route(**OWN_STEP).announcement is None
+
+
 def test_only_a_large_cache_says_beforehand_what_it_keeps():
     assert "keeps 4.0 MB" in route(**OWN_LOSS | LARGE | NO_TOTALS).announcement
     assert route(**OWN_LOSS, loss_differs=True).announcement is None
@@ -161,10 +190,8 @@ def test_only_a_large_cache_says_beforehand_what_it_keeps():
         ({"dry_run": dry_run(norms=NORM), **BATCH}, []),
         ({"dry_run": dry_run(DICE)}, []),
         ({"dry_run": dry_run(DICE), "coupled_loss": False}, ["'dice'"]),
-        ({"dry_run": dry_run(DICE), "is_replayable": False}, ["SeedGenerator"]),
         ({"is_replayable": False}, []),
-        ({"obstacle": MIXES, **ONE_SIZE}, ["4 != 12"]),
-        ({"has_own_test": True, "dry_run": None, "can_join": False}, ["be joined"]),
+        ({"obstacle": MIXES, **ONE_SIZE, "has_stateful_rnn": True}, []),
         ({"inexact_layers": NORM}, ["'norm' says"]),
         ({"unpooled_layers": NORM}, []),
         ({"unpooled_layers": NORM, "replicas": 2}, ["doesn't pool"]),

@@ -8,7 +8,6 @@ import gradient_accumulator as ga
 from gradient_accumulator._backends import backend
 from gradient_accumulator._engine.analysis.probes import Probes
 from gradient_accumulator._engine.executors.sliced import SliceExecutor
-from gradient_accumulator._engine.route import Route
 from gradient_accumulator._engine.segments.cost import NormCost
 from gradient_accumulator._engine.window import UncutWindow, join
 from gradient_accumulator.strategies.model._step import ModelStep
@@ -75,7 +74,7 @@ def test_the_optimizer_strategy_and_a_trimmed_sum():
 def test_the_oracle_fails_if_the_whole_window_runs_at_once(monkeypatch):
     start = UncutWindow.__init__
     monkeypatch.setattr(
-        UncutWindow, "__init__", lambda self, batches: start(self, [join(batches)])
+        UncutWindow, "__init__", lambda self, batches, _: start(self, [join(batches)])
     )
     with pytest.raises(AssertionError, match="12 rows at once"):
         compare(data=regression(24), compiling=EAGER)
@@ -137,7 +136,7 @@ def test_trying_a_size_leaves_torchs_own_state_alone():
     tried = ModelStep(ga.unwrap(model), settings, True, True)
     executor = SliceExecutor(tried, Probes(), NormCost(tried.model, print, True))
     before, batch = framework.get_rng_state(), backend.buffers.to_tensors(DATA)
-    assert executor.error_for(Route("slice", "it is tried"), batch, 4) is None
+    assert executor.error_for(batch, 4) is None
     assert model.calls == 0
     assert framework.equal(framework.get_rng_state(), before)
     assert all(v.value.grad is None for v in model.trainable_variables)

@@ -28,7 +28,7 @@ from keras.src.utils.tracking import Tracker
 import gradient_accumulator as ga
 from gradient_accumulator._keras import compiled, guards, loop
 from gradient_accumulator._keras import variables as variables_of
-from tests.shared.models import Extending, Penalty, labelled, segmenter
+from tests.shared.models import Penalty, labelled, segmenter
 from tests.shared.oracle import (
     ROOT,
     accumulating,
@@ -136,12 +136,6 @@ def two_outputs():
     return keras.Model(inputs, [layers.Dense(2)(inputs) for _ in range(2)])
 
 
-def own_test_step(mirrored):
-    with mirrored.scope():
-        model = accumulating("model", lambda: Extending(mlp().layers), steps=2)
-    model.evaluate(*DATA, verbose=0)
-
-
 def verifying():
     ga.verify(accumulating("model", steps=2), *DATA)
 
@@ -214,6 +208,11 @@ NAMES = [
     ("_moments", layers.BatchNormalization, exact),
     ("_seed_generators", keras.Layer, plain),
     ("_value", keras.Variable, plain),
+    (
+        "_autocast",
+        keras.Variable,
+        lambda: variables_of.is_autocast(keras.Variable(0.0)),
+    ),
     ("_layout", keras.Variable, lambda: variables_of.layout_of(keras.Variable(0.0))),
     ("_compute_loss", keras.Model, lambda: compiled.skip_next_loss(mlp())),
     ("get_current_value", keras.StatelessScope, in_layer),
@@ -269,8 +268,16 @@ NAMES = [
         training(coupled_loss=True),
         marks=only_on("torch", because="only it records a network"),
     ),
+    pytest.param(
+        "_initialize_ddp",
+        TRAINER,
+        lambda: compiled.distribute(mlp()),
+        marks=pytest.mark.skipif(
+            not compiled.knows_of_processes(), reason="Keras has it on torch, from 3.16"
+        ),
+    ),
     pytest.param("_all_reduce_sum_gradients", keras.Optimizer, plain, marks=TENSORFLOW),
-    pytest.param("_maybe_symbolic_build", TRAINER, own_test_step, marks=TENSORFLOW),
+    pytest.param("_maybe_symbolic_build", TRAINER, plain, marks=JAX),
     pytest.param("_losses_override", keras.Layer, coupled, marks=JAX),
     pytest.param("_get_iterator", ITERATOR, regrouping, marks=JAX),
     pytest.param("_jax_state", keras.Model, monitoring, marks=JAX),
@@ -285,11 +292,10 @@ NAMES = [
 
 
 @pytest.mark.parametrize(("name", "owner", "program"), NAMES)
-def test_a_renamed_name(name, owner, program, monkeypatch, request):
-    given = [request.getfixturevalue("mirrored")] if program is own_test_step else []
+def test_a_renamed_name(name, owner, program, monkeypatch):
     hide(monkeypatch, owner, name)
     with refused(f"`{name}` is gone"):
-        program(*given)
+        program()
 
 
 def test_every_name_that_the_library_looks_up_is_renamed_above():

@@ -1,5 +1,6 @@
 """Losses that meet other samples only in sums, and some that merely look so."""
 
+import contextvars
 import sys
 
 import keras
@@ -142,14 +143,15 @@ class Preferring(Net):
 
 class Hiding(Net):
     def call(self, x):
-        _ASIDE["hidden"] = hidden = self.hidden(x)
+        _ASIDE.set(hidden := self.hidden(x))
         return self.out(hidden)
 
     def compute_loss(self, x=None, y=None, y_pred=None, sample_weight=None, **_):
-        return mean_square(y, y_pred) + rmse(0.5, _ASIDE["hidden"])
+        return mean_square(y, y_pred) + rmse(0.5, _ASIDE.get())
 
 
-_ASIDE = {}
+# The probe would find a tensor in a dict, and have the step sliced.
+_ASIDE = contextvars.ContextVar("aside")
 
 
 class Experts(layers.Layer):

@@ -368,9 +368,16 @@ def test_the_logs_of_a_masked_model_are_those_with_the_mask():
     assert ga.verify(model, *tokens(12)).exact
 
 
-@pytest.mark.parametrize(("scale", "is_dropped"), [(2.0**15, True), (2.0**8, False)])
+@pytest.mark.parametrize(
+    ("strategy", "scale", "is_dropped"),
+    [
+        ("model", 2.0**15, False),
+        ("optimizer", 2.0**15, True),
+        ("optimizer", 2.0**8, False),
+    ],
+)
 def test_it_agrees_with_fit_on_whether_float16_drops_an_update(
-    scale, is_dropped, policy
+    strategy, scale, is_dropped, policy
 ):
     def optimizer():
         return keras.optimizers.LossScaleOptimizer(sgd(), initial_scale=scale)
@@ -380,10 +387,10 @@ def test_it_agrees_with_fit_on_whether_float16_drops_an_update(
     y[0] = 4
     policy("mixed_float16")
     goal = large(optimizer=optimizer)
-    model = accumulating("model", optimizer=optimizer, micro_batch_size=1)
+    model = accumulating(strategy, optimizer=optimizer, steps=16)
     start, report = flat(goal), ga.verify(model, x, y)
-    for one in (goal, model):
-        fit(one, (x, y), 16)
+    fit(goal, (x, y), 16)
+    fit(model, (x, y), 1)
     assert (flat(goal) != start).any()
     assert np.array_equal(flat(model), start) == is_dropped
     assert report.exact != is_dropped

@@ -117,6 +117,9 @@ class TfCompiling(protocols.Compiling):
     def is_traced(self, mode: protocols.Mode) -> bool:
         return mode != "eager"
 
+    def may_reorder(self, mode: protocols.Mode) -> bool:
+        return mode == "graph"
+
     def trace(self, function: Function, arguments: Sequence[Any]) -> None:
         if function.mode == "eager":
             _round(function, arguments)

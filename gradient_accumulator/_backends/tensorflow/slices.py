@@ -70,7 +70,8 @@ class TfSlices(slices.TapedSlices):
         return [new.get(i, result) for i, result in enumerate(results)]
 
     def is_recorded(self, tensor: Tensor) -> bool:
-        return is_float(tensor) and bool(record.should_record_backprop([tensor]))
+        is_plain = isinstance(tensor, tf.Tensor) and is_float(tensor)
+        return is_plain and bool(record.should_record_backprop([tensor]))
 
     def transformations(self, tensors: Sequence[Tensor]) -> Any:
         graph = tf.compat.v1.get_default_graph()
@@ -274,6 +275,8 @@ def _graph_loop(
         step,
         [0, *carried],
         parallel_iterations=1,
+        # XLA needs this bound wherever a tape has recorded the loop.
+        maximum_iterations=tf.cast(rest // size, "int32"),
     )
     return _refilled(first, carried)
 

@@ -14,7 +14,14 @@ from gradient_accumulator._engine.step.forward_pass import ForwardPass
 from gradient_accumulator._engine.step.packing import pack_all, unpack_all
 from gradient_accumulator._engine.step.protocol import Step
 from gradient_accumulator._engine.window import Window, bytes_of, elements_of, size_of
-from gradient_accumulator._keras import Sandbox, call_with, graph, losses, random
+from gradient_accumulator._keras import (
+    Sandbox,
+    attributes,
+    call_with,
+    graph,
+    losses,
+    random,
+)
 from gradient_accumulator._keras.probes import check_hooks
 from gradient_accumulator._keras.variables import current, on_assign
 from gradient_accumulator._kernel import Logs, Tensor, Variable
@@ -106,7 +113,12 @@ def trace_step(step: Step, batches: Sequence[Any]) -> DryRun:
         # On torch, these runs draw from the same generator as the training after them.
         # Setting it aside would give a seeded program other draws than it has had.
         call = functools.partial(inspect, step)
-        return harness.trace(step, call, batches, keeps_rng_state=False)
+        own = (x for x in graph.all_layers(step.model) if not stock.is_from_keras(x))
+        before = attributes.SavedAttributes(own)
+        try:
+            return harness.trace(step, call, batches, keeps_rng_state=False)
+        finally:
+            before.restore()
 
     result = trace(_watch)
     if result.has_opaque_loss and result.trainable and _may_hide(step.model):
@@ -178,7 +190,7 @@ def _watch(step: Step, batch: Any, sandbox: Sandbox) -> DryRun:
         call_with([watching, noting], step.loss, batch, y_pred)
         calls = calls_so_far()
         written, state = state_of(calls)
-        logs = call_with([noting], step.update_metrics, batch, y_pred)
+        logs = call_with([noting], step.update_metrics, batch, y_pred, None)
         adds_loss = len(calls.add_loss_layers) > len(before_loss.add_loss_layers)
         elements = max(1, size * elements_of(batch))
         in_loss = calls.terms[len(before_loss.terms) :]

@@ -21,6 +21,7 @@ from gradient_accumulator._engine.analysis.observation import PieceFailed, runni
 from gradient_accumulator._engine.analysis.pieces import Piece
 from gradient_accumulator._engine.analysis.probe_by_numbers import judge_by_numbers
 from gradient_accumulator._engine.analysis.probe_by_trace import judge_by_trace
+from gradient_accumulator._engine.analysis.probe_runs import switches_outside_keras
 from gradient_accumulator._engine.analysis.verdicts import (
     DRAWS,
     MIXES,
@@ -28,7 +29,7 @@ from gradient_accumulator._engine.analysis.verdicts import (
     Traits,
     Verdict,
 )
-from gradient_accumulator._keras import attributes, call_with, calls, random
+from gradient_accumulator._keras import call_with, calls, random
 from gradient_accumulator._kernel import Variable
 
 T = TypeVar("T")
@@ -41,12 +42,6 @@ def tapped(piece: Piece) -> Obstacle | None:
     """This can change from one call to the next, so it is asked each time."""
     if any(map(backend.slices.is_tapped, piece.inside())):
         return Obstacle("has a hook, or holds a tensor that has a gradient")
-    # jax follows a gradient into a closure by itself.
-    around = attributes.tensors_around(piece.inside())
-    if not backend.trainer.is_stateless and any(
-        map(backend.slices.is_recorded, around)
-    ):
-        return Obstacle("has a tensor with a gradient in a closure")
     return None
 
 
@@ -122,7 +117,10 @@ def _judge(piece: Piece, count: int) -> Verdict:
     may_trace = piece.is_compiled or backend.slices.may_trace(piece.tensors)
     if may_trace:
         with contextlib.suppress(PieceFailed):
-            if verdict := _at_any_length(piece, by_trace):
+            verdict = _at_any_length(piece, by_trace)
+            # Python may have read such a switch, which leaves nothing in the trace.
+            is_sure = isinstance(verdict, Obstacle) or not switches_outside_keras(piece)
+            if verdict and is_sure:
                 return verdict
             has_trace = True
     # A trace would have shown any hook that changes a gradient.

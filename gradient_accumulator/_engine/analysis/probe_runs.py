@@ -104,11 +104,8 @@ class ProbeRuns:
     @property
     def switches(self) -> list[Any]:
         """The variables that hold one number and aren't trained, Keras's or not."""
-        own = [v for v in self._variables.values() if not v.trainable]
-        own += [
-            v for x in self._piece.inside() for v in backend.slices.own_variables(x)
-        ]
-        return [v for v in own if math.prod(v.shape) == 1 and ops.dtype(v) != "string"]
+        own = (v for v in self._variables.values() if not v.trainable)
+        return [*filter(_is_one_number, own), *switches_outside_keras(self._piece)]
 
     @contextlib.contextmanager
     def switched(self, value: int) -> Iterator[None]:
@@ -211,6 +208,15 @@ class ProbeRuns:
         self.adds_loss |= result.adds_loss
         self._include(result.variables.values())
         return result
+
+
+def switches_outside_keras(piece: Piece) -> list[Any]:
+    variables = (v for x in piece.inside() for v in backend.slices.own_variables(x))
+    return list(filter(_is_one_number, variables))
+
+
+def _is_one_number(variable: Any) -> bool:
+    return math.prod(variable.shape) == 1 and ops.dtype(variable) != "string"
 
 
 def is_small_state(variable: Variable) -> bool:

@@ -4,9 +4,15 @@ from collections.abc import Hashable
 
 import keras
 
+from gradient_accumulator._backends import backend
 from gradient_accumulator._engine.analysis.pieces import Piece
 from gradient_accumulator._engine.analysis.probe import prepare, probe, tapped
-from gradient_accumulator._engine.analysis.verdicts import Verdict, for_slicing
+from gradient_accumulator._engine.analysis.verdicts import (
+    Obstacle,
+    Verdict,
+    for_slicing,
+)
+from gradient_accumulator._keras import attributes
 
 
 class Probes:
@@ -17,6 +23,11 @@ class Probes:
         """Whether the piece can be sliced. No more than `size` samples run at once."""
         if obstacle := tapped(piece):
             return obstacle
+        # Slices would pass it no gradient. jax follows one into a closure by itself.
+        if not backend.trainer.is_stateless:
+            around = attributes.tensors_around(piece.inside())
+            if any(map(backend.slices.is_recorded, around)):
+                return Obstacle("has a tensor with a gradient in a closure")
         if (known := self._verdicts.get(piece.key())) is None:
             verdict = prepare(piece) or for_slicing(probe(piece, size))
             # The probe may have built more layers, which changes the key.

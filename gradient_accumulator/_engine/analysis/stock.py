@@ -1,11 +1,13 @@
 """What is known of Keras's own layers, losses and metrics, without running them."""
 
+import functools
+import re
 from typing import Any
 
 import keras
 
 from gradient_accumulator._backends import backend
-from gradient_accumulator._keras import graph
+from gradient_accumulator._keras import calls, graph
 from gradient_accumulator._keras.attributes import axes_of
 from gradient_accumulator._keras.losses import (
     function_of,
@@ -60,13 +62,30 @@ def is_stock(loss: keras.Loss) -> bool:
     return is_from_keras(loss) and (function is None or is_from_keras(function))
 
 
-def is_stock_metric(metric: keras.Metric, rank: int) -> bool:
-    """Whether it is Keras's own, and has a value for each sample at that `rank`."""
+def is_stock_metric(metric: keras.Metric, rank: int, target_rank: int) -> bool:
+    """Whether it is Keras's own, and has a value for each sample at these ranks."""
     function = function_of_metric(metric)
     coupling = keras.losses.dice, keras.losses.tversky, keras.losses.circle
     is_scalar = isinstance(function, keras.Loss) or function in coupling
     is_known = function is None or (is_from_keras(function) and not is_scalar)
-    return is_from_keras(metric) and is_known and rank > 1 and not _may_span(metric)
+    if not (is_from_keras(metric) and is_known and rank > 1) or _may_span(metric):
+        return False
+    if target_rank > 1:
+        return True
+    return not axes_of(metric) and (function is None or _pairs_rows(function))
+
+
+@functools.cache
+def _pairs_rows(function: Any) -> bool:
+    """Whether it matches a vector of targets with a column of outputs, row by row.
+
+    Others compare each with each, and so take the two in different lengths as well.
+    """
+    try:
+        calls.output_spec(function, keras.KerasTensor((2,)), keras.KerasTensor((3, 1)))
+    except Exception:
+        return True
+    return False
 
 
 def spans_batch(loss: keras.Loss, y_true: Any, y_pred: Any) -> bool:
@@ -76,7 +95,8 @@ def spans_batch(loss: keras.Loss, y_true: Any, y_pred: Any) -> bool:
     # Keras drops a last axis of size 1, if the targets have one axis less.
     is_squeezed = rank > 2 and output.shape[-1] == 1
     is_broadcast = abs(rank - len(getattr(target, "shape", output.shape))) > 1
-    return is_broadcast or not {0, -rank, is_squeezed - rank}.isdisjoint(axes_of(loss))
+    is_named = not {0, -rank, is_squeezed - rank}.isdisjoint(axes_of(loss))
+    return rank < 2 or is_broadcast or is_named
 
 
 def _may_span(value: Any) -> bool:
@@ -156,6 +176,9 @@ def treats_samples_alone(operation: Any, rank: int | None = None) -> bool:
     least = _LEAST_RANKS.get(_package_of(operation))
     # Indices need no axis but the batch's.
     least = 1 if isinstance(operation, keras.layers.Embedding) else least
+    # These have so many axes of space or time, beside the batch and the channels.
+    if least and (named := re.search(r"(\d)D", type(operation).__name__)):
+        least = int(named[1]) + 2
     activations = (x for x in _activations(operation) if not isinstance(x, keras.Layer))
     return (
         least is not None

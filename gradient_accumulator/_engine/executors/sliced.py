@@ -171,6 +171,8 @@ class SliceExecutor:
         )
 
     def _on_inner_gradient(self, name: str) -> None:
+        if backend.compiling.may_reorder(self._step.mode):
+            raise Refusal(messages.inner_gradient_in_graph(name))
         if self.has_changed and not (self._can_uncompile or self._is_guarded):
             raise Refusal(messages.late_inner_gradient(name))
         raise Replan(has_inner_gradient=True)

@@ -152,7 +152,9 @@ class PaddingRuns:
             # Only a weight for each position can make up for the padding that is cut.
             self.needs_full_targets |= len(getattr(weight, "shape", ())) < 2
 
-        update = functools.partial(step.update_metrics, batch, prediction.y_pred())
+        update = functools.partial(
+            step.update_metrics, batch, prediction.y_pred(), None
+        )
         hooks = [*losses.on_update(updated.append), losses.instead_of_mean(note)]
         call_with(hooks, update)
         state = step.model.metrics_variables

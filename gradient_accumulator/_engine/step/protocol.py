@@ -101,8 +101,8 @@ class Step(Protocol):
     def metric_results(self) -> Logs:
         """Those of all replicas together."""
 
-    def update_metrics(self, batch: Any, y_pred: Any) -> Logs:
-        """Returns the logs, if they are the user's own."""
+    def update_metrics(self, batch: Any, y_pred: Any, loss: Tensor | None) -> Logs:
+        """Returns the logs, if they are the user's own. These may read the `loss`."""
 
     def output_loss_trackers(self) -> list[keras.Metric]:
         """The metrics that log each output's loss, weighted by the samples."""

@@ -80,10 +80,9 @@ class WindowLoss:
 
         def run() -> Any:
             inputs = whole.floats() if for_outputs else []
-            differentiated = backend.gradients.compute(
-                scalar, objective.variables, inputs
-            )
-            return *differentiated, step.update_metrics(data, whole.y_pred())
+            loss, *rest = backend.gradients.compute(scalar, objective.variables, inputs)
+            update = functools.partial(step.update_metrics, data, whole.y_pred(), loss)
+            return loss, *rest, objective.with_all_metrics(update)
 
         loss, gradients, by_output, logs = objective.as_part(None, context, run)
         # These are the gradients of weights that the loss itself reads. They count

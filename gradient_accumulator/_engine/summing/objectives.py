@@ -25,7 +25,8 @@ from gradient_accumulator._engine.step.trimmed import share_of
 from gradient_accumulator._engine.summing.plan import MicroBatch
 from gradient_accumulator._engine.window import positions_of, size_of
 from gradient_accumulator._keras import Sandbox, call_with, graph, losses, only_if
-from gradient_accumulator._keras.variables import stored
+from gradient_accumulator._keras.optimizers import scales_loss
+from gradient_accumulator._keras.variables import read, stored
 from gradient_accumulator._kernel import Logs, Moments, Tensor
 from gradient_accumulator.normalization._layers import runs_exactly
 
@@ -76,10 +77,11 @@ class Objective(ABC):
             isinstance(x, keras.layers.BatchNormalization) for x in self.layers
         )
         self.has_half_precision = any("16" in x.compute_dtype for x in self.layers)
-        # A mean over few samples has larger gradients, which float16 may not hold.
-        self.takes_share = not step.has_own_step and any(
-            layer.compute_dtype == "float16" for layer in self.layers
-        )
+        # A mean over few samples has larger gradients, which a loss scale that suits
+        # the large batch may take beyond float16.
+        is_float16 = any(layer.compute_dtype == "float16" for layer in self.layers)
+        is_scaled = step.needs_gradients and scales_loss(step.model.optimizer)
+        self.takes_share = is_float16 and is_scaled and not step.has_own_step
         is_quantized = any(layer.quantization_mode for layer in self.layers)
         self.is_narrow = self.has_half_precision or is_quantized
         has_metrics = len(step.model.metrics) > 1 or bool(dry_run.written_by_loss)
@@ -143,10 +145,28 @@ class Objective(ABC):
             outcome = self._add_from_boundary(batch, context, add_whole)
         if outcome.prediction is None:
             return outcome, {}
-        return outcome, self.update_metrics(batch.data, outcome.prediction.y_pred())
+        y_pred = outcome.prediction.y_pred()
+        return outcome, self.update_metrics(batch.data, y_pred, outcome.loss)
 
-    def update_metrics(self, batch: Any, y_pred: Any) -> Logs:
-        return self.step.update_metrics(batch, y_pred)
+    def update_metrics(self, batch: Any, y_pred: Any, loss: Tensor | None) -> Logs:
+        return self.step.update_metrics(batch, y_pred, loss)
+
+    def with_all_metrics(self, function: Callable[[], T]) -> T:
+        """Has a log of the user's read the metrics of all replicas together."""
+        step = self.step
+        if step.replicas.total == 1 or not step.has_own_metrics:
+            return function()
+        variables = step.model.metrics_variables
+        own = list(map(read, variables))
+        totals = step.replicas.all_sum(own)
+        with Sandbox(zip(variables, totals, strict=True)) as sandbox:
+            result = function()
+        pairs = zip(variables, totals, own, strict=True)
+        elsewhere = {id(v): total - part for v, total, part in pairs}
+        for variable, value in sandbox.writes:
+            is_metric = id(variable) in elsewhere
+            variable.assign(value - elsewhere[id(variable)] if is_metric else value)
+        return result
 
     def _add_from_boundary(
         self, batch: MicroBatch, context: WindowContext, add: Add

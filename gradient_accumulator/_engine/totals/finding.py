@@ -126,10 +126,11 @@ def _adds_up(program: Program, specs: Any, samples: int, size: int) -> bool:
         by_total, by_result = optree.tree_map(on_host, run(parts))
         if not all(np.isfinite(plain).all() for _, plain, _ in by_total):
             raise Untraceable("gives NaN for made-up samples")
-        return all(
-            np.all(abs(ours - plain) <= tolerance * scale, where=np.isfinite(plain))
-            for ours, plain, scale in by_total + by_result
-        )
+        with np.errstate(invalid="ignore"):
+            return all(
+                np.all(abs(ours - plain) <= tolerance * scale, where=np.isfinite(plain))
+                for ours, plain, scale in by_total + by_result
+            )
 
     if not agree(0.1, 0.9):
         return False

@@ -262,9 +262,9 @@ class TotalsObjective(Objective):
         outcome = Outcome(seen.samples, seen.moments, loss, prediction, parts)
         return seen.through_moments(value), outcome
 
-    def update_metrics(self, batch: Any, y_pred: Any) -> Logs:
+    def update_metrics(self, batch: Any, y_pred: Any, loss: Tensor | None) -> Logs:
         hooks = self._program.without_own_metrics()
-        return call_with(hooks, self.step.update_metrics, batch, y_pred)
+        return call_with(hooks, self.step.update_metrics, batch, y_pred, loss)
 
     # The window's end.
 
@@ -287,9 +287,13 @@ class TotalsObjective(Objective):
         results, state = rewired.traced.results, rewired.traced.state
         loss = None if self._has_loss else results.loss
         wanted = loss, results.logs, [key for _, key in state]
-        (loss, logs, values), _ = rewired.run(wanted, (), context.totals)
-        variables = [variable for variable, _ in state]
-        self.as_part(None, context, lambda: assign(variables, values))
+
+        def run() -> tuple[Tensor | None, Logs]:
+            (loss, logs, values), _ = rewired.run(wanted, (), context.totals)
+            assign([variable for variable, _ in state], values)
+            return loss, logs
+
+        loss, logs = self.as_part(None, context, lambda: self.with_all_metrics(run))
         share = context.samples / self.step.replicas.total
         sums.add([(count, loss)], share, may_be_zero=False, counts=0)
         return Contribution.of(logs, set(), count)

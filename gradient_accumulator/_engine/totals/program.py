@@ -100,16 +100,14 @@ class Program:
         else:
             prediction = _with_means(prediction, size_of(inputs))
             y_pred, loss = prediction.y_pred(), self.objective.loss(data, prediction)
-        logs = {}
+        logs, mean = {}, ops.mean(loss) if len(loss.shape) else loss
         if step.has_own_metrics or self._own_metrics:
-            logs = step.update_metrics(data, y_pred)
+            logs = step.update_metrics(data, y_pred, mean)
         # A metric's result is read once, when the window ends.
         known = self.objective.dry_run.metric_logs
         logs = {key: value for key, value in logs.items() if key not in known}
         outputs = pack_all(y_pred) if self.has_network and self.stock_metrics else None
-        if not len(loss.shape):
-            return Results(loss, loss, logs, outputs)
-        return Results(ops.sum(loss), ops.mean(loss), logs, outputs)
+        return Results(ops.sum(loss) if len(loss.shape) else loss, mean, logs, outputs)
 
     def trace(self, specs: Any, outcomes: Sequence[bool] = ()) -> Traced:
         metrics, before = self._own_metrics, self._held()

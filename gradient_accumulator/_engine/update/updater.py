@@ -15,7 +15,12 @@ from gradient_accumulator._engine.update.monitor import Monitor, MonitorLike
 from gradient_accumulator._engine.update.noise import Spread
 from gradient_accumulator._engine.update.sums import is_overwritten
 from gradient_accumulator._keras import call_with
-from gradient_accumulator._keras.optimizers import loss_scaler, report_overflow, stack
+from gradient_accumulator._keras.optimizers import (
+    loss_scaler,
+    report_overflow,
+    scales_loss,
+    stack,
+)
 from gradient_accumulator._keras.saving import Arrays, export, restore
 from gradient_accumulator._keras.variables import on_assign
 from gradient_accumulator._kernel import Tensor, Variable
@@ -196,8 +201,7 @@ class Updater:
 
 
 def _loss_scale(optimizer: Any) -> Tensor | None:
-    is_scaled = loss_scaler(optimizer) or optimizer.loss_scale_factor
-    return optimizer.scale_loss(ops.ones(())) if is_scaled else None
+    return optimizer.scale_loss(ops.ones(())) if scales_loss(optimizer) else None
 
 
 def _warn_of_own_clipping(optimizer: Any) -> None:

@@ -124,7 +124,7 @@ class Accumulation:
         """Refuses a noise scale that, with these settings, no window will ever show."""
         if self._has_updated or self.settings.schedule.most > 1:
             return
-        tensors = backend.buffers.to_tensors(batches)
+        tensors = backend.buffers.to_tensors(list(batches))
         if not Window(
             tensors, self.steering.micro_batch_size, self._replicas
         ).is_divided:

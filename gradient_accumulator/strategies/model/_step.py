@@ -17,6 +17,7 @@ from gradient_accumulator._engine.analysis import stock
 from gradient_accumulator._engine.route import Options
 from gradient_accumulator._engine.step import trimmed
 from gradient_accumulator._engine.step.protocol import NotSummable, Step
+from gradient_accumulator._engine.window import size_of
 from gradient_accumulator._keras import (
     Hook,
     Sandbox,
@@ -76,8 +77,8 @@ class ModelStep(Step):
         self.has_own_loss = compiled.overrides(model, "compute_loss")
         self.has_own_metrics = compiled.overrides(model, "compute_metrics")
         self.freezes_losses = backend.trainer.is_stateless
-        # With one axis, an output has no other for a metric to work along.
-        self._least_rank = 2
+        # With one axis, an output or a target has no other for a metric to work along.
+        self._least_ranks = [2, 2]
         self._other_state: Sequence[Variable] = ()
         # Keras's stateless step keeps no write to these, such as a stateful RNN's.
         self._dropped: Sequence[Variable] = ()
@@ -152,8 +153,8 @@ class ModelStep(Step):
         return compiled.flat_metrics(self.model)
 
     def opaque_metrics(self) -> list[keras.Metric]:
-        rank = self._least_rank
-        return [x for x in self.metrics() if not stock.is_stock_metric(x, rank)]
+        ranks = self._least_ranks
+        return [x for x in self.metrics() if not stock.is_stock_metric(x, *ranks)]
 
     def scale_loss(self, loss: Tensor) -> Tensor:
         optimizer = self.model.optimizer if self.needs_gradients else None
@@ -182,12 +183,19 @@ class ModelStep(Step):
     def metric_results(self) -> Logs:
         return compiled.results_of_all(self.model.get_metrics_result)
 
-    def update_metrics(self, batch: Any, y_pred: Any) -> Logs:
+    def update_metrics(self, batch: Any, y_pred: Any, loss: Tensor | None) -> Logs:
         x, y, weight = trimmed.for_loss(batch)
-        outputs = filter(keras.ops.is_tensor, keras.tree.flatten(y_pred))
-        self._least_rank = min([self._least_rank, *(len(x.shape) for x in outputs)])
+        self._least_ranks = [_least_rank(y_pred), _least_rank(y)]
         if self.has_own_metrics:
-            return dict(self.model.compute_metrics(x, y, y_pred, sample_weight=weight))
+            # Keras tracks the loss first. Here that lasts only from the window's end.
+            with Sandbox() as ahead:
+                if loss is not None:
+                    self.track_loss(loss, size_of((batch, y_pred)))
+            with Sandbox(ahead.writes) as sandbox:
+                logs = self.model.compute_metrics(x, y, y_pred, sample_weight=weight)
+            for variable, value in sandbox.writes:
+                variable.assign(value)
+            return dict(logs)
         # Keras's `compute_metrics` would also read every result, on each micro-batch.
         if (metrics := compiled.metrics(self.model)) is not None:
             metrics.update_state(y, y_pred, weight)
@@ -219,6 +227,11 @@ class ModelStep(Step):
             if variable.trainable:
                 raise NotSummable(f"it writes to {variable.path!r} itself")
         return dict(logs or {}), *applied[0]
+
+
+def _least_rank(nested: Any) -> int:
+    tensors = filter(keras.ops.is_tensor, keras.tree.flatten(nested))
+    return min((len(x.shape) for x in tensors), default=2)
 
 
 def _training_argument(method: Callable[..., Any], training: bool) -> dict[str, bool]:

@@ -168,7 +168,7 @@ def test_every_sweep_sees_the_same_dropout(normalization):
 @only_on(
     "tensorflow", because="jax has no hidden random state, and torch's is replayed"
 )
-def test_randomness_that_cannot_be_replayed_is_sliced_or_told():
+def test_randomness_that_cannot_be_replayed_is_sliced_or_refused():
     framework = pytest.importorskip(BACKEND)
     noise = framework.random.uniform
 
@@ -183,7 +183,7 @@ def test_randomness_that_cannot_be_replayed_is_sliced_or_told():
 
     options = {"normalization": "exact_batch", "coupled_loss": False}
     model = accumulating("model", with_norm, steps=3, **options)
-    with pytest.warns(ga.InexactWarning, match="SeedGenerator"):
+    with pytest.raises(ValueError, match="SeedGenerator"):
         fit(model, labelled(), 4)
     model = accumulating("model", with_norm, steps=3, coupled_loss=False)
     with pytest.raises(ValueError, match=r"SeedGenerator.*frozen"):

@@ -5,6 +5,7 @@ from keras import layers
 from keras.optimizers import LossScaleOptimizer
 
 import gradient_accumulator as ga
+from gradient_accumulator._engine.summing.objectives import Objective
 from tests.shared.oracle import (
     EXACT,
     STRATEGIES,
@@ -16,12 +17,15 @@ from tests.shared.oracle import (
     flat,
     large,
     mlp,
+    normal,
+    normed,
     only_on,
     regression,
     sgd,
     tagger,
     tokens,
 )
+from tests.shared.own_losses import mean_square
 from tests.shared.updates import (
     overflowing,
     scale_of,
@@ -149,3 +153,76 @@ def test_token_counts_beyond_float16s_range(policy):
     )
     assert int(model.optimizer.iterations) == 1
     assert distance(model.weights[1:], goal.weights[1:], start[28:]) < 0.2
+
+
+SWEEPS = ga.get_normalization("exact_batch", store=None)
+
+
+def scaled_by(scale):
+    return lambda: LossScaleOptimizer(sgd(), initial_scale=scale)
+
+
+IN_FLOAT16 = {
+    "sum": {},
+    "checked": {"loss": mean_square},
+    "cache": {"loss": mean_square, "coupled_loss": True},
+    "totals": {"loss": mean_square},
+    "levels": {"build": normed},
+    "sweeps": {"build": normed, "normalization": SWEEPS},
+}
+
+
+@pytest.mark.parametrize("name", IN_FLOAT16)
+@pytest.mark.eager
+def test_float16_drops_no_update_that_the_large_batch_makes(name, policy, request):
+    """Alone, the first sample of each window has a gradient of over 65,504."""
+    x, y = normal(32, 5) / 10, np.zeros((32, 2), "float32")
+    y[::16] = 4
+    if name == "totals":
+        request.getfixturevalue("no_budget")
+    options = {"build": mlp, "loss": "mse", **IN_FLOAT16[name]}
+    build, loss = options.pop("build"), options.pop("loss")
+    x = 10 * x if build is normed else x
+    policy("mixed_float16")
+    goal = large(build, scaled_by(2.0**14), loss)
+    model = accumulating("model", build, scaled_by(2.0**14), loss, steps=16, **options)
+    start = flat(goal)
+    fit(goal, (x, 2 * y), 16)
+    fit(model, (x, 2 * y), 1)
+    assert scale_of(model) == scale_of(goal) == 2.0**14
+    assert distance(model, goal, start) < 0.02
+
+
+@pytest.mark.parametrize("name", IN_FLOAT16)
+@pytest.mark.eager
+@pytest.mark.slow
+def test_the_shares_of_float16_change_no_gradient(name, monkeypatch, request):
+    """In float32, where rounding hides nothing, and with a short micro-batch."""
+    start = Objective.__init__
+
+    def taking_shares(self, *arguments):
+        start(self, *arguments)
+        self.takes_share, self.weighs_by_denominator = True, False
+
+    monkeypatch.setattr(Objective, "__init__", taking_shares)
+    if name == "totals":
+        request.getfixturevalue("no_budget")
+    route = name if name in ("cache", "totals") else "sum"
+    compare(data=regression(22), route=route, **IN_FLOAT16[name])
+
+
+def centring():
+    return mlp(layers.Lambda(lambda x: x - keras.ops.mean(x, 0)))
+
+
+@pytest.mark.parametrize("build", [mlp, centring])
+@pytest.mark.eager
+def test_a_weights_gradient_overflows_where_the_large_batchs_does(build, policy):
+    """No sample's part of the gradient is too large for float16, but their sum is."""
+    data = np.zeros((16, 5), "float32"), np.full((16, 2), 4, "float32")
+    policy("mixed_float16")
+    goal = large(build, scaled_by(2.0**15))
+    model = accumulating("model", build, scaled_by(2.0**15), steps=16)
+    fit(goal, data, 16, epochs=4)
+    fit(model, data, 1, epochs=4)
+    assert scale_of(model) == scale_of(goal) < 2.0**15

@@ -1,4 +1,4 @@
-"""A wrapped model that is trained without its accumulation says so, and is freed."""
+"""A wrapped model that would train without its accumulation refuses, and is freed."""
 
 import functools
 import gc
@@ -18,7 +18,9 @@ from tests.shared.oracle import (
     accumulating,
     assert_exact,
     compare,
+    distance,
     fit,
+    flat,
     fresh,
     large,
     mlp,
@@ -27,6 +29,7 @@ from tests.shared.oracle import (
     sgd,
 )
 from tests.shared.own_losses import told
+from tests.shared.trainers import Trainer, plain
 
 pytestmark = pytest.mark.eager
 DATA = X, Y = regression(24)
@@ -56,12 +59,31 @@ def wrapped(**options):
 
 
 @pytest.mark.parametrize("nest", [in_sequence, in_graph, InSubclass])
-def test_a_nested_model_warns_once_and_only_in_training(nest):
+def test_a_nested_model_refuses_only_training(nest):
     outer = large(lambda: nest(wrapped()))
     outer.evaluate(*DATA, verbose=0)
     outer.predict(X, verbose=0)
-    (message,) = told(lambda: fit(outer, DATA, 4))
-    assert "accumulates only in its own `fit`" in message
+    start = flat(outer)
+    for _ in range(2):
+        with pytest.raises(ValueError, match="accumulates only in its own `fit`"):
+            fit(outer, DATA, 4)
+    np.testing.assert_array_equal(flat(outer), start)
+
+
+def test_a_wrapped_teacher_that_is_never_updated_is_not_refused():
+    def build(wrap):
+        def step(self, data):
+            x = data[0]
+            return self.descend("net", lambda: ops.mean(self.net(x) * self.teacher(x)))
+
+        return Trainer(step, net=mlp(), teacher=wrap(mlp()))
+
+    model = plain(lambda: build(lambda x: ga.get_accumulator("model", x, steps=3)))
+    goal = plain(lambda: build(lambda x: x))
+    start = flat(goal)
+    for one in (model, goal):
+        fit(one, DATA, 4)
+    assert distance(model, goal, start) < 1e-5
 
 
 def test_wrapping_the_outer_model_is_the_remedy():
@@ -96,30 +118,21 @@ def stateless(model):
 
 
 @pytest.mark.parametrize("call", [lambda model: model(X, training=True), stateless])
-def test_a_loop_of_the_users_warns_and_other_calls_do_not(call):
+def test_a_loop_of_the_users_is_refused_and_other_calls_are_not(call):
     model = wrapped()
     # These are Monte Carlo dropout, and a saliency map.
     assert not told(lambda: call(model))
     assert not told(lambda: differentiate(model, lambda: model(X)))
-    (message,) = told(lambda: differentiate(model, lambda: call(model)))
-    assert '"layer" strategy with `micro_batch_size`' in message
+    with pytest.raises(ValueError, match='"layer" strategy with `micro_batch_size`'):
+        differentiate(model, lambda: call(model))
 
 
 @only_on("tensorflow", because="AutoGraph is TensorFlow's.")
-def test_a_loop_over_train_step_warns_and_keeps_autograph():
+def test_a_loop_over_train_step_is_refused_in_a_graph_too():
     import tensorflow as tf
 
-    class Branching(InSubclass):
-        def train_step(self, batch):
-            if ops.sum(batch) > 0:
-                batch = -batch
-            return ops.sum(self.inner(batch))
-
-    plain, batch, results = Branching(mlp()), ops.abs(X), []
-    step = tf.function(ga.get_accumulator("model", plain, steps=3).train_step)
-    (message,) = told(lambda: results.append(step(batch)))
-    assert "accumulates only in its own `fit`" in message
-    np.testing.assert_allclose(results[0], ops.sum(plain(-batch)), 1e-5)
+    with pytest.raises(ValueError, match="accumulates only in its own `fit`"):
+        tf.function(accumulating("model", steps=3).train_step)(DATA)
 
 
 class Delegating(InSubclass):
@@ -131,20 +144,18 @@ class Delegating(InSubclass):
         return self.inner.train_on_batch(*args)
 
 
-def test_a_fit_that_fits_an_inner_model_warns_before_it_trains():
+def test_a_fit_that_fits_an_inner_model_is_refused_before_it_trains():
     model = ga.get_accumulator("model", Delegating(mlp()), steps=3)
-    with warnings.catch_warnings():
-        warnings.simplefilter("error", ga.InexactWarning)
-        with pytest.raises(ga.InexactWarning, match=r"`Delegating\.fit` trains"):
-            fit(model, DATA, 4)
+    with pytest.raises(ValueError, match=r"`Delegating\.fit` trains"):
+        fit(model, DATA, 4)
     assert int(model.inner.optimizer.iterations.numpy()) == 0
-    assert len(told(lambda: fit(model, DATA, 4))) == 1
 
 
-def test_a_train_on_batch_that_trains_an_inner_model_warns_once():
+def test_a_train_on_batch_that_trains_an_inner_model_is_refused():
     model = ga.get_accumulator("model", Delegating(large()), steps=3)
-    (message,) = told(lambda: [model.train_on_batch(*DATA) for _ in range(2)])
-    assert "`Delegating.train_on_batch` trains" in message
+    with pytest.raises(ValueError, match=r"`Delegating\.train_on_batch` trains"):
+        model.train_on_batch(*DATA)
+    assert int(model.inner.optimizer.iterations.numpy()) == 0
 
 
 @pytest.mark.parametrize(("kind", "method"), [("train", "fit"), ("test", "evaluate")])
@@ -152,9 +163,8 @@ def test_a_maker_of_step_functions_that_is_not_called_is_named(kind, method):
     maker = f"make_{kind}_function"
     own = type("Own", (InSubclass,), {maker: lambda self: pytest.fail("It ran.")})
     model = accumulating("model", lambda: own(mlp()), steps=3)
-    (message,) = told(lambda: getattr(model, method)(*DATA, verbose=0))
-    assert f"`Own.{maker}` is not called" in message
-    assert f"`{kind}_step`" in message
+    with pytest.raises(ValueError, match=f"{maker}` would not be .*`{kind}_step`"):
+        getattr(model, method)(*DATA, verbose=0)
 
 
 def test_wrapping_the_inner_model_is_the_remedy():
@@ -164,14 +174,14 @@ def test_wrapping_the_inner_model_is_the_remedy():
     assert_exact(model.inner, goal.inner, 0)
 
 
-def test_a_fit_that_is_a_loop_warns():
+def test_a_fit_that_is_a_loop_raises():
     class Looping(InSubclass):
         def fit(self, x):
             differentiate(self, lambda: self.inner(x, training=True))
 
     model = ga.get_accumulator("model", Looping(mlp()), steps=3)
-    (message,) = told(lambda: model.fit(X))
-    assert "`Looping.fit` never called" in message
+    with pytest.raises(ValueError, match=r"`Looping\.fit` never called"):
+        model.fit(X)
 
 
 def test_a_fit_may_compile_the_model_and_fit_an_unrelated_one():
@@ -195,12 +205,12 @@ def test_a_model_that_is_not_compiled_gets_the_error_of_keras(method):
 
 
 @pytest.mark.parametrize("name", ["fit", "learn"])
-def test_a_stored_fit_warns_unless_it_is_stored_after_wrapping(name):
+def test_a_stored_fit_is_refused_unless_it_is_stored_after_wrapping(name):
     early, late, goal = large(), accumulating("model", steps=3), large()
     for model in (early, late):
         setattr(model, name, functools.partial(model.fit, shuffle=False, verbose=0))
-    (message,) = told(lambda: ga.get_accumulator("model", early, steps=3))
-    assert f"The attribute `{name}`" in message
+    with pytest.raises(ValueError, match=f"The attribute `{name}`"):
+        ga.get_accumulator("model", early, steps=3)
     getattr(late, name)(*DATA, batch_size=4)
     goal.fit(*DATA, batch_size=12, shuffle=False, verbose=0)
     assert_exact(late, goal, 0)
@@ -229,13 +239,13 @@ def test_a_compiled_clone_says_that_it_is_plain(build):
         keras.saving.serialize_keras_object(model)
 
 
-def test_scikit_learn_warns_of_its_clone_and_takes_a_function():
+def test_scikit_learn_is_refused_its_clone_and_takes_a_function():
     pytest.importorskip("sklearn")
     estimator = keras.wrappers.SKLearnRegressor
     options = {"shuffle": False, "verbose": 0}
     given = estimator(accumulating("model", steps=3))
-    (message,) = told(lambda: given.fit(X, Y[:, 0], batch_size=4, **options))
-    assert "`SKLearnRegressor` trains that" in message
+    with pytest.raises(ValueError, match="`SKLearnRegressor` would train that"):
+        given.fit(X, Y[:, 0], batch_size=4, **options)
     made = estimator(lambda X, y: accumulating("model", steps=3))
     goal = large()
     fit(goal, (X, Y[:, :1]), 12)
