@@ -70,7 +70,8 @@ def compare_on(strategy, build, data=DATA, mode=None, size=4, **options):
     start, expected = flat(goal), fit(goal, data, 12, epochs=2)
     Narrow.most = 0
     history = fit(model, data, size, epochs=2)
-    assert Narrow.most <= 2
+    # A GAN joins two rows for each sample of a window too short to be sliced.
+    assert Narrow.most <= (4 if build is gan else 2)
     assert distance(model, goal, start) <= EXACT
     assert_same_logs({key: history[key] for key in expected}, expected)
     return model, goal

@@ -9,6 +9,7 @@ import gradient_accumulator as ga
 from tests.backends.jobs import Batches
 from tests.shared.models import OwnStep
 from tests.shared.oracle import (
+    BACKEND,
     accumulating,
     assert_same_logs,
     batches,
@@ -47,7 +48,9 @@ def test_a_layer_over_such_groups_in_a_model_that_is_yet_to_be_built():
         def call(self, x):
             return self.last(in_groups(self.first(x)))
 
-    compare(build=Grouping, data=regression(24), route="slice")
+    # TensorFlow builds it in a trace of the window's shape, which computes nothing.
+    rows = 12 if BACKEND == "tensorflow" else None
+    compare(build=Grouping, data=regression(24), route="slice", rows=rows)
 
 
 def test_a_layer_that_reads_the_size_of_uneven_micro_batches():
