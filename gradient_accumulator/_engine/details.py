@@ -12,6 +12,8 @@ from gradient_accumulator.normalization._layers import runs_exactly
 
 
 def with_details(route: Route, facts: Facts, options: Options) -> Route:
+    if facts.replicas > 1 and facts.needs_gradients and facts.unpooled_layers:
+        raise ValueError(messages.unpooled_state(facts.unpooled_layers))
     return _with_fields(_with_warnings(route, facts), facts, options)
 
 
@@ -40,8 +42,6 @@ def known_causes(facts: Facts, has_window_loss: bool) -> Iterator[str]:
             yield messages.coupled_loss(term.loss)
     if facts.inexact_layers:
         yield messages.declared_inexact(facts.inexact_layers)
-    if facts.replicas > 1 and facts.unpooled_layers:
-        yield messages.unpooled_state(facts.unpooled_layers)
     if facts.has_own_step and facts.dry_run.layer_state:
         yield messages.changing_state(facts.dry_run.layer_state)
 

@@ -406,8 +406,8 @@ def second_pass_differs(name: str) -> str:
     return (
         f"{name!r} runs in slices, and again for its gradient, but gave other results "
         "the second time. Something that it reads has been written in place since, "
-        "such as an array or a variable that is none of Keras's. Pass that value as an "
-        "argument of the call, or keep it in a variable from `add_weight`."
+        "such as an array or a buffer. Pass that value as an argument of the call, or "
+        "keep it in a variable from `add_weight`."
     )
 
 

@@ -155,6 +155,7 @@ def test_the_manuals_table(name):
     ("case", "words"),
     [
         ({"dry_run": dry_run(DICE), "is_replayable": False}, "SeedGenerator"),
+        ({"unpooled_layers": NORM, "replicas": 2}, "doesn't pool"),
         (
             {"has_own_test": True, "dry_run": None, "can_join": False},
             "validation_batch",
@@ -194,7 +195,6 @@ def test_only_a_large_cache_says_beforehand_what_it_keeps():
         ({"obstacle": MIXES, **ONE_SIZE, "has_stateful_rnn": True}, []),
         ({"inexact_layers": NORM}, ["'norm' says"]),
         ({"unpooled_layers": NORM}, []),
-        ({"unpooled_layers": NORM, "replicas": 2}, ["doesn't pool"]),
     ],
 )
 def test_what_a_route_warns_of(case, words):

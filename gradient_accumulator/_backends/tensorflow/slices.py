@@ -10,6 +10,7 @@ import tensorflow as tf
 from tensorflow.python.eager import record
 from tensorflow.python.framework import random_seed
 from tensorflow.python.ops import custom_gradient, gradients_util
+from tensorflow.python.ops.resource_variable_ops import BaseResourceVariable
 
 from gradient_accumulator._backends import slices
 from gradient_accumulator._backends.slices import Backward, Body, Tensors, each, present
@@ -23,6 +24,23 @@ from gradient_accumulator._kernel import Tensor, Variable, is_float
 
 
 class TfSlices(slices.TapedSlices):
+    def _as_called(self, body: Body) -> Body:
+        """Reads a variable that is none of Keras's only once, as it may be assigned."""
+        first_reads: dict[int, tuple[Any, Tensor]] = {}
+        graph = tf.compat.v1.get_default_graph()
+
+        def read(_: str, original: Any, variable: Any, *args: Any, **kw: Any) -> Tensor:
+            if id(variable) in first_reads:
+                return first_reads[id(variable)][1]
+            value = original(variable, *args, **kw)
+            # A tensor from inside a branch or a loop can't be used outside it.
+            if tf.compat.v1.get_default_graph() is graph:
+                first_reads[id(variable)] = variable, value
+            return value
+
+        hook = calls.on_function(BaseResourceVariable, "_read_variable_op", read)
+        return lambda rows, shared: call_with([hook], body, rows, shared)
+
     def _loop(
         self, body: Body, rows: Tensors, shared: Tensors, size: int
     ) -> tuple[Tensors, Tensors]:

@@ -1,7 +1,7 @@
 """Checks that a slice gives the same when it runs again for its gradient.
 
 The layers' attributes and closures are put back for that run. This finds what can't
-be: an array or a variable outside Keras that has been written in place since.
+be: an array or a buffer that has been written in place since.
 """
 
 import math

@@ -93,6 +93,16 @@ def test_a_value_that_changes_before_the_gradient(place):
     compare_steps(lambda: rescaling(*PLACES[place]()))
 
 
+@only_on("tensorflow", because="it has variables of its own")
+@pytest.mark.parametrize("mode", ["run_eagerly", "jit_compile"])
+def test_a_variable_of_tensorflows_that_changes_before_the_gradient(mode):
+    def build():
+        variable = framework.Variable(1.0, trainable=False)
+        return rescaling(lambda: variable, variable.assign)
+
+    compare_steps(build, mode={mode: True})
+
+
 @TAPED
 def test_an_array_that_is_written_in_place_is_refused_and_a_weight_is_the_remedy():
     def in_an_array():
