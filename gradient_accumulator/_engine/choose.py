@@ -95,6 +95,8 @@ def _why_slice(facts: Facts, options: Options) -> str | None:
             return "an output has no row for each sample"
         if dry_run and dry_run.calls_network:
             return f"{facts.loss} calls a layer"
+    if facts.fails_dry_run and facts.has_opaque_metrics:
+        return "a metric fails on a micro-batch"
     return None
 
 

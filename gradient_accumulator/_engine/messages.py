@@ -240,6 +240,13 @@ def on_several_devices(is_jax: bool) -> str:
     )
 
 
+def micro_batch_on_replicas(is_jax: bool) -> str:
+    return (
+        "This was raised for one micro-batch. Code that needs the large batch's size "
+        f"would have to be sliced, but {on_several_devices(is_jax)}"
+    )
+
+
 def own_step_on_replicas(model: keras.Model, replicas: int) -> str:
     return (
         f"Each of the {replicas} replicas runs `{type(model).__name__}.train_step` on "

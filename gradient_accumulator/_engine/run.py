@@ -160,11 +160,12 @@ class Planner:
                 raise
             failed = self._analyzer.with_failure(facts, error)
             # Unless that leads to another route, or to a refusal, the error stands.
-            may_slice = failed.has_opaque_loss or failed.obstacle
+            may_slice = failed.may_couple or failed.obstacle
             is_auto = self._options.coupled_loss is not False
-            is_auto &= failed.replicas == 1 or failed.obstacle is not None
             if failed.why_not_summable or (may_slice and is_auto):
-                return failed
+                if failed.replicas == 1 or failed.obstacle or failed.why_not_summable:
+                    return failed
+                error.add_note(messages.micro_batch_on_replicas(failed.is_stateless))
             raise
 
     def _attempt_on_loan(

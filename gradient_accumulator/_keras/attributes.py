@@ -1,20 +1,25 @@
 """The state that a layer's own code keeps in Python attributes, outside variables."""
 
 import contextlib
+import enum
 import functools
 import inspect
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, TypeVar
 
 import keras
+import numpy as np
 
 from gradient_accumulator._keras import closures
 from gradient_accumulator._kernel import Tensor
 
 T = TypeVar("T")
+# Each is a layer, and the name of one of its attributes.
+Counters = set[tuple[keras.Layer, str]]
 _SIMPLE = (int, float, str)
 # Keras's loops turn these flags on and off, which changes nothing in a step.
 OF_THE_LOOP = {"training", "stop_training", "stop_evaluating", "stop_predicting"}
+_SET_BY_KERAS = {*OF_THE_LOOP, "train_function", "test_function", "predict_function"}
 
 
 def held(layer: keras.Layer) -> Iterator[Any]:
@@ -41,16 +46,65 @@ def tensors_around(layers: Iterable[keras.Layer]) -> list[Tensor]:
     return list(filter(is_tensor, entries))
 
 
-def choices(layer: keras.Layer) -> list[tuple[str, Any]]:
-    """The public attributes by which its code may choose a branch.
-
-    A rate only counts as on or off, as it may change a little at every step.
-    """
-    return [
-        (name, bool(value) if isinstance(value, float) else value)
+def integers(layers: Iterable[keras.Layer]) -> dict[tuple[keras.Layer, str], int]:
+    return {
+        (layer, name): value
+        for layer in layers
         for name, value in vars(layer).items()
-        if isinstance(value, _SIMPLE) and name[0] != "_" and name not in OF_THE_LOOP
-    ]
+        if type(value) is int
+    }
+
+
+@contextlib.contextmanager
+def set_to(value: int, counters: Counters) -> Iterator[None]:
+    """A block that starts with this value in each of the attributes."""
+    now = [(vars(layer), {name: vars(layer)[name]}) for layer, name in counters]
+    try:
+        _put_back([(holder, dict.fromkeys(entry, value)) for holder, entry in now])
+        yield
+    finally:
+        _put_back(now)
+
+
+class Choices:
+    """The Python state by which a layer's code may choose a branch, as it is now.
+
+    That is in its attributes and closures, and in the containers among those.
+    """
+
+    def __init__(self, layer: keras.Layer) -> None:
+        self.layer = layer
+        holders = [*_holders(layer), *closures.holders([layer])]
+        self._saved = [(holder, _choices_in(holder)) for holder in holders]
+
+    def switched_on(self) -> tuple[bool, ...]:
+        by_name = (x for holder, x in self._saved if not isinstance(holder, list))
+        return tuple(bool(value) for saved in by_name for value in saved.values())
+
+    def have_changed(self) -> bool:
+        return any(_differs(holder, saved) for holder, saved in self._saved)
+
+
+def _differs(holder: Any, saved: dict[Any, Any]) -> bool:
+    """A list that has only grown is a log, and no choice."""
+    now = _choices_in(holder)
+    if isinstance(holder, list):
+        return any(now.get(key) != old for key, old in saved.items())
+    return now != saved
+
+
+def _choices_in(holder: Any) -> dict[Any, Any]:
+    """A rate only counts as on or off, as it may change a little at every step."""
+    choices: dict[Any, Any] = {}
+    for key, value in enumerate(holder) if isinstance(holder, list) else holder.items():
+        is_array = isinstance(value, np.ndarray | np.generic) or is_tensor(value)
+        if isinstance(value, float) or (is_array and tuple(value.shape) in ((), (1,))):
+            # A tensor that a trace has left behind has no value.
+            with contextlib.suppress(Exception):
+                choices[key] = bool(value)
+        elif isinstance(value, (*_SIMPLE, enum.Enum)) or inspect.isroutine(value):
+            choices[key] = value
+    return {key: x for key, x in choices.items() if key not in _SET_BY_KERAS}
 
 
 def switches(layer: keras.Layer) -> tuple[str, ...]:
@@ -69,7 +123,7 @@ def axes_of(value: Any) -> list[int]:
     count as the first.
     """
     passed = vars(value).get("_fn_kwargs", {})
-    names = {*_arguments_of(type(value)), *passed}
+    names = {*_arguments_of(value.__class__), *passed}
     settings, axes = vars(value) | passed, []
     for name in (x for x in names if x.endswith(("axis", "axes"))):
         axis = settings.get(name, settings.get(f"_{name}", 0))

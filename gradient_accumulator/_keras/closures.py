@@ -132,7 +132,7 @@ class _Search:
 
 def _function_of(member: Any) -> Any:
     """That of a method or a property, under any decorators."""
-    function = getattr(member, "fget", None) if isinstance(member, property) else member
+    function: Any = member.fget if isinstance(member, property) else member
     return inspect.unwrap(function) if hasattr(function, "__wrapped__") else function
 
 

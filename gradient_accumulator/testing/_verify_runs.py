@@ -300,7 +300,7 @@ class Meter:
         # A metric of the user's may hold its values in a list, which a reset empties.
         metrics = [*model.metrics, *compiled.flat_metrics(model)]
         keeping_metrics = attributes.Replay(
-            x for x in metrics if not stock.is_from_keras(x)
+            [x for x in metrics if not stock.is_from_keras(x)]
         )
         rollback.start()
         rollback.note(*model.variables, *model.metrics_variables)

@@ -51,7 +51,9 @@ class Analyzer:
         self._needs_host = needs_host
         self.probes = Probes()
         self._dry_run: DryRun | None = None
-        self._choices: list[tuple[keras.Layer, Any]] = []
+        self._choices: list[attributes.Choices] = []
+        # The ways in which a callback has switched those on and off so far.
+        self._switchings: set[tuple[tuple[bool, ...], ...]] = set()
 
     def analyze(self, window: UncutWindow) -> Facts:
         """The facts that every route depends on."""
@@ -78,18 +80,37 @@ class Analyzer:
     def note_choices(self, facts: Facts) -> None:
         """Notes the attributes that eager code of the user's may branch on."""
         if not facts.is_traced and (facts.is_probed or facts.has_sliced):
-            layers = [x for x, _ in self._choices] or graph.all_layers(self._step.model)
-            own = (x for x in layers if self._choices or not stock.runs_only_keras(x))
-            self._choices = [(layer, attributes.choices(layer)) for layer in own]
+            layers = [x.layer for x in self._choices] or self._own_layers()
+            self._choices = list(map(attributes.Choices, layers))
+
+    def _own_layers(self) -> list[keras.Layer]:
+        step = self._step
+        return [
+            layer
+            for layer in graph.all_layers(step.model)
+            if (layer is step.model and step.has_own_step)
+            or not stock.runs_only_keras(layer)
+        ]
 
     def with_new_choices(self, facts: Facts, window: UncutWindow) -> Facts:
         """Probes again if one has been set since, as a callback sets the epoch."""
-        changed = [x for x, old in self._choices if attributes.choices(x) != old]
+        changed = [x.layer for x in self._choices if x.have_changed()]
         self.probes.forget_layers(changed)
+        may_reorder = bool(self._choices) and facts.is_order_checked
+        if may_reorder and self._step.replicas.anywhere(self._is_switched(changed)):
+            facts = facts._replace(is_order_checked=False)
         if not facts.is_probed or facts.obstacle:
             return facts
         has_changed = self._step.replicas.anywhere(bool(changed))
         return self._with_probe(facts, window) if has_changed else facts
+
+    def _is_switched(self, changed: list[keras.Layer]) -> bool:
+        """Whether flags and rates are on that have never been so together."""
+        if not changed:
+            return False
+        self._switchings.add(tuple(x.switched_on() for x in self._choices))
+        now = tuple(attributes.Choices(x.layer).switched_on() for x in self._choices)
+        return now not in self._switchings
 
     def _trusted(self) -> set[int]:
         """A layer that says how it fares in windows has asked for micro-batches."""
@@ -168,6 +189,7 @@ class Analyzer:
             why_not_summable=str(error) if isinstance(error, NotSummable) else None,
             loss=self._step.opaque_loss_name(),
             has_opaque_loss=self._step.has_opaque_loss(),
+            has_opaque_metrics=self._step.has_opaque_metrics(),
         )
 
     @staticmethod

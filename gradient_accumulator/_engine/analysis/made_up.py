@@ -1,9 +1,15 @@
-"""Shapes for made-up samples, which need far less memory than the real ones."""
+"""Made-up shapes, which need little memory, and weights, which hide no path."""
 
 import math
 from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from keras import ops
 
 from gradient_accumulator._backends.traces import Spec
+from gradient_accumulator._keras.variables import current
+from gradient_accumulator._kernel import Tensor, Variable
 
 _SHORT = 4
 
@@ -69,3 +75,18 @@ def resized(spec: Spec, samples: int, wanted: int) -> Spec:
     rows = spec.shape[0] or 0
     each = rows if not samples or rows % samples else rows // samples
     return Spec((max(each, 1) * wanted, *spec.shape[1:]), spec.dtype)
+
+
+def signs(size: int) -> Any:
+    return np.random.default_rng(size).choice(np.array([-1, 1], "float32"), size)
+
+
+def opened(variable: Variable) -> Tensor:
+    """Its value, with no zero that could hide a path until training opens it."""
+    value, shape = ops.convert_to_tensor(current(variable)), variable.shape
+    small = ops.cast(0.03, variable.dtype)
+    if len(shape) > 1:
+        rows, columns = (ops.cast(signs(n), variable.dtype) for n in shape[-2:])
+        small = (small * rows)[:, None] * columns
+    # TensorFlow may open all weights at once, so `abs` would be a second copy of them.
+    return ops.where(ops.logical_and(value > -1e-3, value < 1e-3), small, value)

@@ -57,6 +57,7 @@ class Observation(NamedTuple):
     adds_loss: bool
     # The tensors that the layers held afterwards, as attributes or in closures.
     kept: list[Tensor]
+    counters: attributes.Counters
 
     def keeps_same(self, other: "Observation") -> bool:
         return [*map(id, self.kept)] == [*map(id, other.kept)]
@@ -97,6 +98,7 @@ def observe(
         batch_norm.on_training_call(on_norm),
         losses.instead_of_add_loss(lambda _, loss: added.append(loss)),
     ]
+    before = attributes.integers(piece.inside())
     # `harness.restoring` has set the RNG state aside, for all runs together.
     with harness.sandboxed(weights, keeps_rng_state=False) as sandbox, running_piece():
         outputs = call_with(hooks, functools.partial(run, sandbox.reads))
@@ -112,8 +114,10 @@ def observe(
     template, values = Template.of(outputs)
     if not all(map(backend.slices.is_dense, values)):
         raise Unsliceable("gives a sparse or ragged tensor")
+    after = attributes.integers(piece.inside())
+    counters = {key for key, old in before.items() if after.get(key, old) > old}
     return Observation(
-        template, values, variables, writes, draws, norms, bool(added), kept
+        template, values, variables, writes, draws, norms, bool(added), kept, counters
     )
 
 
@@ -136,6 +140,7 @@ def verdict_of(
         bool(whole.writes.keys() - whole.draws.keys()),
         draws_elsewhere,
         has_inner_result,
+        bool(whole.counters & part.counters),
     )
 
 

@@ -17,6 +17,7 @@ from gradient_accumulator._backends.slices import Unsliceable
 from gradient_accumulator._backends.traces import Spec
 from gradient_accumulator._engine import messages, out_of_memory
 from gradient_accumulator._engine.analysis import harness, made_up
+from gradient_accumulator._engine.analysis.crowd import mixes_in_crowd
 from gradient_accumulator._engine.analysis.observation import PieceFailed, running_piece
 from gradient_accumulator._engine.analysis.pieces import Piece
 from gradient_accumulator._engine.analysis.probe_by_numbers import judge_by_numbers
@@ -25,6 +26,7 @@ from gradient_accumulator._engine.analysis.probe_runs import switches_outside_ke
 from gradient_accumulator._engine.analysis.verdicts import (
     DRAWS,
     MIXES,
+    SEVERAL_ROWS,
     Obstacle,
     Traits,
     Verdict,
@@ -62,10 +64,10 @@ def prepare(piece: Piece) -> Obstacle | None:
 
 
 def probe(piece: Piece, size: int) -> Verdict:
-    """Changes no state, and computes on no more than `size` samples at once, or two."""
+    """Changes no state, and takes the memory of `size` samples at most, or of two."""
     try:
-        count, generator = min(max(size, 2), 4), random.global_generator()
-        verdict, used = _in_new_thread(piece, count, generator)
+        generator = random.global_generator()
+        verdict, used = _in_new_thread(piece, size, generator)
         is_drawn = isinstance(verdict, Traits) and any(
             v is used for v in verdict.written
         )
@@ -74,7 +76,7 @@ def probe(piece: Piece, size: int) -> Verdict:
         # Making Keras's global generator takes a random number, so it waits for a need.
         with backend.compiling.outside_trace():
             generator = random.global_generator(create=True)
-        return _in_new_thread(piece, count, generator)[0]
+        return _in_new_thread(piece, size, generator)[0]
     except Unsliceable as reason:
         return DRAWS if str(reason) == DRAWS.reason else Obstacle(str(reason))
     except PieceFailed as error:
@@ -99,7 +101,7 @@ def _failed(error: PieceFailed) -> Obstacle:
 
 
 def _in_new_thread(
-    piece: Piece, count: int, generator: keras.random.SeedGenerator | None
+    piece: Piece, size: int, generator: keras.random.SeedGenerator | None
 ) -> tuple[Verdict, Variable]:
     """Also returns the state of the global generator that the piece had."""
 
@@ -107,31 +109,38 @@ def _in_new_thread(
         random.use_global_generator(generator or keras.random.SeedGenerator(0))
         # Rounding that depends on the number of rows would look like mixing.
         with backend.devices.full_precision():
-            return _judge(piece, count), random.global_generator().state
+            return _judge(piece, size), random.global_generator().state
 
     return backend.devices.in_new_thread(run)
 
 
-def _judge(piece: Piece, count: int) -> Verdict:
-    by_trace, has_trace = functools.partial(judge_by_trace, count=count), False
+def _judge(piece: Piece, size: int) -> Verdict:
+    count = min(max(size, 2), 4)
+    by_trace = functools.partial(judge_by_trace, count=count)
     may_trace = piece.is_compiled or backend.slices.may_trace(piece.tensors)
+    traced, has_trace = None, False
     if may_trace:
         with contextlib.suppress(PieceFailed):
-            verdict = _at_any_length(piece, by_trace)
-            # Python may have read such a switch, which leaves nothing in the trace.
-            is_sure = isinstance(verdict, Obstacle) or not switches_outside_keras(piece)
-            if verdict and is_sure:
-                return verdict
-            has_trace = True
+            traced, has_trace = _at_any_length(piece, by_trace), True
+    if isinstance(traced, Obstacle):
+        return traced
+    # Python may have read a counter or a switch, which leaves nothing in the trace.
+    if traced and not (traced.has_counters or switches_outside_keras(piece)):
+        return traced
     # A trace would have shown any hook that changes a gradient.
     may_hide = backend.slices.hides_gradients and not has_trace
     judge = functools.partial(judge_by_numbers, count=count, may_hide_gradient=may_hide)
     verdict = _at_any_length(piece, judge)
+    if isinstance(verdict, Obstacle) and not verdict.may_be_totals:
+        return verdict
     # Eager code has filled its caches by now, so a trace leaves no symbol in them.
-    if not may_trace and (isinstance(verdict, Traits) or verdict.may_be_totals):
+    if not may_trace:
         with contextlib.suppress(PieceFailed):
-            return MIXES if _at_any_length(piece, by_trace) == MIXES else verdict
-    return verdict
+            traced = _at_any_length(piece, by_trace)
+    if traced or verdict in (DRAWS, SEVERAL_ROWS):
+        return MIXES if traced == MIXES else verdict
+    in_crowd = functools.partial(mixes_in_crowd, count=count, size=size)
+    return MIXES if _at_any_length(piece, in_crowd) else verdict
 
 
 def _at_any_length(piece: Piece, judge: Callable[[Piece, list[Spec]], T]) -> T:

@@ -32,6 +32,8 @@ from gradient_accumulator._engine.analysis.verdicts import (
     Traits,
     Verdict,
 )
+from gradient_accumulator._keras import attributes
+from gradient_accumulator._keras.attributes import Counters
 
 
 def judge_by_numbers(
@@ -56,8 +58,10 @@ def _compare(runs: ProbeRuns, may_hide_gradient: bool) -> Verdict:
     if any(_has_several_rows(x, part, runs.count) for x, part in pairs):
         return SEVERAL_ROWS
     tolerance = runs.tolerance
-    if not _agree(whole, parts, tolerance):
-        repeats = _agree(whole, [runs.run()], tolerance)
+    if _reads_counters(runs, whole, whole.counters & parts[0].counters):
+        return Obstacle("counts its calls in an attribute")
+    if not agree(whole, parts, tolerance):
+        repeats = agree(whole, [runs.run()], tolerance)
         return MIXES if repeats else DRAWS
     pairs = zip(whole.values, parts[0].values, strict=True)
     is_row = [x.shape != part.shape for x, part in pairs]
@@ -66,7 +70,9 @@ def _compare(runs: ProbeRuns, may_hide_gradient: bool) -> Verdict:
         spared = (x[row] if r else x for x, r in zip(run.values, is_row, strict=False))
         if any(map(_has_nan, spared)):
             return MIXES
-    if not all(_is_unmoved(runs, whole, row, is_row) for row in (0, runs.count - 1)):
+    # A NaN passes no threshold, such as one on the batch's largest value.
+    poisons = Poison(0), Poison(runs.count - 1), Poison(0, factor=2.0**10)
+    if not all(_is_unmoved(runs, whole, poison, is_row) for poison in poisons):
         return MIXES
     # Rounding tips kinks such as ReLU's, which moves a deep network's gradient by some
     # percent. So where no custom gradient was seen, only a gross difference counts.
@@ -88,6 +94,15 @@ def _compare(runs: ProbeRuns, may_hide_gradient: bool) -> Verdict:
     return MIXES if _mixes_once_switched(runs, (first, second)) else verdict
 
 
+def _reads_counters(runs: ProbeRuns, whole: Observation, counters: Counters) -> bool:
+    """Micro-batches would advance a count of steps several times for each update."""
+    for value in (0, 2**14) if counters else ():
+        with contextlib.suppress(PieceFailed), attributes.set_to(value, counters):
+            if not agree(whole, [runs.run()], runs.tolerance):
+                return True
+    return False
+
+
 def _mixes_once_switched(runs: ProbeRuns, parts: tuple[slice, slice]) -> bool:
     """A flag or a count of steps may choose a branch that is not yet taken."""
     for value in (0, 1, 2**14) if runs.switches else ():
@@ -95,7 +110,7 @@ def _mixes_once_switched(runs: ProbeRuns, parts: tuple[slice, slice]) -> bool:
         with contextlib.suppress(PieceFailed), runs.switched(value):
             whole, in_parts = runs.run(), list(map(runs.run, parts))
             is_finite = not any(map(_has_nan, whole.values))
-            if is_finite and not _agree(whole, in_parts, runs.tolerance):
+            if is_finite and not agree(whole, in_parts, runs.tolerance):
                 return True
     return False
 
@@ -124,7 +139,7 @@ def _has_linear_gradient(
     return True
 
 
-def _agree(whole: Observation, parts: list[Observation], tolerance: float) -> bool:
+def agree(whole: Observation, parts: list[Observation], tolerance: float) -> bool:
     """Whether each result is that of every part, or the parts' results joined."""
     if any(part.outputs.key() != whole.outputs.key() for part in parts):
         return False
@@ -149,16 +164,17 @@ def _poisoned(runs: ProbeRuns) -> Iterator[tuple[int, Observation]]:
 
 
 def _is_unmoved(
-    runs: ProbeRuns, whole: Observation, row: int, is_row: list[bool]
+    runs: ProbeRuns, whole: Observation, poison: Poison, is_row: list[bool]
 ) -> bool:
     """Whether one sample's results stay as they were when the others are poisoned.
 
     No NaN gets through a comparison or an integer, but it changes what those give.
     """
+    row = poison.spared
     # Code may refuse the other integers, as an embedding with few rows does.
     for changes_integers in (True, False):
         with contextlib.suppress(PieceFailed):
-            run = runs.run(poison=Poison(row, 0, changes_integers))
+            run = runs.run(poison=poison._replace(changes_integers=changes_integers))
             return all(
                 _is_close(*((x[row], y[row]) if r else (x, y)), runs.tolerance)
                 for x, y, r in zip(whole.values, run.values, is_row, strict=False)

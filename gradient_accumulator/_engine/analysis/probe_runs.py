@@ -22,27 +22,36 @@ from gradient_accumulator._keras import (
     calls,
     graph,
 )
-from gradient_accumulator._kernel import Tensor, Variable, dot, is_float, sum_dtype
+from gradient_accumulator._kernel import (
+    Array,
+    Tensor,
+    Variable,
+    dot,
+    is_float,
+    sum_dtype,
+)
 
 # The most numbers for one sample that a result takes to the host.
 _SHORT_ROW = 2**16
 
 
 class Poison(NamedTuple):
-    """Puts NaN into the floats of all samples but one."""
+    """Multiplies the floats of all samples but one by `factor`."""
 
     spared: int
     # As in `random.predictable`.
     slope: int = 0
     # Whether their integers and flags are changed too, which can't be NaN.
     changes_integers: bool = False
+    factor: float = math.nan
 
     def applied(self, tensor: Tensor, count: int) -> Tensor:
         dtype = ops.dtype(tensor)
         is_spared = np.arange(count) == self.spared
         is_spared = is_spared.reshape(-1, *[1] * (len(tensor.shape) - 1))
         if is_float(tensor):
-            return tensor * ops.cast(np.where(is_spared, 1, np.nan).astype("f"), dtype)
+            factors = np.where(is_spared, 1, self.factor).astype("float32")
+            return tensor * ops.cast(factors, dtype)
         if not self.changes_integers or dtype == "string":
             return tensor
         others = ops.logical_not(tensor) if dtype == "bool" else tensor + 2
@@ -67,6 +76,8 @@ class ProbeRuns:
         self.tolerance = 5e-2 if self.is_narrow else 1e-3
         # What any run has done so far.
         self.has_custom_gradient = self.draws_elsewhere = self.adds_loss = False
+        # How many numbers the latest run's results had.
+        self.result_size = 0
         self._rng = np.random.default_rng(0)
         specs = with_rows(specs, piece.is_row, count)
         self._inputs = [self._made_up(spec.shape, spec.dtype) for spec in specs]
@@ -123,9 +134,10 @@ class ProbeRuns:
             yield
 
     def run(
-        self, rows: slice = slice(None), poison: Poison | None = None
+        self, rows: slice | Array = slice(None), poison: Poison | None = None
     ) -> Observation:
         result = self._call(rows, poison)
+        self.result_size = sum(math.prod(x.shape) for x in result.values)
         writes = {key: summary_of(value) for key, value in result.writes.items()}
         return result._replace(
             values=list(map(summary_of, result.values)), writes=writes
@@ -166,13 +178,16 @@ class ProbeRuns:
 
         return np.array(list(map(on_host, self._call(rows, run=differentiate).values)))
 
-    def _rows_of(self, inputs: list[Tensor], rows: slice) -> list[Tensor]:
+    def _rows_of(self, inputs: list[Tensor], rows: slice | Array) -> list[Tensor]:
         """These are copies, as the piece may change its inputs in place."""
         pairs = zip(inputs, self._piece.is_row, strict=True)
-        return [ops.copy(x[rows] if is_row else x) for x, is_row in pairs]
+        picked = np.arange(self.count, dtype="int32")[rows]
+        return [
+            ops.take(x, picked, 0) if is_row else ops.copy(x) for x, is_row in pairs
+        ]
 
     def _call(
-        self, rows: slice, poison: Poison | None = None, run: Any = None
+        self, rows: slice | Array, poison: Poison | None = None, run: Any = None
     ) -> Observation:
         """Calls the piece, or `run` in its place."""
 

@@ -30,6 +30,8 @@ class Traits(NamedTuple):
     draws_elsewhere: bool
     # Whether it may make one of its results from another.
     has_inner_result: bool
+    # Whether each call raises an integer among its layers' attributes.
+    has_counters: bool
 
 
 class Obstacle(NamedTuple):

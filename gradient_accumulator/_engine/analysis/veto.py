@@ -28,7 +28,9 @@ def shows_mixing(first: Trace, second: Trace, results: int) -> bool:
         if node.kind == "shape" or not any(taken):
             continue
         # A product of the batch with itself has two such axes, and a sum drops one.
-        most = max(map(len, taken)) if node.kind in ("sum", "mean") else 1
+        # So has a constant such as a triangle of ones, which counts earlier samples.
+        pairs = (len(batch_axes(key)) for key in node.operands)
+        most = max(pairs) if node.kind in ("sum", "mean") else 1
         kept = (x for x in node.results if x in used and 0 not in first.specs[x].shape)
         if any(len(batch_axes(key)) < most for key in kept):
             return True

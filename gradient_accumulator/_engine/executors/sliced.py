@@ -125,7 +125,7 @@ class SliceExecutor:
         mode = "frozen" if step.batch_norm_mode == "frozen" else "batch"
 
         def attempt(batch: Any, _: Sandbox) -> None:
-            self.until_update(batch, size, mode)
+            self.rehearse(batch, size, mode, _stop)
 
         put_back = backend.trainer.set_gradients_aside(model)
         try:
@@ -139,23 +139,27 @@ class SliceExecutor:
             put_back()
         return None
 
-    def until_update(self, batch: Any, size: int | None, mode: str) -> list[Tensor]:
-        """Runs the step with that mode of batch norm, for its first gradients."""
-        step, gradients = self._step, []
+    def rehearse(
+        self, batch: Any, size: int | None, mode: str, collect: Callable[[Grads], None]
+    ) -> None:
+        """Runs the step with that mode of batch norm, and makes none of its updates.
 
-        def stop(_: Any, of_update: Grads, *__: Any) -> None:
-            gradients.extend(g for g in of_update if g is not None)
+        `collect` gets the gradients of each. It may end the run with `StopPass`.
+        """
+
+        def on_other(optimizer: Any, _: Any) -> None:
+            collect(backend.trainer.gradients_in(optimizer))
+            # The update of a framework's own optimizer can't be skipped.
             raise StopPass
 
+        step = self._step
         slicer = self._new_slicer(batch, size, mode, None, lambda _: None)
-        other = backend.trainer.on_other_optimizer(
-            lambda optimizer, _: stop(
-                optimizer, backend.trainer.gradients_in(optimizer)
-            )
-        )
-        with contextlib.suppress(StopPass), other:
-            call_with(step.on_update(stop), slicer.run, step.run, batch)
-        return gradients
+        hooks = step.on_update(lambda _, gradients, __: collect(gradients))
+        with (
+            contextlib.suppress(StopPass),
+            backend.trainer.on_other_optimizer(on_other),
+        ):
+            call_with(hooks, slicer.run, step.run, batch)
 
     def _new_slicer(
         self,
@@ -366,6 +370,10 @@ class SliceExecutor:
         ]
         checks = [self._is_finite.value, *map(ops.isfinite, losses), *changes]
         return bool(ops.all(ops.stack(list(map(ops.all, checks)))))
+
+
+def _stop(_: Grads) -> None:
+    raise StopPass
 
 
 def _mean_logs(by_replica: list[Logs]) -> Logs:

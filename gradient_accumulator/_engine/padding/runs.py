@@ -12,14 +12,14 @@ from keras import ops
 
 from gradient_accumulator._backends import backend
 from gradient_accumulator._engine.analysis import harness
+from gradient_accumulator._engine.analysis.made_up import opened
 from gradient_accumulator._engine.analysis.sketch import on_host
 from gradient_accumulator._engine.step.forward_pass import ForwardPass, WindowContext
 from gradient_accumulator._engine.step.prediction import Prediction
 from gradient_accumulator._engine.summing.objectives import Objective
 from gradient_accumulator._engine.window import size_of
 from gradient_accumulator._keras import Sandbox, call_with, graph, losses
-from gradient_accumulator._keras.variables import current
-from gradient_accumulator._kernel import Array, Tensor, Variable, is_float
+from gradient_accumulator._kernel import Array, Tensor, is_float
 
 # For each tensor of a prediction, its axes that run along a stream, by its number.
 OutputAxes = tuple[tuple[tuple[int, int], ...], ...]
@@ -69,7 +69,7 @@ class PaddingRuns:
 
     def _predict(self, batch: Any) -> Prediction:
         variables = self._step.model.trainable_variables
-        with Sandbox((v, _opened(v)) for v in variables if is_float(v)):
+        with Sandbox((v, opened(v)) for v in variables if is_float(v)):
             return self._forward(batch)
 
     def _forward(self, batch: Any) -> Prediction:
@@ -259,21 +259,6 @@ def _weighted_sum(output: Tensor, is_real: Tensor) -> Tensor:
     factors = np.random.default_rng(0).uniform(-1, 1, shape).astype("float32")
     products = ops.multiply(ops.cast(output, "float32"), factors)
     return ops.sum(ops.where(is_real, _by_position(ops.sum, products, is_real), 0))
-
-
-def _pattern(size: int) -> Any:
-    return np.random.default_rng(size).choice(np.array([-1, 1], "float32"), size)
-
-
-def _opened(variable: Variable) -> Tensor:
-    """Its value, with no zero that could hide a path until training opens it."""
-    value, shape = ops.convert_to_tensor(current(variable)), variable.shape
-    small = ops.cast(0.03, variable.dtype)
-    if len(shape) > 1:
-        rows, columns = (ops.cast(_pattern(n), variable.dtype) for n in shape[-2:])
-        small = (small * rows)[:, None] * columns
-    # TensorFlow may open all weights at once, so `abs` would be a second copy of them.
-    return ops.where(ops.logical_and(value > -1e-3, value < 1e-3), small, value)
 
 
 def _plus_noise(sequences: Tensor, sizes: Tensor, varies: bool = False) -> Tensor:

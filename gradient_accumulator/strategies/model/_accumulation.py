@@ -9,6 +9,7 @@ from optree import tree_structure
 from gradient_accumulator._backends import backend
 from gradient_accumulator._checks import Warner
 from gradient_accumulator._engine.analysis import stock
+from gradient_accumulator._engine.analysis.harness import is_final
 from gradient_accumulator._engine.route import Route
 from gradient_accumulator._engine.run import Planner
 from gradient_accumulator._engine.update import noise
@@ -55,6 +56,7 @@ class Accumulation:
         # The batches that `train_on_batch` has given towards the next window.
         self._held: list[Any] = []
         self._held_steps = 0
+        self._previews_copies = False
         self._has_updated = False
         self.warn = Warner()
         self.bypass = Bypass(model, settings, self.warn)
@@ -90,6 +92,7 @@ class Accumulation:
 
     def reset(self, event: str) -> None:
         self._drop_held(event)
+        self._previews_copies = False
         self._planners.clear()
 
     def before_fit(self) -> None:
@@ -146,12 +149,30 @@ class Accumulation:
         if not self._held:
             self._held_steps = self.steering.steps
         is_last = len(self._held) + 1 >= self._held_steps
-        logs = {} if is_last else self._run("preview", [batch])
+        logs = {} if is_last else self._preview(batch)
         if not self._held:
             # The logs of a held batch must have the same names as an update's.
             self.build_state()
         self._held.append(backend.buffers.keep(batch))
         return self._flush_held() if is_last else logs
+
+    def _preview(self, batch: Any) -> Logs:
+        """If the code needs the large batch's size, it gets copies of the batch."""
+        copies = [batch] * self._held_steps
+        if self._previews_copies:
+            return self._run("preview", copies)
+        try:
+            return self._run("preview", [batch])
+        except Exception as error:
+            # A worker among others can't start anew alone.
+            if is_final(error) or self._replicas.workers > 1:
+                raise
+            try:
+                logs = self._run("preview", copies)
+            except Exception:
+                raise error from None
+        self._previews_copies = True
+        return logs
 
     def _flush_held(self) -> Logs:
         batches, self._held = self._held, []

@@ -10,7 +10,19 @@ from keras import layers, ops
 from gradient_accumulator._backends import backend
 from gradient_accumulator._backends.traces import Spec
 from gradient_accumulator._engine.analysis.veto import shows_mixing
-from tests.shared.oracle import BACKEND, compare, mlp, only_on, regression
+from tests.shared.oracle import (
+    BACKEND,
+    accumulating,
+    assert_exact,
+    compare,
+    fit,
+    flat,
+    large,
+    mlp,
+    only_on,
+    regression,
+    watching,
+)
 from tests.shared.trainers import framework
 
 MODES = pytest.mark.parametrize("run_eagerly", [False, True])
@@ -71,6 +83,29 @@ def best_by_rank(chosen):
     return ops.cast(ops.argsort(ops.argsort(-chosen, 0), 0) < 5, "float32")
 
 
+def first_by_triangle(chosen):
+    earlier = ops.tril(ops.ones((ops.shape(chosen)[0],) * 2))
+    return ops.cast(earlier @ chosen[:, None] <= 5, "float32")[:, 0] * chosen
+
+
+def first_by_scan(chosen):
+    _, counts = ops.scan(lambda count, x: (count + x,) * 2, ops.zeros(()), chosen)
+    return ops.cast(counts <= 5, "float32") * chosen
+
+
+def first_by_position(chosen):
+    return ops.cast(ops.arange(ops.shape(chosen)[0]) < 5, "float32") * chosen
+
+
+def first_in_numpy(chosen):
+    chosen = ops.convert_to_numpy(chosen)
+    return ops.convert_to_tensor((chosen.cumsum() <= 5) * chosen)
+
+
+def first_if_too_many(chosen):
+    return first_by_count(chosen) if ops.sum(chosen) > 5 else chosen
+
+
 class Expert(layers.Layer):
     """It takes no more than five of a batch's samples."""
 
@@ -98,6 +133,52 @@ def test_a_limit_on_an_experts_samples(keep, run_eagerly):
         pytest.skip("jax traces no shape that depends on the data")
     mode = {"run_eagerly": run_eagerly}
     compare(build=lambda: mlp(Expert(keep)), data=DATA, route="slice", compiling=mode)
+
+
+@pytest.mark.parametrize("keep", [first_by_triangle, first_by_scan, first_by_position])
+def test_a_limit_that_is_counted_in_another_way(keep):
+    compare(build=lambda: mlp(Expert(keep)), data=DATA, route="slice")
+
+
+def compare_eagerly(build, **options):
+    """The reference is eager too, as these layers read their tensors in Python."""
+    eager = {"run_eagerly": True}
+    goal, model = (
+        large(build, **eager),
+        accumulating("model", build, compiling=eager, steps=3),
+    )
+    start = flat(goal)
+    fit(goal, DATA, 12, epochs=2, **{k: v() for k, v in options.items()})
+    with watching() as (routes, rows):
+        fit(model, DATA, 4, epochs=2, **{k: v() for k, v in options.items()})
+    assert_exact(model, goal, start)
+    assert max(rows) <= 4
+    return list(dict.fromkeys(routes))
+
+
+READS_VALUES = only_on("torch", "tensorflow", because="jax traces for a gradient")
+
+
+@READS_VALUES
+@pytest.mark.parametrize("keep", [first_in_numpy, first_if_too_many])
+def test_a_limit_that_python_counts(keep):
+    assert compare_eagerly(lambda: mlp(Expert(keep))) == ["slice"]
+
+
+@READS_VALUES
+def test_reading_values_is_no_mixing():
+    def keep(chosen):
+        return chosen if ops.any(chosen > 0) else ops.zeros_like(chosen)
+
+    assert compare_eagerly(lambda: mlp(Expert(keep))) == ["sum"]
+
+
+@READS_VALUES
+def test_a_threshold_on_the_batchs_largest_value():
+    def halved(_, x):
+        return x / 2 if ops.max(x) > 0.999 else x
+
+    assert compare_eagerly(lambda: mlp(Late(halved))) == ["slice"]
 
 
 def centred(x):
@@ -159,12 +240,55 @@ def test_a_branch_that_a_buffer_turns_on():
     compare(build=build, data=DATA, route="slice", fitting=fitting)
 
 
-@only_on("torch", "tensorflow", because="the reference is compiled on jax")
-def test_a_branch_that_an_attribute_turns_on_in_eager_code():
-    compare(
-        build=lambda: mlp(Late(lambda self, x: centred(x) if self.epoch > 1 else x)),
-        data=DATA,
-        route=["sum", "slice"],
-        compiling={"run_eagerly": True},
-        fitting=switching(lambda layer: setattr(layer, "epoch", layer.epoch + 1)),
-    )
+def in_attribute():
+    layer = Late(lambda self, x: centred(x) if self.epoch > 1 else x)
+    return layer, lambda: setattr(layer, "epoch", 2)
+
+
+def in_dict():
+    layer = Late(lambda self, x: centred(x) if self.options["on"] else x)
+    layer.options = {"on": False}
+    return layer, lambda: layer.options.update({"on": True})
+
+
+def in_function():
+    layer = Late(lambda _, x: x)
+    return layer, lambda: setattr(layer, "branch", lambda _, x: centred(x))
+
+
+def in_closure():
+    share = np.zeros(1)
+    return Late(lambda _, x: centred(x) if share[0] else x), lambda: share.fill(0.5)
+
+
+@READS_VALUES
+@pytest.mark.parametrize("make", [in_attribute, in_dict, in_function, in_closure])
+def test_a_branch_that_a_callback_turns_on_in_eager_code(make):
+    switches = {}
+
+    def build():
+        layer, switch = make()
+        switches[id(layer)] = switch
+        return mlp(layer)
+
+    def callbacks():
+        return switching(lambda layer: switches[id(layer)]())()["callbacks"]
+
+    assert compare_eagerly(build, callbacks=callbacks) == ["sum", "slice"]
+
+
+@READS_VALUES
+@pytest.mark.parametrize(("is_read", "route"), [(True, "slice"), (False, "sum")])
+def test_a_layer_that_counts_its_calls(is_read, route):
+    def counting(self, x):
+        self.epoch += 1
+        return 2 * x if is_read and self.epoch > 6 else x
+
+    def callbacks():
+        class Restart(keras.callbacks.Callback):
+            def on_train_begin(self, logs=None):
+                self.model.layers[1].epoch = 4
+
+        return [Restart()]
+
+    assert compare_eagerly(lambda: mlp(Late(counting)), callbacks=callbacks) == [route]

@@ -160,6 +160,71 @@ def test_two_halves_are_found_beside_draws():
         fit(wrapped(build), in_halves(2))
 
 
+def late_halves(weight):
+    """A step whose loss for two halves has the factor `weight(self)`."""
+
+    def step(self, data):
+        def loss():
+            z = self.net(data[0])
+            return ops.mean(ops.square(z)) + weight(self) * with_prior(0.5, z)
+
+        return self.descend("net", loss)
+
+    def build():
+        ramp = keras.Variable(0.0, trainable=False)
+        return Trainer(step, net=net(5, 2), ramp=ramp, share=0.0)
+
+    return build
+
+
+def in_second_update():
+    def step(self, data):
+        self.descend("net", lambda: spread(self.net(data[0])))
+        return self.descend("other", lambda: with_prior(0.5, self.other(data[0])))
+
+    return Trainer(step, ("net", "other"), net=net(5, 2), other=net(5, 2))
+
+
+def behind_zeros():
+    def step(self, data):
+        return self.descend("net", lambda: two_views(None, self.net(data[0])))
+
+    head = layers.Dense(2, kernel_initializer="zeros")
+    return Trainer(step, net=keras.Sequential([keras.Input((5,)), head]))
+
+
+def after_updates(self):
+    return ops.cast(self.by_part["net"].iterations > 10, "float32")
+
+
+@pytest.mark.parametrize(
+    "build",
+    [
+        late_halves(lambda self: ops.minimum(self.ramp / 1000, 1)),
+        late_halves(after_updates),
+        in_second_update,
+        behind_zeros,
+    ],
+)
+def test_two_halves_that_the_first_gradient_does_not_show(build):
+    model = wrapped(build)
+    state = [*model.variables, model.by_part["net"].iterations]
+    before = list(map(ops.convert_to_numpy, map(ops.copy, state)))
+    with pytest.raises(ValueError, match=REMEDIES):
+        fit(model, in_halves(2))
+    for variable, value in zip(state, before, strict=True):
+        np.testing.assert_array_equal(ops.convert_to_numpy(variable), value)
+
+
+@only_on("torch", because="a compiled step keeps the attribute's first value")
+def test_two_halves_that_a_callback_turns_on():
+    model = wrapped(late_halves(lambda self: self.share))
+    fit(model, in_halves(2))
+    model.share = 0.5
+    with pytest.raises(ValueError, match=REMEDIES):
+        fit(model, in_halves(2))
+
+
 @only_on("torch", because="the reference would keep its first draws elsewhere")
 @pytest.mark.parametrize(
     "draw",

@@ -11,6 +11,7 @@ from tests.shared.models import OwnStep
 from tests.shared.oracle import (
     BACKEND,
     accumulating,
+    assert_exact,
     assert_same_logs,
     batches,
     compare,
@@ -19,6 +20,7 @@ from tests.shared.oracle import (
     large,
     mlp,
     normal,
+    only_on,
     regression,
 )
 from tests.shared.own_losses import rmse
@@ -31,12 +33,34 @@ def in_groups(x):
     return ops.reshape(groups - ops.mean(groups, 1, keepdims=True), (-1, x.shape[-1]))
 
 
-def test_a_loss_over_groups_that_are_larger_than_a_micro_batch():
-    def loss(y, y_pred):
-        return ops.mean(in_groups(y) * y_pred)
+def by_groups(y, y_pred):
+    return ops.mean(in_groups(y) * y_pred)
 
-    compiling = {"metrics": ["mae"]}
+
+@pytest.mark.parametrize(("loss", "metric"), [(by_groups, "mae"), ("mse", by_groups)])
+def test_groups_that_are_larger_than_a_micro_batch(loss, metric):
+    compiling = {"metrics": [metric]}
     compare(data=regression(24), loss=loss, compiling=compiling, route="slice")
+
+
+def test_such_groups_in_train_on_batch():
+    goal = large(loss=by_groups)
+    model = accumulating("model", loss=by_groups, steps=3, coupled_loss=True)
+    data, start = regression(24), flat(goal)
+    expected = [goal.train_on_batch(*batch) for batch in batches(data, 12)]
+    losses = [model.train_on_batch(*batch) for batch in batches(data, 4)]
+    assert_exact(model, goal, start)
+    assert np.isfinite(losses).all()
+    np.testing.assert_allclose(losses[2::3], expected, 1e-4)
+
+
+@pytest.mark.slow
+@only_on("tensorflow", because="jax's devices are one replica")
+def test_such_groups_on_replicas_fail_with_a_remedy(two_devices):
+    with two_devices():
+        model = accumulating("model", loss=by_groups, steps=3)
+    with pytest.raises(Exception, match="Train on one device"):
+        fit(model, regression(24), 4)
 
 
 def test_a_layer_over_such_groups_in_a_model_that_is_yet_to_be_built():
