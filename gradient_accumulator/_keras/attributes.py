@@ -75,22 +75,19 @@ class Choices:
     def __init__(self, layer: keras.Layer) -> None:
         self.layer = layer
         holders = [*_holders(layer), *closures.holders([layer])]
-        self._saved = [(holder, _choices_in(holder)) for holder in holders]
+        self._saved = [(x, len(x), _choices_in(x)) for x in holders]
 
     def switched_on(self) -> tuple[bool, ...]:
-        by_name = (x for holder, x in self._saved if not isinstance(holder, list))
+        by_name = (x for holder, _, x in self._saved if not isinstance(holder, list))
         return tuple(bool(value) for saved in by_name for value in saved.values())
 
     def have_changed(self) -> bool:
-        return any(_differs(holder, saved) for holder, saved in self._saved)
-
-
-def _differs(holder: Any, saved: dict[Any, Any]) -> bool:
-    """A list that has only grown is a log, and no choice."""
-    now = _choices_in(holder)
-    if isinstance(holder, list):
-        return any(now.get(key) != old for key, old in saved.items())
-    return now != saved
+        """A list whose length has changed is a log, and no choice."""
+        return any(
+            _choices_in(holder) != saved
+            for holder, length, saved in self._saved
+            if not isinstance(holder, list) or len(holder) == length
+        )
 
 
 def _choices_in(holder: Any) -> dict[Any, Any]:

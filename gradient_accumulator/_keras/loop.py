@@ -224,6 +224,19 @@ def jax_state(model: keras.Model, with_optimizer: bool) -> list[list[Variable]]:
     return [*layers, *optimizer, model.metrics_variables]
 
 
+def put_state_back() -> None:
+    """To be called ahead of an error in the first step of Keras's own `fit` on jax.
+
+    That has taken the values out of the variables, and would lose them.
+    """
+    fit = frames.running_fit()
+    if fit and (state := fit.frame.f_locals.get("state")):
+        groups = jax_state(fit.get("self"), with_optimizer=True)
+        for variables, values in zip(groups, state, strict=True):
+            if any(value is None for value in stored(variables)):
+                store(variables, values)
+
+
 def _one_batch_each() -> tuple[int, float]:
     return 1, math.inf
 

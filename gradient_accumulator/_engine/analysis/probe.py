@@ -21,7 +21,10 @@ from gradient_accumulator._engine.analysis.crowd import mixes_in_crowd
 from gradient_accumulator._engine.analysis.observation import PieceFailed, running_piece
 from gradient_accumulator._engine.analysis.pieces import Piece
 from gradient_accumulator._engine.analysis.probe_by_numbers import judge_by_numbers
-from gradient_accumulator._engine.analysis.probe_by_trace import judge_by_trace
+from gradient_accumulator._engine.analysis.probe_by_trace import (
+    Unsettled,
+    judge_by_trace,
+)
 from gradient_accumulator._engine.analysis.probe_runs import switches_outside_keras
 from gradient_accumulator._engine.analysis.verdicts import (
     DRAWS,
@@ -118,14 +121,17 @@ def _judge(piece: Piece, size: int) -> Verdict:
     count = min(max(size, 2), 4)
     by_trace = functools.partial(judge_by_trace, count=count)
     may_trace = piece.is_compiled or backend.slices.may_trace(piece.tensors)
-    traced, has_trace = None, False
+    traced: Verdict | Unsettled = Unsettled(may_hide_limit=True)
+    has_trace = False
     if may_trace:
         with contextlib.suppress(PieceFailed):
             traced, has_trace = _at_any_length(piece, by_trace), True
     if isinstance(traced, Obstacle):
         return traced
     # Python may have read a counter or a switch, which leaves nothing in the trace.
-    if traced and not (traced.has_counters or switches_outside_keras(piece)):
+    if isinstance(traced, Traits) and not (
+        traced.has_counters or switches_outside_keras(piece)
+    ):
         return traced
     # A trace would have shown any hook that changes a gradient.
     may_hide = backend.slices.hides_gradients and not has_trace
@@ -137,7 +143,8 @@ def _judge(piece: Piece, size: int) -> Verdict:
     if not may_trace:
         with contextlib.suppress(PieceFailed):
             traced = _at_any_length(piece, by_trace)
-    if traced or verdict in (DRAWS, SEVERAL_ROWS):
+    is_hidden = isinstance(traced, Unsettled) and traced.may_hide_limit
+    if not is_hidden or verdict in (DRAWS, SEVERAL_ROWS):
         return MIXES if traced == MIXES else verdict
     in_crowd = functools.partial(mixes_in_crowd, count=count, size=size)
     return MIXES if _at_any_length(piece, in_crowd) else verdict

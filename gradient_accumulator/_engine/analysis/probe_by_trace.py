@@ -5,6 +5,7 @@ That computes nothing, so it needs no memory and has nothing compiled.
 
 import functools
 from collections.abc import Sequence
+from typing import NamedTuple
 
 from gradient_accumulator._backends import backend
 from gradient_accumulator._backends.traces import Spec, Trace
@@ -25,8 +26,17 @@ from gradient_accumulator._kernel import Tensor
 _Traced = tuple[Trace, Observation]
 
 
-def judge_by_trace(piece: Piece, specs: Sequence[Spec], count: int) -> Verdict | None:
-    """Returns None if only numbers can tell. Raises `PieceFailed` if no trace can.
+class Unsettled(NamedTuple):
+    """Only numbers can tell."""
+
+    # Whether the veto could not have seen a limit on the samples.
+    may_hide_limit: bool
+
+
+def judge_by_trace(
+    piece: Piece, specs: Sequence[Spec], count: int
+) -> Verdict | Unsettled:
+    """Raises `PieceFailed` if the piece has no trace.
 
     It traces no more than `count` samples, if those are enough.
     """
@@ -39,7 +49,8 @@ def judge_by_trace(piece: Piece, specs: Sequence[Spec], count: int) -> Verdict |
     tries = [(1, 2)] * (count < 4) + [(2, 4)]
     with harness.restoring(piece.inside()):
         verdicts = (_read(trace(a), trace(b), (a, b)) for a, b in tries)
-        return next(filter(None, verdicts), None)
+        verdict = next(filter(None, verdicts), None)
+        return verdict or Unsettled(not veto.sees_all(trace(2)[0], trace(4)[0]))
 
 
 def _read(fewer: _Traced, more: _Traced, samples: tuple[int, int]) -> Verdict | None:

@@ -5,6 +5,8 @@ four, and a variable may switch a branch on only after some epochs. The operatio
 there from the start, though, whatever their values are.
 """
 
+from collections.abc import Callable
+
 from gradient_accumulator._backends.traces import Node, Trace, inner_axes, needed_for
 from gradient_accumulator._engine.analysis.queries import fed_keys
 
@@ -23,6 +25,8 @@ def shows_mixing(first: Trace, second: Trace, results: int) -> bool:
         axes = {i for i, (a, b) in enumerate(zip(*shapes, strict=True)) if a != b}
         return axes or ({0} if shapes[0][:1] == (None,) else set())
 
+    if not _from_positions(first, nodes, batch_axes).isdisjoint(wanted):
+        return True
     for node in nodes:
         taken = [batch_axes(key) if key in fed else set() for key in node.operands]
         if node.kind == "shape" or not any(taken):
@@ -37,6 +41,31 @@ def shows_mixing(first: Trace, second: Trace, results: int) -> bool:
         if _works_along(first, node, taken):
             return True
     return False
+
+
+def sees_all(first: Trace, second: Trace) -> bool:
+    """Whether `shows_mixing` has known what each operation on the samples does."""
+    pairs = zip(first.specs, second.specs, strict=False)
+    rows = {key for key, (one, other) in enumerate(pairs) if one != other}
+    guesses = (x for x in needed_for(first.outputs, first.nodes) if x.is_guess)
+    return first.runs_as(second) and all(rows.isdisjoint(x.operands) for x in guesses)
+
+
+def _from_positions(
+    trace: Trace, nodes: list[Node], batch_axes: Callable[[int], set[int]]
+) -> set[int]:
+    """The keys that depend on a sample's position, other than by being picked by it."""
+    keys: set[int] = set()
+    for node in nodes:
+        operands, result = node.operands, node.results[0]
+        if node.kind in ("move", "scatter", "sum") and trace.specs[result].is_float:
+            operands = tuple(x for x in operands if trace.specs[x].is_float)
+        elif node.kind == "move" and node.axes:
+            operands = operands[: len(node.axes)]
+        is_range = node.kind == "range" and batch_axes(result) & set(node.axes[0])
+        if is_range or (node.kind != "shape" and not keys.isdisjoint(operands)):
+            keys.update(node.results)
+    return keys
 
 
 def _works_along(trace: Trace, node: Node, batch_axes: list[set[int]]) -> bool:

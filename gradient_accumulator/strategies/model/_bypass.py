@@ -77,6 +77,7 @@ class Bypass:
     @backend.compiling.verbatim
     def refuse_outside_training(self) -> None:
         if self._is_watching and self._model.trainable_variables:
+            loop.put_state_back()
             # AutoGraph would give a subclass of this error another class.
             raise ValueError(
                 f"{self._model.name!r} accumulates only in its own `fit` and "
