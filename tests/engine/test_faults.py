@@ -101,7 +101,8 @@ def test_skipping_cannot_guard_stock_batch_norm_from_the_optimizer():
     [(RuntimeError, "auto", (2, 5)), (KeyboardInterrupt, None, (2, 8))],
 )
 def test_an_error_in_a_sweep_leaves_no_stale_sum(error, store, calls):
-    countdown = [-1]
+    # A number in a list would count as a switch, and have the layer probed again.
+    countdown = np.array([-1])
 
     class Failing(layers.Layer):
         def call(self, x):

@@ -245,16 +245,17 @@ class Greedy(layers.Layer):
             return x * tf.reduce_max(tf.fill([count], ops.nan_to_num(x[0, 0]) * 0 + 1))
         if size <= self.room:
             return x
-        seed = ops.stop_gradient(x[0, 0])
         if BACKEND == "torch":
-            return x * seed.new_ones(2**48).max()
+            return x * x.new_ones(2**48).max()
         import jax
 
         # Terabytes on a GPU, whose compiler refuses more before it allocates.
         side = 2**24 if jax.default_backend() == "cpu" else 2**20
         # Sorted, so that the compiler must keep it all in memory at once.
-        rows = ops.arange(side, dtype="float32") * seed
-        return x * ops.sort(rows[:, None] + rows[None, :], axis=0)[5, 7]
+        seeds = ops.stop_gradient(ops.reshape(x, (size, -1))[:, :1])
+        rows = ops.arange(side, dtype="float32") * seeds
+        factors = ops.sort(rows[:, :, None] + rows[:, None, :], axis=1)[:, 5, 7]
+        return x * ops.reshape(factors, (size,) + (1,) * (x.ndim - 1))
 
 
 def around(make):

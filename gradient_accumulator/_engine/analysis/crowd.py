@@ -60,9 +60,10 @@ def _without_copies(copies: int, operation: Any, function: Any, arguments: Any) 
     if not (isinstance(operation, keras.Layer) and operation.weights):
         return function(arguments)
     template, tensors = Template.of(arguments)
+    rank = min((len(x.shape) for x in tensors), default=0)
     is_known = (
-        all(map(stock.treats_samples_alone, graph.operations(operation)))
-        and stock.has_kept_apart(operation, tensors)
+        all(map(stock.is_made_for_rows, graph.operations(operation)))
+        and stock.is_made_for_rows(operation, rank)
         and all(map(backend.slices.is_dense, tensors))
     )
     sizes = {tuple(x.shape[:1]) for x in tensors}

@@ -211,7 +211,8 @@ class SliceExecutor:
         try:
             # A replica's number is the key of a dict, which gets into a trace as it is.
             by_replica = self._compiled[key]([{i: x} for i, x in enumerate(shares)])
-            if self._is_guarded:
+            # Keras would drop an error that shows only when the logs are read.
+            if self._is_guarded or is_new:
                 for variable in self._model.trainable_variables[:1]:
                     backend.buffers.wait(variable)
         except BaseException as error:

@@ -315,7 +315,7 @@ def test_the_last_micro_batch_runs_once_if_the_loss_is_small(
     runs = []
 
     def build():
-        noting = Noting(lambda x: runs.append(x.detach()))
+        noting = Noting(lambda x: runs.append(keras.ops.convert_to_numpy(x)))
         return keras.Sequential(
             [mlp(layers.Dropout(0.5, seed=seed), noting), layers.Dense(width)]
         )
