@@ -127,6 +127,14 @@ class Slices(ABC):
         """Runs the Python code of the user's compiled functions, not an old trace."""
         return []
 
+    def starts_at_end(self) -> bool:
+        """Whether a loop that is made here and now runs its last slice first."""
+        return False
+
+    def first_reads(self) -> list[Hook]:
+        """Has every loop of one call see the same value of a framework's variable."""
+        return []
+
     def for_loops(self) -> list[Hook]:
         """What makes a step's loops faster, and changes no result."""
         return []

@@ -119,7 +119,9 @@ def axes_of(value: Any) -> list[int]:
     One that is None stands for all axes, and one that can't be found may be any. Both
     count as the first.
     """
-    passed = vars(value).get("_fn_kwargs", {})
+    # One that wraps a function keeps that function's arguments in a dict.
+    own = () if isinstance(value, keras.Layer) else vars(value).values()
+    passed = {str(k): v for x in own if isinstance(x, dict) for k, v in x.items()}
     names = {*_arguments_of(value.__class__), *passed}
     settings, axes = vars(value) | passed, []
     for name in (x for x in names if x.endswith(("axis", "axes"))):

@@ -4,7 +4,7 @@ import contextlib
 import functools
 import logging
 import math
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from typing import TYPE_CHECKING, Any
 
 import keras
@@ -83,8 +83,14 @@ class WindowedLoop(_Model):  # type: ignore[misc, valid-type]
         return FirstBatch(private(iterator, "data_adapter"), self._first_of_any)
 
     def _build_ahead(self, build: Any, iterator: Any, batch: Any) -> None:
+        def noted() -> Iterator[Any]:
+            nonlocal batch
+            for first, last, source in iterator:
+                batch = next(iter(source))
+                yield first, last, [batch]
+
         try:
-            build(iterator, batch)
+            build(None if iterator is None else noted(), batch)
         except Exception:
             # The code may take only the large batch, as in groups of eight samples.
             if batch is None or not self._builds_from_window(build, batch):

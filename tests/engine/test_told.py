@@ -146,9 +146,7 @@ class Returning(Net):
 
 @pytest.mark.slow
 def test_a_tensor_that_the_forward_pass_puts_aside():
-    model = accumulating("model", Stashing, loss=None, steps=3)
-    with pytest.raises(ValueError, match="Return that tensor"):
-        fit(model, regression(12), 4)
+    compare(build=Stashing, data=regression(22), loss=None, route="slice")
     compare(build=Returning, data=regression(22), loss=None, route="cache")
 
 

@@ -242,7 +242,9 @@ class Greedy(layers.Layer):
             import tensorflow as tf
 
             count = tf.where(size > self.room, tf.constant(2**48, "int64"), 1)
-            return x * tf.reduce_max(tf.fill([count], ops.nan_to_num(x[0, 0]) * 0 + 1))
+            ones = ops.nan_to_num(tf.stop_gradient(x[..., :1])) * 0 + 1
+            many = tf.tile(ones, tf.stack([1] * (x.shape.rank - 1) + [count]))
+            return x * tf.reduce_max(many, -1, keepdims=True)
         if size <= self.room:
             return x
         if BACKEND == "torch":

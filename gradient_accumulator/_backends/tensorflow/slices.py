@@ -24,22 +24,27 @@ from gradient_accumulator._kernel import Tensor, Variable, is_float
 
 
 class TfSlices(slices.TapedSlices):
-    def _as_called(self, body: Body) -> Body:
-        """Reads a variable that is none of Keras's only once, as it may be assigned."""
+    def starts_at_end(self) -> bool:
+        return not tf.executing_eagerly()
+
+    def first_reads(self) -> list[Hook]:
+        if tf.executing_eagerly():
+            # Eager operations read it by themselves, and `SecondPass` sees any change.
+            return []
         first_reads: dict[int, tuple[Any, Tensor]] = {}
         graph = tf.compat.v1.get_default_graph()
 
         def read(_: str, original: Any, variable: Any, *args: Any, **kw: Any) -> Tensor:
-            if id(variable) in first_reads:
-                return first_reads[id(variable)][1]
-            value = original(variable, *args, **kw)
-            # A tensor from inside a branch or a loop can't be used outside it.
-            if tf.compat.v1.get_default_graph() is graph:
+            if tf.executing_eagerly():
+                return original(variable, *args, **kw)
+            if id(variable) not in first_reads:
+                # A tensor from inside the loop couldn't be used in the gradient's.
+                with graph.as_default():
+                    value = original(variable, *args, **kw)
                 first_reads[id(variable)] = variable, value
-            return value
+            return first_reads[id(variable)][1]
 
-        hook = calls.on_function(BaseResourceVariable, "_read_variable_op", read)
-        return lambda rows, shared: call_with([hook], body, rows, shared)
+        return [calls.on_function(BaseResourceVariable, "_read_variable_op", read)]
 
     def _loop(
         self, body: Body, rows: Tensors, shared: Tensors, size: int

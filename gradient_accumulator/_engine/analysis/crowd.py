@@ -8,7 +8,7 @@ would get other results than the first.
 import contextlib
 import functools
 import math
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from typing import Any
 
 import keras
@@ -22,7 +22,9 @@ from gradient_accumulator._engine.analysis.made_up import with_rows
 from gradient_accumulator._engine.analysis.observation import PieceFailed
 from gradient_accumulator._engine.analysis.pieces import Piece, Template
 from gradient_accumulator._engine.analysis.probe_by_numbers import agree
+from gradient_accumulator._engine.analysis.probe_by_trace import judge_by_trace
 from gradient_accumulator._engine.analysis.probe_runs import ProbeRuns
+from gradient_accumulator._engine.analysis.verdicts import Traits
 from gradient_accumulator._keras import call_with, calls, graph
 from gradient_accumulator._kernel import Array, Tensor
 
@@ -45,7 +47,7 @@ def mixes_in_crowd(piece: Piece, specs: Sequence[Spec], count: int, size: int) -
         # Code may refuse so many samples, as when it has a buffer for a batch.
         with contextlib.suppress(PieceFailed):
             if copies > 1:
-                hooks = calls.on_operation(functools.partial(_without_copies, copies))
+                hooks = calls.on_operation(_WithoutCopies(copies))
                 crowd = call_with(hooks, runs.run, np.tile(np.arange(count), copies))
                 return not agree(crowd, [few] * copies, runs.tolerance)
     return False
@@ -55,29 +57,50 @@ def _numbers(specs: Sequence[Spec]) -> int:
     return max(1, sum(math.prod(x or 1 for x in spec.shape) for spec in specs))
 
 
-def _without_copies(copies: int, operation: Any, function: Any, arguments: Any) -> Any:
-    """Keras's own layers do most of the work, so they get each row only once."""
-    if not (isinstance(operation, keras.Layer) and operation.weights):
-        return function(arguments)
-    template, tensors = Template.of(arguments)
-    rank = min((len(x.shape) for x in tensors), default=0)
-    is_known = (
-        all(map(stock.is_made_for_rows, graph.operations(operation)))
-        and stock.is_made_for_rows(operation, rank)
-        and all(map(backend.slices.is_dense, tensors))
-    )
-    sizes = {tuple(x.shape[:1]) for x in tensors}
-    if not is_known or len(sizes) != 1 or sizes <= {(), (0,)}:
-        return function(arguments)
-    firsts, places = _distinct_rows(tensors)
-    parts, most = [], math.ceil(len(places) / copies)
-    for rows in np.split(firsts, range(most, len(firsts), most)):
-        part = template.filled([ops.take(x, rows, axis=0) for x in tensors])
-        parts.append(Template.of(call_with(calls.on_no_operation(), function, part)))
-    results = zip(*(tensors for _, tensors in parts), strict=True)
-    return parts[0][0].filled(
-        [ops.take(ops.concatenate(x), places, 0) for x in results]
-    )
+class _WithoutCopies:
+    """Layers with weights do most of the work, so they get each row only once.
+
+    That is, unless the limit could be in one of them.
+    """
+
+    def __init__(self, copies: int) -> None:
+        self._copies = copies
+        self._is_cleared: dict[Hashable, bool] = {}
+
+    def __call__(self, operation: Any, function: Any, arguments: Any) -> Any:
+        is_layer = isinstance(operation, keras.Layer) and operation.weights
+        alone = functools.partial(call_with, calls.on_no_operation(), function)
+        piece = is_layer and Piece.of(None, operation, [operation], alone, arguments)
+        if not (piece and self._keeps_rows_apart(piece)):
+            return function(arguments)
+        firsts, places = _distinct_rows(piece.tensors)
+        parts, most = [], math.ceil(len(places) / self._copies)
+        for rows in np.split(firsts, range(most, len(firsts), most)):
+            part = [ops.take(x, rows, axis=0) for x in piece.tensors]
+            parts.append(Template.of(alone(piece.arguments.filled(part))))
+        results = zip(*(tensors for _, tensors in parts), strict=True)
+        return parts[0][0].filled(
+            [ops.take(ops.concatenate(x), places, 0) for x in results]
+        )
+
+    def _keeps_rows_apart(self, piece: Piece) -> bool:
+        layer, tensors = piece.network, piece.tensors
+        if not (all(piece.is_row) and all(map(backend.slices.is_dense, tensors))):
+            return False
+        is_stock = all(map(stock.treats_samples_alone, graph.operations(layer)))
+        if is_stock or len(piece.inside()) > 1:
+            return is_stock and stock.has_kept_apart(layer, tensors)
+        if (key := piece.key()) not in self._is_cleared:
+            self._is_cleared[key] = _is_cleared_by_trace(piece)
+        return self._is_cleared[key]
+
+
+def _is_cleared_by_trace(piece: Piece) -> bool:
+    try:
+        verdict = judge_by_trace(piece, list(map(Spec.of, piece.tensors)), count=2)
+    except PieceFailed:
+        return False
+    return isinstance(verdict, Traits) and all(verdict.is_row)
 
 
 def _distinct_rows(tensors: Sequence[Tensor]) -> tuple[Array, Array]:

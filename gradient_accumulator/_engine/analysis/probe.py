@@ -121,7 +121,7 @@ def _judge(piece: Piece, size: int) -> Verdict:
     count = min(max(size, 2), 4)
     by_trace = functools.partial(judge_by_trace, count=count)
     may_trace = piece.is_compiled or backend.slices.may_trace(piece.tensors)
-    traced: Verdict | Unsettled = Unsettled(may_hide_limit=True)
+    traced: Verdict | Unsettled = Unsettled()
     has_trace = False
     if may_trace:
         with contextlib.suppress(PieceFailed):
@@ -143,6 +143,9 @@ def _judge(piece: Piece, size: int) -> Verdict:
     if not may_trace:
         with contextlib.suppress(PieceFailed):
             traced = _at_any_length(piece, by_trace)
+    if isinstance(verdict, Traits) and isinstance(traced, Unsettled):
+        is_inner = verdict.has_inner_result and traced.may_have_inner_result
+        verdict = verdict._replace(has_inner_result=is_inner)
     is_hidden = isinstance(traced, Unsettled) and traced.may_hide_limit
     if not is_hidden or verdict in (DRAWS, SEVERAL_ROWS):
         return MIXES if traced == MIXES else verdict

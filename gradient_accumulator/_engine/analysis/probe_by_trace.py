@@ -30,7 +30,9 @@ class Unsettled(NamedTuple):
     """Only numbers can tell."""
 
     # Whether the veto could not have seen a limit on the samples.
-    may_hide_limit: bool
+    may_hide_limit: bool = True
+    # Whether one result may be made from another, which numbers can't rule out.
+    may_have_inner_result: bool = True
 
 
 def judge_by_trace(
@@ -49,8 +51,11 @@ def judge_by_trace(
     tries = [(1, 2)] * (count < 4) + [(2, 4)]
     with harness.restoring(piece.inside()):
         verdicts = (_read(trace(a), trace(b), (a, b)) for a, b in tries)
-        verdict = next(filter(None, verdicts), None)
-        return verdict or Unsettled(not veto.sees_all(trace(2)[0], trace(4)[0]))
+        if verdict := next(filter(None, verdicts), None):
+            return verdict
+        (first, part), (second, _) = trace(2), trace(4)
+    is_inner = queries.has_inner_result(first, len(part.values))
+    return Unsettled(not veto.sees_all(first, second), is_inner)
 
 
 def _read(fewer: _Traced, more: _Traced, samples: tuple[int, int]) -> Verdict | None:

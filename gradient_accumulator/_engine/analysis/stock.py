@@ -165,13 +165,8 @@ def treats_samples_alone(operation: Any, rank: int | None = None) -> bool:
     That is sure only for a built layer, given the `rank` of its inputs. The layers
     inside it must each be asked too.
     """
-    return is_made_for_rows(operation, rank) and runs_only_keras(operation)
-
-
-def is_made_for_rows(operation: Any, rank: int | None = None) -> bool:
-    """The same of its class and arguments, whatever has been put around its `call`."""
     is_layer = isinstance(operation, keras.Layer)
-    if not (is_layer and is_from_keras(operation)) or isinstance(operation, _WRAPPERS):
+    if not (is_layer and is_from_keras(operation) and runs_only_keras(operation)):
         return False
     regularizer = operation.activity_regularizer
     if regularizer is not None and type(regularizer) not in _BY_ELEMENT:

@@ -22,12 +22,16 @@ class SecondPassCheck:
     def __init__(self, name: str, is_narrow: bool) -> None:
         self._name, self._tolerance = name, 5e-2 if is_narrow else 1e-3
         self._first: list[Tensor] | None = None
-        self._is_done = False
+        self._is_done = self._starts_at_end = False
 
     def see(self, results: list[Tensor], is_forward: bool) -> None:
         if is_forward and self._first is None:
             self._first = _fingerprint(results)
+            self._starts_at_end = backend.slices.starts_at_end()
         elif self._first and not (is_forward or self._is_done):
+            # A vectorized gradient of eager code is a graph's loop, in another order.
+            if self._starts_at_end != backend.slices.starts_at_end():
+                return
             self._is_done = True
             pairs = zip(self._first, _fingerprint(results), strict=True)
             shares = ops.stack([self._differing(*pair) for pair in pairs])

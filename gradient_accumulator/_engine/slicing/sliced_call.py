@@ -91,6 +91,7 @@ class SlicedCall:
         self._replay = attributes.Replay(layers)
         # Each slice starts from the same counters, so that they advance only once.
         self._counters = attributes.SavedAttributes(layers)
+        self._first_reads = backend.slices.first_reads()
         self._is_forward = True
         is_narrow = any("16" in str(layer.compute_dtype) for layer in layers)
         is_narrow |= backend.devices.is_autocasting()
@@ -187,6 +188,7 @@ class SlicedCall:
         hooks = [
             *calls.on_no_call(),
             *backend.slices.inlining(),
+            *self._first_reads,
             batch_norm.on_training_call(norms),
             losses.instead_of_add_loss(lambda _, loss: added.append(loss)),
         ]

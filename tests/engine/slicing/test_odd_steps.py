@@ -127,7 +127,7 @@ def test_what_a_layer_notes_as_a_step_builds_it_is_not_undone():
 
 @only_on("tensorflow", "torch", because="jax traces each call only once")
 @pytest.mark.parametrize("kind", ["a closure", "an inner result"])
-def test_verify_finds_what_slicing_misses(kind):
+def test_what_slices_could_miss_is_exact_or_refused(kind):
     factors = []
 
     class Hiding(layers.Layer):
@@ -149,7 +149,12 @@ def test_verify_finds_what_slicing_misses(kind):
     def step(self, data):
         return self.descend("net", lambda: loss(self.net, data[0][0]))
 
-    assert not ga.verify(wrapped(lambda: Trainer(step, net=Hiding())), *DATA).exact
+    model = wrapped(lambda: Trainer(step, net=Hiding()), mode={"run_eagerly": True})
+    if kind == "an inner result":
+        assert ga.verify(model, *DATA).exact
+        return
+    with pytest.raises(ValueError, match="other results the second time"):
+        ga.verify(model, *DATA)
 
 
 def test_an_update_of_no_weights_is_no_update():

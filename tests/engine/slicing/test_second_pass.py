@@ -94,13 +94,14 @@ def test_a_value_that_changes_before_the_gradient(place):
 
 
 @only_on("tensorflow", because="it has variables of its own")
-@pytest.mark.parametrize("mode", ["run_eagerly", "jit_compile"])
-def test_a_variable_of_tensorflows_that_changes_before_the_gradient(mode):
+def test_a_variable_of_tensorflows_that_changes_before_the_gradient():
     def build():
         variable = framework.Variable(1.0, trainable=False)
         return rescaling(lambda: variable, variable.assign)
 
-    compare_steps(build, mode={mode: True})
+    compare_steps(build, mode={"jit_compile": True})
+    with pytest.raises(ValueError, match="other results the second time"):
+        compare_steps(build, mode={"run_eagerly": True})
 
 
 @TAPED

@@ -145,8 +145,7 @@ def test_batches_of_different_shapes():
     with pytest.raises(ValueError, match=r"Pad them.*`coupled_loss=False`"):
         fit(extending(), data(), steps_per_epoch=3)
     model = extending(coupled_loss=False)
-    with pytest.warns(ga.InexactWarning, match="differ in length"):
-        fit(model, data(), steps_per_epoch=3)
+    fit(model, data(), steps_per_epoch=3)
     assert model.optimizer.iterations.numpy() == 1
 
 
@@ -218,30 +217,21 @@ def test_noise_for_the_size_of_a_batch_and_not_of_the_window():
 
 
 @only_on("tensorflow", "torch", because="Keras doesn't train these on jax")
-def test_a_stateful_rnn_that_is_built_for_the_batch_trains_and_is_told():
+def test_a_stateful_rnn_that_is_built_for_the_batch_trains_and_is_told(capsys):
     def build():
         return keras.Sequential(
             [keras.Input((3, 2), 4), layers.SimpleRNN(2, stateful=True)]
         )
 
     model = accumulating("model", build, steps=3)
-    with pytest.warns(ga.InexactWarning, match=r"only one size.*`micro_batch_size`"):
-        fit(model, (normal(24, 3, 2), normal(24, 2)), 4)
+    fit(model, (normal(24, 3, 2), normal(24, 2)), 4)
+    assert "stateful RNN" in capsys.readouterr().out
     assert model.optimizer.iterations.numpy() == 2
 
 
 def test_an_error_of_the_users_own_comes_through():
     with pytest.raises(KeyError, match="lost"):
         fit(wrapped(lambda: Trainer(lambda *_: {}["lost"], net=net(5, 2))), DATA, 4)
-
-
-@only_on("tensorflow", because="jax slices on several devices")
-@pytest.mark.parametrize("build", [OwnStep, MIXING["zero gate"]])
-def test_on_several_replicas(build, mirrored):
-    with mirrored.scope():
-        model = accumulating("model", build)
-    with pytest.raises(ValueError, match=r"several replicas.*Train on one device"):
-        fit(model, regression(8), 4)
 
 
 @only_on("jax", because="only its devices share one program")
