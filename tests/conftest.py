@@ -57,6 +57,11 @@ def pytest_addoption(parser):
         action="store_true",
         help="on TensorFlow, compile and optimize all, and use Keras's array pipeline",
     )
+    parser.addoption(
+        "--both-strategies",
+        action="store_true",
+        help="hold the optimizer strategy to each case of the model strategy too",
+    )
 
 
 def pytest_configure(config):
@@ -89,9 +94,13 @@ def pytest_collection_modifyitems(items):
 @pytest.fixture(autouse=True)
 def _shortcuts(request, monkeypatch):
     """Spares a test on TensorFlow the work that it isn't about."""
+    from tests.shared import oracle
     from tests.shared.oracle import DEFAULT_MODE
 
     marks = {mark.name for mark in request.node.iter_markers()}
+    # A test that reads the output has counted the lines of one training.
+    if request.config.option.both_strategies and "capsys" not in request.fixturenames:
+        monkeypatch.setattr(oracle, "DEFAULT_STRATEGIES", ["optimizer", "model"])
     if BACKEND != "tensorflow" or request.config.option.no_shortcuts:
         return
     if "eager" in marks and "core" not in marks:

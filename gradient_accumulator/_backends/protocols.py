@@ -15,7 +15,7 @@ from gradient_accumulator._backends.devices import Context, Devices
 from gradient_accumulator._backends.replicas import Replicas
 from gradient_accumulator._backends.slices import Slices
 from gradient_accumulator._backends.traces import Tracer
-from gradient_accumulator._keras import Hook, call_with, frames, losses, optimizers
+from gradient_accumulator._keras import Hook, call_with, optimizers
 from gradient_accumulator._keras.loop import WindowedLoop
 from gradient_accumulator._keras.saving import SavedState
 from gradient_accumulator._keras.variables import state_variable
@@ -347,10 +347,6 @@ class Trainer:
 
         hook = optimizers.instead_of(model.optimizer, "apply", apply)
         return call_with([hook], self.run_step, model, True, batch)
-
-    def is_masked(self, step: frames.Caller) -> bool:
-        """Whether a running `train_step` predicts with a mask."""
-        return losses.has_mask(step.get("y_pred"))
 
     def is_lost(self, variable: Variable) -> bool:
         """Whether a step of Keras's own took the variable's value, and then failed."""

@@ -110,10 +110,6 @@ class Replicas:
         """The largest of the workers' values, so that they can all decide alike."""
         return int(np.max(self.gather(np.array([value], "int64"))))
 
-    def on_joined_processes(self, count: int) -> list[int]:
-        """What each of the processes passes, where several act as one replica."""
-        return [count]
-
     # The rest is for workers that aren't in lockstep, and does nothing for others.
 
     def exchange(self, topic: str, value: T) -> list[T]:

@@ -320,14 +320,6 @@ def own_step_on_batches(model: keras.Model) -> str:
     )
 
 
-def unchecked_by_optimizer(what: str) -> str:
-    return (
-        f"The optimizer strategy can't check that {what} adds up over micro-batches, "
-        "as only a plain mean does. The model strategy can: use "
-        '`get_accumulator("model", model, steps=...)` with a plain optimizer.'
-    )
-
-
 def unreplayable() -> str:
     return (
         "The model draws random numbers from outside `keras.random`, so sweeps over a "
@@ -337,7 +329,7 @@ def unreplayable() -> str:
 
 def unequal_micro_batches(how: str) -> str:
     return (
-        f"The optimizer strategy gives all micro-batches the same weight, but {how}. "
+        f"The optimizer gives all micro-batches the same weight, but {how}. "
         "Use the model strategy, or pass `weight=` to `apply` in a loop of your own."
     )
 

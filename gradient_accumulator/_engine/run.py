@@ -1,9 +1,10 @@
 """Runs each window: find the facts, choose a route, run it, and replan if need be."""
 
+import contextlib
 import functools
 import math
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 
 from gradient_accumulator._backends import backend
 from gradient_accumulator._checks import Refusal
@@ -98,6 +99,18 @@ class Planner:
         logs = finish()
         self._analyzer.note_choices(facts)
         return logs
+
+    @contextlib.contextmanager
+    def knowing(self, window: UncutWindow) -> Iterator[Facts]:
+        """For a block that runs the step by itself, given what the dry run finds."""
+        facts = self._facts and self._analyzer.with_new_choices(self._facts, window)
+        facts = facts or self._analyzer.analyze(window)
+        if not (facts.dry_run or facts.has_own_step or facts.obstacle):
+            facts = self._with_dry_run(facts, window)
+        yield facts
+        if not facts.fails_dry_run:
+            self._facts = facts
+            self._analyzer.note_choices(facts)
 
     def _choose(self, facts: Facts) -> Route:
         """Most windows have the facts of the one before, so its routes are kept."""

@@ -5,10 +5,9 @@ from typing import Any
 
 import keras
 
-from gradient_accumulator._keras import frames
 from gradient_accumulator._keras.guards import imported, private
 from gradient_accumulator._keras.optimizers import no_build
-from gradient_accumulator._keras.patching import Hook, call_with
+from gradient_accumulator._keras.patching import Hook, call_with, original
 from gradient_accumulator._keras.variables import read
 from gradient_accumulator._kernel import Logs
 
@@ -17,7 +16,7 @@ from gradient_accumulator._kernel import Logs
 
 
 def overrides(model: keras.Model, method: str) -> bool:
-    function = getattr(getattr(model, method), "__func__", None)
+    function = getattr(original(model, method), "__func__", None)
     return function is not getattr(keras.Model, method)
 
 
@@ -44,25 +43,11 @@ def results_of_all(get_metrics_result: Callable[[], Logs]) -> Logs:
     results. A variable that is read later would show one process's part.
     """
 
-    def values(original: Any, model: keras.Model) -> Logs:
-        results = original(model).items()
+    def values(get_results: Any, model: keras.Model) -> Logs:
+        results = get_results(model).items()
         return {k: read(x) if isinstance(x, keras.Variable) else x for k, x in results}
 
     return call_with([Hook(_Trainer, "get_metrics_result", values)], get_metrics_result)
-
-
-def skip_next_loss(model: keras.Model) -> None:
-    """Has the running step, whose batch is empty, take zero for its loss."""
-    original, step = private(model, "_compute_loss"), frames.running_step()
-
-    def zero(*args: Any, **kwargs: Any) -> Any:
-        del vars(model)["_compute_loss"]
-        # The step that asked for this may have failed before it came here.
-        if frames.running_step() != step:
-            return original(*args, **kwargs)
-        return sum(map(keras.ops.sum, keras.tree.flatten(kwargs["y_pred"]))) * 0.0
-
-    vars(model)["_compute_loss"] = zero
 
 
 def arguments(model: keras.Model) -> dict[str, Any]:

@@ -25,13 +25,6 @@ class Caller(NamedTuple):
             raise changed(f"its `{self.name}` has no variable `{name}`")
         return variables.get(name)
 
-    def last_argument(self) -> Any:
-        """That of a train step is its batch, whatever the user has named it."""
-        arguments = inspect.getargvalues(self.frame)
-        if arguments.varargs and arguments.locals.get(arguments.varargs):
-            return arguments.locals[arguments.varargs][-1]
-        return arguments.locals.get(arguments.args[self.frame.f_code.co_argcount - 1])
-
 
 def running(*names: str) -> Iterator[Caller]:
     """The running methods that have one of these names, innermost first."""

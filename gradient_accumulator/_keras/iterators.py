@@ -7,7 +7,6 @@ from typing import Any
 
 import keras
 
-from gradient_accumulator._keras import frames
 from gradient_accumulator._keras.guards import imported, private, set_private
 
 _ArrayAdapter = imported("trainers.data_adapters:ArrayDataAdapter")
@@ -28,6 +27,8 @@ class Batches(list[Any]):
     steps = 1
     # Whether they are known to be no more than stacked samples.
     are_stacked = False
+    # Whether they are known to be the last of their epoch.
+    are_last = False
     # Their iterator, kept as long as Keras would: closing one of `tf.data` can block.
     source: Any = None
 
@@ -56,26 +57,6 @@ def limit_of(iterator: Any) -> float:
     limit = private(iterator, "steps_per_epoch")
     batches = private(iterator, "data_adapter").num_batches or math.inf
     return limit if limit and 0 < limit < batches else math.inf
-
-
-def _running_iterator() -> Any:
-    fit = frames.running_fit()
-    return fit.get("epoch_iterator") if fit else None
-
-
-def epoch_limit() -> float:
-    """`limit_of` for the running `fit`."""
-    iterator = _running_iterator()
-    return math.inf if iterator is None else limit_of(iterator)
-
-
-def batches_per_epoch() -> int:
-    """How many the running `fit` will take, or 0 if that isn't known."""
-    if (iterator := _running_iterator()) is None:
-        return 0
-    if (limit := limit_of(iterator)) < math.inf:
-        return int(limit)
-    return private(iterator, "data_adapter").num_batches or 0
 
 
 class FirstBatch:
@@ -129,6 +110,8 @@ class InWindows:
     lengths: Lengths
     most: int
     are_stacked = False
+    # Whether a step is followed by empty ones, to make one for each `most` batches.
+    has_all_events = False
     keep: Callable[[Any], Any]
     fill: Callable[[list[Any], int], list[Any]] | None
 
@@ -138,11 +121,18 @@ class InWindows:
         adapter, ends = private(self, "data_adapter"), []
         set_private(adapter, "on_epoch_end", lambda: ends.append(True))
         try:
-            yield from self._with_others(self.fill) if self.fill else self._windows()
+            steps = self._with_others(self.fill) if self.fill else self._windows()
+            yield from self._with_events(steps) if self.has_all_events else steps
         finally:
             vars(adapter).pop("on_epoch_end", None)
         for _ in ends:
             adapter.on_epoch_end()
+
+    def _with_events(self, steps: Any) -> Iterator[tuple[int, int, Iterator[Batches]]]:
+        for first, last, source in steps:
+            for start in range(first, last + 1, self.most):
+                end = min(start + self.most - 1, last)
+                yield start, end, source if start == first else iter([Batches()])
 
     def _with_others(self, fill: Any) -> Iterator[tuple[int, int, Iterator[Batches]]]:
         """A process whose data has run out goes on, with no samples, until all have."""
@@ -150,7 +140,7 @@ class InWindows:
         while True:
             if not (batches := next(own, Batches())):
                 batches.steps, batches.are_stacked = self.lengths()[0], self.are_stacked
-            batches[:] = fill(batches, batches.steps)
+            batches[:], batches.are_last = fill(batches, batches.steps), False
             if not (count := len(batches)):
                 return
             yield done, done + count - 1, iter([batches])
@@ -171,9 +161,11 @@ class InWindows:
                 batches.append(source.pop() if type(source) is list else next(source))
                 batches.source, last = source, step
                 if len(batches) == size:
+                    batches.are_last = step + 1 == private(self, "num_batches")
                     yield last - len(batches) + 1, last, iter([batches])
                     batches = Batches()
                 else:
                     batches[-1] = self.keep(batches[-1])
         if batches:
+            batches.are_last = True
             yield last - len(batches) + 1, last, iter([batches])

@@ -11,7 +11,12 @@ import keras
 
 from gradient_accumulator._keras import frames
 from gradient_accumulator._keras.compiled import overrides
-from gradient_accumulator._keras.guards import changed, private, set_private
+from gradient_accumulator._keras.guards import (
+    KerasChanged,
+    changed,
+    private,
+    set_private,
+)
 from gradient_accumulator._keras.iterators import (
     Batches,
     FirstBatch,
@@ -26,7 +31,7 @@ from gradient_accumulator._keras.patching import Hook
 from gradient_accumulator._keras.variables import store, stored
 from gradient_accumulator._kernel import Logs, Variable
 
-_AFTER_BATCHES = "_get_metrics_result_or_logs"
+AFTER_BATCHES = "_get_metrics_result_or_logs"
 _Model = keras.Model if TYPE_CHECKING else object
 # Takes batches, and whether they are a whole window or one batch from outside a loop.
 RunBatches = Callable[[list[Any], bool], Logs]
@@ -35,9 +40,21 @@ RunBatches = Callable[[list[Any], bool], Logs]
 class WindowedLoop(_Model):  # type: ignore[misc, valid-type]
     """A mixin for a model whose train and test functions take `Batches`."""
 
+    def _looping_model(self) -> keras.Model:
+        """The model whose `fit` or `evaluate` is running."""
+        return self
+
     def _next_windows(self) -> tuple[int, float]:
         """How many batches make the next window, and how many windows are that long."""
         raise NotImplementedError
+
+    def _next_batches(self) -> tuple[int, float]:
+        """The same for the batches that the train function is given at once."""
+        return self._next_windows()
+
+    def _has_all_test_events(self) -> bool:
+        """Whether callbacks hear of each batch in a window of validation."""
+        return False
 
     def _micro_batch_size(self) -> int | None:
         raise NotImplementedError
@@ -62,8 +79,8 @@ class WindowedLoop(_Model):  # type: ignore[misc, valid-type]
         """Raises unless those processes all pass batches of one shape, or None."""
         raise NotImplementedError
 
-    def _on_short_epochs(self, batches: int, steps: int) -> None:
-        """Learns that `steps_per_epoch` ends every window before it is full."""
+    def _on_limited_epochs(self, batches: int) -> None:
+        """Learns that `steps_per_epoch` ends each epoch after so many batches."""
         raise NotImplementedError
 
     def _runs_tests(self) -> bool:
@@ -91,6 +108,8 @@ class WindowedLoop(_Model):  # type: ignore[misc, valid-type]
 
         try:
             build(None if iterator is None else noted(), batch)
+        except KerasChanged:
+            raise
         except Exception:
             # The code may take only the large batch, as in groups of eight samples.
             if batch is None or not self._builds_from_window(build, batch):
@@ -130,10 +149,13 @@ class WindowedLoop(_Model):  # type: ignore[misc, valid-type]
             is_safe = cuts_arrays(iterator)
             iterator.keep = (lambda batch: batch) if is_safe else self._keep
             iterator.fill = self._filled_up if self._has_own_data() else None
+            is_validating = lengths == self._next_windows
+            iterator.has_all_events = is_validating and self._has_all_test_events()
         return lengths is not None
 
     def _window_lengths(self, iterator: Any) -> Lengths | None:
-        calls = [c for c in frames.running("fit", "evaluate") if c.get("self") is self]
+        model = self._looping_model()
+        calls = [c for c in frames.running("fit", "evaluate") if c.get("self") is model]
         if not calls:
             raise changed("a loop started outside `fit` and `evaluate`")
         if calls[0].name == "fit":
@@ -152,15 +174,16 @@ class WindowedLoop(_Model):  # type: ignore[misc, valid-type]
         return _one_batch_each if has_own_size else self._next_windows
 
     def _training_windows(self, batches_per_epoch: float) -> tuple[int, float]:
-        steps, count = self._next_windows()
-        if batches_per_epoch < steps:
-            self._on_short_epochs(int(batches_per_epoch), steps)
-        return steps, count
+        if batches_per_epoch < math.inf:
+            self._on_limited_epochs(int(batches_per_epoch))
+        return self._next_batches()
 
     def _step_function(self, run: RunBatches) -> Callable[..., Any]:
         """A train or test function, in the form that Keras calls."""
+        logs: Logs = {}
 
         def function(data: Iterable[Any]) -> Logs:
+            nonlocal logs
             batches = next(iter(data))
             if not isinstance(batches, Batches):
                 _check_outside_loop()
@@ -171,6 +194,7 @@ class WindowedLoop(_Model):  # type: ignore[misc, valid-type]
                 window = Batches(batches[: batches.steps])
                 window.are_stacked = batches.are_stacked
                 del batches[: batches.steps]
+                window.are_last = batches.are_last and not batches
                 logs = run(window, True)
             return logs
 
@@ -204,7 +228,7 @@ class JaxLoop(WindowedLoop):
 
     def _purge_model_variables(self, *groups: bool, **named: bool) -> None:
         # The variables keep their values, so an interrupt has nothing to put back.
-        self._jax_state = None
+        vars(self._looping_model())["_jax_state"] = None
 
     def _step_function(self, run: RunBatches) -> Callable[..., Any]:
         stateful = super()._step_function(run)
@@ -213,10 +237,11 @@ class JaxLoop(WindowedLoop):
         # wrong in it.
         def function(state: Any, data: Any) -> Any:
             # Only in training does the state have a fourth group, the optimizer's.
-            variables = jax_state(self, with_optimizer=len(state) == 4)
+            model = self._looping_model()
+            variables = jax_state(model, with_optimizer=len(state) == 4)
             for group, values in zip(variables, state, strict=True):
                 store(group, values)
-            set_private(self, "_jax_state_synced", True)
+            set_private(model, "_jax_state_synced", True)
             logs = stateful(data)
             return logs, tuple(map(stored, variables))
 
@@ -272,40 +297,16 @@ def on_plain_training(notify: Callable[[keras.Model], None]) -> Hook:
     return Hook(keras.Model, "make_train_function", handler)
 
 
-def before_each_step(model: keras.Model, action: Callable[[Any], None]) -> bool:
-    """Has the train function call `action(model)`. Returns False if it does already."""
-    function = model.train_function
-    if not hasattr(function, "actions"):
-        actions: list[Callable[[Any], None]] = []
-
-        @functools.wraps(function)
-        def step(*args: Any) -> Any:
-            for each in actions:
-                each(model)
-            return function(*args)
-
-        vars(step)["actions"] = actions
-        model.train_function = step
-    if is_new := action not in model.train_function.actions:
-        model.train_function.actions.append(action)
-    return is_new
-
-
-def after_last_batch(
-    model: keras.Model, action: Callable[[], None], before_logs: bool = False
-) -> None:
-    """Has the running `fit` call `action` when this epoch's batches end.
-
-    With `before_logs`, that is ahead of reading the metrics, and of earlier actions.
-    """
+def after_last_batch(model: keras.Model, action: Callable[[], None]) -> None:
+    """Has the running `fit` call `action` when this epoch's batches end."""
     fit = frames.running_fit()
     if fit is None:
         return
     # The list of callbacks goes with the `fit`, so an interrupt leaves nothing behind.
     owner, names = fit.get("callbacks"), ["on_test_begin", "on_epoch_end"]
     # An `evaluate` of the user's may use the weights before any callback runs.
-    if before_logs or overrides(model, "evaluate"):
-        owner, names = model, [_AFTER_BATCHES]
+    if overrides(model, "evaluate"):
+        owner, names = model, [AFTER_BATCHES]
     history = getattr(model, "history", None)
 
     def hook(original: Any, *args: Any, **kwargs: Any) -> Any:
@@ -323,5 +324,5 @@ def after_last_batch(
 
 
 def check_last_batch_was_seen(model: keras.Model) -> None:
-    if vars(model).pop(_AFTER_BATCHES, None) and any(frames.running("fit")):
-        raise changed(f"its `fit` no longer calls `{_AFTER_BATCHES}`")
+    if vars(model).pop(AFTER_BATCHES, None) and any(frames.running("fit")):
+        raise changed(f"its `fit` no longer calls `{AFTER_BATCHES}`")

@@ -64,6 +64,13 @@ def held_by(model: keras.Model) -> list[Any]:
     return [inner for outer in outers for inner in stack(outer)]
 
 
+def model_building(optimizer: Any) -> keras.Model | None:
+    """The model that is building this optimizer outside training, as when it loads."""
+    calls = frames.running("compile_from_config", "evaluate", "test_on_batch")
+    models = (x for call in calls if isinstance(x := call.get("self"), keras.Model))
+    return next((x for x in models if any(o is optimizer for o in held_by(x))), None)
+
+
 def show_averages(optimizer: Any, averages: list[Variable]) -> None:
     """Puts moving averages where `SwapEMAWeights` looks for them."""
     vars(optimizer)[_AVERAGES] = averages

@@ -90,6 +90,11 @@ def call_with(hooks: Iterable[Hook], function: Callable[..., T], *args: Any) -> 
     return result
 
 
+def keep(hook: Hook) -> None:
+    """Installs the hook for good, and for all threads. A second call does nothing."""
+    _install((id(hook.owner), hook.name), hook._replace(all_threads=True), keep)
+
+
 def defining(base: type, name: str) -> set[type]:
     """The classes to hook, so that all objects of a class call a hooked method."""
     classes = {base}

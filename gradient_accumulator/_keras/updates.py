@@ -31,16 +31,18 @@ def on_update(
         optimizer: Any,
         grads: Any,
         trainable_variables: Any = None,
+        *more: Any,
         **options: Any,
     ) -> Any:
         if not (grads := list(grads)):
             return None
-        passed = trainable_variables
+        # An accumulating optimizer has another name for them.
+        passed = options.pop("variables", trainable_variables)
         variables = variables_of(optimizer) if passed is None else list(passed)
         if (grads := handler(optimizer, grads, variables)) is None:
             return None
         return call_with(
-            inside, lambda: original(optimizer, grads, variables, **options)
+            inside, lambda: original(optimizer, grads, variables, *more, **options)
         )
 
     def stateless_apply(

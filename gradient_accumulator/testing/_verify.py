@@ -28,6 +28,7 @@ from gradient_accumulator.strategies._sliced_layer import SlicedLayer, slicing_o
 from gradient_accumulator.strategies.model import _wrapped
 from gradient_accumulator.strategies.model._settings import Settings
 from gradient_accumulator.strategies.model._step import replicas_of
+from gradient_accumulator.strategies.optimizer._fit import training_of
 from gradient_accumulator.testing import _verify_plugins as plugins
 from gradient_accumulator.testing import _verify_shapes as shapes
 from gradient_accumulator.testing._report import EXACT, Measurement, Report, tolerance
@@ -71,7 +72,7 @@ def verify(
 
     The window takes the route that training would, and the large batch goes through
     Keras's own step. It compares the gradient of every update, through any optimizer,
-    all other state that the step changes, and under the model strategy the logs. Random
+    all other state that the step changes, and the logs. Random
     layers, and a GPU's TensorFloat-32, are switched off for both runs. The model, its
     optimizers and the random state are left as they were.
 
@@ -276,6 +277,8 @@ def _strategy_of(model: Any) -> _Strategy:
     plain = functools.partial(_Strategy, model, settings=Settings())
     if plugins.is_plugin(model):
         return plain(plugins.steps_of(model), reduction="mean", plugin=model)
+    if (training := training_of(model)).has_windows:
+        return _Strategy(model, training.steps, training.planners.settings)
     for optimizer in optimizers.held_by(model):
         if window := window_of(optimizer):
             return plain(

@@ -12,7 +12,6 @@ from gradient_accumulator._engine import choose
 from tests.shared import own_losses
 from tests.shared.models import SPARSE, OwnLoss, Penalty, labelled, segmenter, two_heads
 from tests.shared.oracle import (
-    BACKEND,
     accumulating,
     adam,
     auto_clip,
@@ -35,9 +34,6 @@ STEPS = 2
 # ones. In the last, its data has run out.
 UNEVEN = [0, 0, 4, 2], [4, 2, 0, 4, 2]
 EVEN = [4] * 5, [4] * 5
-# On jax, Keras's own step, which the optimizer strategy leaves in place, joins the
-# processes' batches, and so needs equal ones.
-FOR_OPTIMIZER = EVEN if BACKEND == "jax" else UNEVEN
 
 
 class Batches(keras.utils.PyDataset):
@@ -82,22 +78,20 @@ class Case(NamedTuple):
     skips: int | None = None
     # The bytes up to which its outputs count as small.
     budget: int = choose.BUDGET
+    callbacks: object = None
 
     def _fit(self, model, batches, validation):
-        callbacks = [ga.FlushWindow()] * (self.strategy == "optimizer")
-        options = {"validation_data": Batches(validation), "callbacks": callbacks}
+        options = {"validation_data": Batches(validation), "callbacks": self.callbacks}
         return fit(model, Batches(batches), epochs=2, **options)
 
     def on_process(self, index):
         shares, _ = dealt(self.data(), self.sizes)
         given = self.build, self.optimizer, self.loss, {"metrics": self.metrics}
         model = accumulating(self.strategy, *given, steps=STEPS, **dict(self.options))
-        # Under the model strategy, the chief has nothing at all to validate on.
-        has_none = self.strategy == "model" and not index
+        # The chief has nothing at all to validate on.
+        validation = shares[1][:STEPS] if index else []
         with mock.patch.object(choose, "BUDGET", self.budget):
-            logs = self._fit(
-                model, shares[index], [] if has_none else shares[1][:STEPS]
-            )
+            logs = self._fit(model, shares[index], validation)
         return flat(model), flat(innermost(model.optimizer).variables), logs
 
     def reference(self):
@@ -207,14 +201,19 @@ CASES = {
         optimizer=adam,
         options=options(clipper="auto"),
         strategy="optimizer",
-        sizes=FOR_OPTIMIZER,
+    ),
+    "optimizer_batch_by_batch": Case(
+        convolutional,
+        labelled,
+        "dice",
+        strategy="optimizer",
+        callbacks=[keras.callbacks.TerminateOnNaN()],
     ),
     "optimizer_overflow": Case(
-        data=with_overflow(FOR_OPTIMIZER),
+        data=with_overflow(UNEVEN),
         optimizer=scaled,
         options=options(skip_nonfinite=True),
         strategy="optimizer",
-        sizes=FOR_OPTIMIZER,
         skips=1,
     ),
 }

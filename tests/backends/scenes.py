@@ -61,9 +61,7 @@ def collectives(index, folder):
     for name, model in models.items():
         fit(model, regression(96), 4)
         counts[name] = count_collectives(lambda x=model: fit(x, regression(96), 4)).sums
-    # On jax, Keras's own step has summed a gradient before an optimizer sees it.
-    by_optimizer = 24 if BACKEND == "jax" else 3
-    assert counts == {"model": 3, "optimizer": by_optimizer, "built-in": 24}, counts
+    assert counts == {"model": 3, "optimizer": 3, "built-in": 24}, counts
 
 
 @scene()
@@ -83,15 +81,8 @@ def refusals_on_jax(index, folder):
     eager = accumulating("model", compiling={"run_eagerly": True}, steps=2)
     with pytest.raises(ValueError, match="must compile the step"):
         fit(eager, regression(8), 4)
-    with pytest.warns(ga.InexactWarning, match="sizes differ"):
-        fit(
-            accumulating("optimizer", steps=2), regression(4 + 4 * index), 2 + 2 * index
-        )
-    # Here an `InexactWarning` is an error, and a sum needs none.
-    summing = accumulating("optimizer", steps=2, reduction="sum")
-    fit(summing, regression(4 + 4 * index), 2 + 2 * index)
-    with pytest.raises(ValueError, match=r"wait for good. Received: \[2, 3\] batches"):
-        fit(accumulating("optimizer", steps=2), regression(8 + 4 * index), 4)
+    with pytest.raises(ValueError, match=r"own `train_step`.*processes of jax"):
+        fit(accumulating("optimizer", OwnStep, steps=2), regression(8), 4)
     with sharded().scope(), pytest.raises(ValueError, match=r"doesn't support .*Model"):
         accumulating("model", steps=2)
 
@@ -119,6 +110,17 @@ def sharded():
     return keras.distribution.ModelParallel(
         layout_map=layouts, auto_shard_dataset=False
     )
+
+
+@scene("jax")
+def sharded_over_processes(index, folder):
+    """The engine can't run there, so each batch is added with its own count."""
+    with sharded().scope():
+        with pytest.warns(ga.InexactWarning, match="`ModelParallel`"):
+            fit(accumulating("optimizer", loss="dice", steps=2), regression(8), 4)
+        model = accumulating("optimizer", steps=2)
+        fit(model, regression(22), 4)
+        return flat(model)
 
 
 @scene()
@@ -414,14 +416,3 @@ def own_loop(index, folder):
         loop(model, optimizer(), unequal, forward=wrapper)
     model.set_weights(fresh(mlp).get_weights())
     return loop(model, optimizer(), batches, wrapper.no_sync, wrapper)
-
-
-@scene("torch")
-def batch_norm_on_an_empty_share(index, folder):
-    def build():
-        return mlp(layers.BatchNormalization())
-
-    model = accumulating("optimizer", build, steps=STEPS)
-    with pytest.warns(ga.InexactWarning, match="(?i)batch norm"):
-        history = fit(model, Batches(own_batches(index)))
-    assert np.isfinite([*flat(model), *history["loss"]]).all()

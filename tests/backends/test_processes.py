@@ -18,6 +18,7 @@ from tests.shared.oracle import (
     adam,
     assert_exact,
     assert_same_logs,
+    batches,
     distance,
     fit,
     flat,
@@ -63,9 +64,7 @@ def check_case(name, results):
         np.testing.assert_allclose(state, slots, 1e-4, 1e-6, err_msg=name)
         if case.strategy == "model" and case.skips is not None:
             assert logs.pop("skipped_windows") == [1, 2]
-        # The optimizer strategy can't take a skipped window out of Keras's metrics.
-        if case.strategy == "model" or case.skips is None:
-            assert_same_logs(logs, history)
+        assert_same_logs(logs, history)
     assert np.array_equal(results[0][0], results[1][0]), name
 
 
@@ -80,13 +79,11 @@ def check_monitors(found):
     """They log what one device does, given the same micro-batches."""
     names = ["gradient_norm", "noise_scale"]
     for strategy in ("model", "optimizer"):
-        # On jax, an optimizer sees the processes' batches joined.
-        size = 8 if (BACKEND, strategy) == ("jax", "optimizer") else 4
         shares, _ = dealt(regression(), EVEN)
-        batches = [x for pair in zip(*shares, strict=True) for x in pair][:8]
-        data = tuple(np.concatenate(parts) for parts in zip(*batches, strict=True))
-        one = accumulating(strategy, steps=16 // size, monitor=names)
-        goal = fit(one, data, size)
+        parts = [x for pair in zip(*shares, strict=True) for x in pair][:8]
+        data = tuple(np.concatenate(x) for x in zip(*parts, strict=True))
+        one = accumulating(strategy, steps=4, monitor=names)
+        goal = fit(one, data, 4)
         for logs, name in itertools.product(found, names):
             np.testing.assert_allclose(logs[strategy][name], goal[name], 1e-3)
 
@@ -105,6 +102,8 @@ def test_two_processes_give_one_devices_weights(on_two, tmp_path):
     check_scene(found["own_step"], uneven, OwnStep)
     for name in ("other_seeds", "own_loop") if BACKEND == "torch" else ():
         check_scene(found[name], uneven)
+    if BACKEND == "jax":
+        check_scene(found["sharded_over_processes"], batches(regression(22), 8))
     assert np.array_equal(*found["draws"])
     check_monitors(found["monitored"])
 

@@ -89,12 +89,6 @@ def test_a_skipped_window_halves_a_dynamic_scale(strategy):
     assert (scale_of(model), int(model.optimizer.iterations)) == (32, 2)
 
 
-def test_skipping_cannot_guard_stock_batch_norm_from_the_optimizer():
-    model = accumulating("optimizer", normed, steps=1, skip_nonfinite=True)
-    with pytest.warns(ga.InexactWarning, match="moving statistics of 'norm'"):
-        fit(model, regression(4), 4)
-
-
 @pytest.mark.parametrize(
     ("error", "store", "calls"),
     # These fail in the forward pass, and in a backward pass that has begun to sum.

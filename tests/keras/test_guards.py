@@ -49,7 +49,6 @@ SOURCES = sorted((ROOT / "gradient_accumulator" / "_keras").glob("*.py"))
 DATA, EAGER = regression(8), {"run_eagerly": True}
 TENSORFLOW = only_on("tensorflow", because="only its Keras backend has this")
 JAX = only_on("jax", because="only its Keras backend has this")
-NOT_JAX = only_on("tensorflow", "torch", because="its Keras backend doesn't have this")
 
 
 def refused(what):
@@ -185,7 +184,6 @@ adding = functools.partial(training, build=lambda: mlp(Penalty(keras.ops.sum)))
 coupled = training(
     build=lambda: mlp(layers.ActivityRegularization(1.0)), coupled_loss=True
 )
-monitoring = training("optimizer", monitor="gradient_norm")
 with_totals = training(build=Hiding, loss=None)
 TRAINER = defining(keras.Model, "fit")
 (ITERATOR,) = (
@@ -214,7 +212,6 @@ NAMES = [
         lambda: variables_of.is_autocast(keras.Variable(0.0)),
     ),
     ("_layout", keras.Variable, lambda: variables_of.layout_of(keras.Variable(0.0))),
-    ("_compute_loss", keras.Model, lambda: compiled.skip_next_loss(mlp())),
     ("get_current_value", keras.StatelessScope, in_layer),
     ("state_mapping", keras.StatelessScope, in_layer),
     ("reduce_weighted_values", loss_module, plain),
@@ -242,6 +239,7 @@ NAMES = [
     ("steps_per_execution", EpochIterator, plain),
     ("steps_per_epoch", EpochIterator, plain),
     ("data_adapter", EpochIterator, plain),
+    ("num_batches", EpochIterator, plain),
     ("on_epoch_end", array_data_adapter.ArrayDataAdapter, plain),
     ("has_path", saving_lib.H5IOStore, reloading),
     ("_reduction_axes", layers.BatchNormalization, old_norm),
@@ -280,7 +278,6 @@ NAMES = [
     pytest.param("_maybe_symbolic_build", TRAINER, plain, marks=JAX),
     pytest.param("_losses_override", keras.Layer, coupled, marks=JAX),
     pytest.param("_get_iterator", ITERATOR, regrouping, marks=JAX),
-    pytest.param("_jax_state", keras.Model, monitoring, marks=JAX),
     pytest.param("_jax_state_synced", keras.Model, plain, marks=JAX),
     pytest.param(
         "_symbolic_build",
@@ -419,7 +416,7 @@ REWRITES = [
     (
         (TRAINER, "fit"),
         ("epoch_iterator", "batches"),
-        flushing,
+        training(fitting={"validation_data": DATA}),
         "no variable `epoch_it",
     ),
     (
@@ -427,13 +424,6 @@ REWRITES = [
         ("weights_store", "file"),
         reloading,
         "no variable `weights_store`",
-    ),
-    pytest.param(
-        (TRAINER, "train_step"),
-        ("y_pred", "outputs"),
-        training("optimizer"),
-        "no variable `y_pred`",
-        marks=NOT_JAX,
     ),
     pytest.param(
         (keras.Optimizer, "_backend_update_step"),

@@ -141,15 +141,13 @@ def test_an_interrupt_leaves_nothing_of_flush_window_on_the_model():
 
 
 def test_under_an_own_evaluate_what_it_leaves_does_nothing_and_goes():
-    model = accumulating("optimizer", OwnEvaluate, steps=3)
+    model = large(OwnEvaluate)
     used = [ga.FlushWindow(), callbacks.LambdaCallback(on_train_batch_end=interrupt)]
     with pytest.raises(KeyboardInterrupt):
         fit(model, regression(), 4, callbacks=used)
-    updates = int(model.optimizer.iterations)
     model.evaluate(*regression(), verbose=0)
-    # Without the callback, these six batches make two updates across the epochs.
-    fit(model, regression(8), 4, epochs=3)
-    assert int(model.optimizer.iterations) == updates + 2
+    assert "_get_metrics_result_or_logs" in vars(model)
+    fit(model, regression(8), 4)
     assert "_get_metrics_result_or_logs" not in vars(model)
 
 

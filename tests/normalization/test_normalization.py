@@ -113,10 +113,7 @@ def test_an_optimizers_flush_reaches_the_layers_in_any_loop():
     assert statistics(layer).tolist() == [2, 0]
 
 
-def test_steps_that_differ_from_the_optimizers_and_too_many_calls():
-    model = accumulating("optimizer", lambda: mlp(Accumulating(steps=2)), steps=1)
-    with pytest.warns(ga.InexactWarning, match="steps=1"):
-        fit(model, regression(8), 4)
+def test_too_many_calls():
     crowded = ga.get_accumulator("layer", shared_on_inputs(17), steps=2)
     with pytest.raises(ValueError, match="more than 16 times"):
         crowded(normal(2, 5), training=True)

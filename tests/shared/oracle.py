@@ -28,6 +28,9 @@ STRATEGIES = pytest.mark.parametrize("strategy", ["model", "optimizer"])
 BOTH = ("model", "optimizer")
 # The compile arguments of a test that names no mode. `conftest.py` sets them.
 DEFAULT_MODE = {}
+# With `--both-strategies`, this gains the other, for each case whose options allow it.
+DEFAULT_STRATEGIES = ["model"]
+OPTIMIZERS_OPTIONS = {"steps", "clipper", "skip_nonfinite", "monitor"}
 # The layers that a network's activations grow with.
 WEIGHTED = layers.Dense, layers.EinsumDense, layers.Embedding, layers.Conv1D.__base__
 
@@ -152,10 +155,12 @@ def large(build=mlp, optimizer=sgd, loss="mse", clip=None, **compiling):
 def accumulating(
     strategy, build=mlp, optimizer=sgd, loss="mse", compiling=None, **options
 ):
-    model, optimizer = fresh(build), optimizer()
+    is_built_in = strategy == "built-in"
+    arguments = {"gradient_accumulation_steps": options["steps"]} if is_built_in else {}
+    model, optimizer = fresh(build), optimizer(**arguments)
     if strategy == "model":
         model = ga.get_accumulator("model", model, **options)
-    else:
+    elif not is_built_in:
         optimizer = ga.get_accumulator("optimizer", optimizer, **options)
     compiling = compiling or {}
     has_mode = compiling.keys() & {"run_eagerly", "jit_compile"}
@@ -263,8 +268,8 @@ def compare(
 ):
     """Trains both ways for two epochs, and checks weights, optimizer state and logs.
 
-    Under the model strategy, the windows must take the `route`, or these routes in
-    turn. No layer with weights may get more than a micro-batch at once, or than `rows`.
+    The windows must take the `route`, or these routes in turn. No layer with weights
+    may get more than a micro-batch at once, or than `rows`.
     """
     data = regression() if data is None else data
     options = options if "micro_batch_size" in options else {"steps": 3, **options}
@@ -291,6 +296,8 @@ def compare(
     start = flat(start)
     # The reference goes first, as a distribution on jax stays in force once it is set.
     expected = train(goal, window)
+    if strategy == "model" and options.keys() <= OPTIMIZERS_OPTIONS:
+        strategy = DEFAULT_STRATEGIES
     for name in keras.tree.flatten(strategy):
         with scope():
             model = accumulating(name, build, optimizer, loss, arguments(), **options)
@@ -299,17 +306,14 @@ def compare(
         with watching() as (routes, seen):
             found = train(model, batch_size)
         assert_exact(model, goal, start, limit)
-        if name == "model":
-            most = model.micro_batch_size
-            size = most * backend.replicas(model).width if most else batch_size
-            taken, widest = list(dict.fromkeys(routes)), max(seen, default=0)
-            assert taken == keras.tree.flatten(route), f"The windows took {taken}."
-            # The probe needs two samples, and four confirm a reading of totals.
-            least = 4 if "totals" in taken else 2
-            assert widest <= (rows or max(least, size)), (
-                f"A layer got {widest} rows at once."
-            )
-        if name == "model" and logs:
+        most = model.micro_batch_size if name == "model" else None
+        size = most * backend.replicas(model).width if most else batch_size
+        taken, widest = list(dict.fromkeys(routes)), max(seen, default=0)
+        assert taken == keras.tree.flatten(route), f"The windows took {taken}."
+        # The probe needs two samples, and four confirm a reading of totals.
+        least = 4 if "totals" in taken else 2
+        assert widest <= (rows or max(least, size)), f"A layer got {widest} rows."
+        if logs:
             found.pop("skipped_windows", None)
             assert_same_logs(found, expected)
     return model

@@ -25,7 +25,6 @@ from tests.shared.oracle import (
     flat,
     large,
     mlp,
-    normed,
     only_on,
     regression,
     sgd,
@@ -382,24 +381,6 @@ def test_the_old_name_steers_too():
     optimizer.steps, optimizer.clipper = {0: 5, 1: 6}, "auto"
     config = json.loads(json.dumps(optimizer.get_config()))
     assert type(optimizer).from_config(config).get_config() == optimizer.get_config()
-
-
-def test_raising_steps_brings_the_warnings_that_one_step_did_not_need():
-    model = accumulating("optimizer", normed, steps=1)
-    fit(model, regression(8), 4)
-    with pytest.warns(ga.InexactWarning, match="Batch normalization"):
-        model.optimizer.steps = 2
-
-
-def test_layers_that_count_for_themselves_are_warned_of():
-    def build():
-        return ga.get_accumulator("layer", normed(), steps=1)
-
-    model = accumulating("optimizer", build, steps=1)
-    fit(model, regression(8), 4)
-    with pytest.warns(ga.InexactWarning) as caught:
-        model.optimizer.steps = {0: 1, 9: 2}
-    assert any("`steps` that change" in str(x.message) for x in caught)
 
 
 def test_a_window_that_outgrows_steps_per_epoch_is_warned_of():

@@ -102,18 +102,18 @@ def test_exact_runs(strategy, build, loss, data, options):
             regression(12),
             ["level", "coupled_loss"],
         ),
-        ("optimizer", segmenter, "dice", labelled(12), ["'dice'", "model strategy"]),
-        ("optimizer", mlp, "mse", regression(14), ["sizes differ", "model strategy"]),
-        ("optimizer", tagger, SPARSE, tokens(12), [SPARSE, "model strategy"]),
+        ("built-in", segmenter, "dice", labelled(12), ["'dice'", "model strategy"]),
+        ("built-in", mlp, "mse", regression(14), ["sizes differ", "model strategy"]),
+        ("built-in", tagger, SPARSE, tokens(12), [SPARSE, "model strategy"]),
         (
-            "optimizer",
+            "built-in",
             mlp,
             keras.losses.Huber(reduction="sum"),
             regression(12),
             ['reduction="sum"'],
         ),
         (
-            "optimizer",
+            "built-in",
             lambda: mlp(Penalty(ops.sum)),
             "mse",
             regression(12),
@@ -330,7 +330,8 @@ def test_the_route_is_printed():
     assert report(build=segmenter).route.startswith("sum, as nothing in the step")
     cached = report(build=segmenter, loss="dice")
     assert "\nRoute: cache, as the loss 'dice' couples the samples." in str(cached)
-    assert report("optimizer", segmenter).route.startswith("sum of each batch's")
+    assert report("optimizer", segmenter, "dice").route == cached.route
+    assert report("built-in", segmenter).route.startswith("sum of each batch's")
 
 
 def test_a_fault_of_the_engine_does_not_cancel_out(monkeypatch):
@@ -368,21 +369,12 @@ def test_the_logs_of_a_masked_model_are_those_with_the_mask():
     assert ga.verify(model, *tokens(12)).exact
 
 
-@pytest.mark.parametrize(
-    ("strategy", "scale", "is_dropped"),
-    [
-        ("model", 2.0**15, False),
-        ("optimizer", 2.0**15, True),
-        ("optimizer", 2.0**8, False),
-    ],
-)
-def test_it_agrees_with_fit_on_whether_float16_drops_an_update(
-    strategy, scale, is_dropped, policy
-):
+@STRATEGIES
+def test_it_agrees_with_fit_that_float16_drops_no_update(strategy, policy):
     def optimizer():
-        return keras.optimizers.LossScaleOptimizer(sgd(), initial_scale=scale)
+        return keras.optimizers.LossScaleOptimizer(sgd(), initial_scale=2.0**15)
 
-    # One sample's gradient overflows at the higher scale, and the mean of 16 doesn't.
+    # One sample's gradient overflows at this scale, and the mean of 16 doesn't.
     x, y = normal(16, 5) / 10, np.zeros((16, 2), "float32")
     y[0] = 4
     policy("mixed_float16")
@@ -392,9 +384,8 @@ def test_it_agrees_with_fit_on_whether_float16_drops_an_update(
     fit(goal, (x, y), 16)
     fit(model, (x, y), 1)
     assert (flat(goal) != start).any()
-    assert np.array_equal(flat(model), start) == is_dropped
-    assert report.exact != is_dropped
-    assert all("an update is dropped" in cause for cause in report.causes)
+    assert (flat(model) != start).any()
+    assert report.exact
 
 
 def test_the_loss_scale_comes_down_until_the_large_batch_bears_it(policy):
@@ -452,8 +443,9 @@ def test_images_of_unequal_sizes_count_each_pixel_once():
     report = on_unequal_images(metrics=["mae", "root_mean_squared_error"])
     assert report.exact
     assert "each element" in report.reference
-    # The optimizer strategy gives the smallest image as much weight as the largest.
-    (cause,) = on_unequal_images("optimizer").causes
+    assert on_unequal_images("optimizer").exact
+    # Keras's own accumulation gives the smallest image as much weight as the largest.
+    (cause,) = on_unequal_images("built-in").causes
     assert "their shapes differ" in cause
 
 

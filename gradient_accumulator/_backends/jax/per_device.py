@@ -117,8 +117,8 @@ def check_places_nothing(jaxpr: Any) -> None:
             is_constraint and not step.params["sharding"].is_fully_replicated
         ):
             raise ValueError(
-                f"The model calls jax's `{step.primitive.name}`, so the model strategy "
-                "can't run it on each process apart. Use the optimizer strategy."
+                f"The model calls jax's `{step.primitive.name}`, so it can't run on "
+                "each process apart. Train in one process."
             )
     for inner in subjaxprs(jaxpr):
         check_places_nothing(inner)

@@ -72,12 +72,6 @@ class JaxReplicas(Replicas):
     def is_any_cut(self, variables: Sequence[Variable]) -> bool:
         return not all(value.is_fully_replicated for value in stored(variables))
 
-    def on_joined_processes(self, count: int) -> list[int]:
-        if self._distribution is None or jax.process_count() == 1:
-            return [count]
-        with jax.core.eval_context():
-            return list(map(int, multihost_utils.process_allgather(np.int32(count))))
-
     @staticmethod
     def all_sum(values: list[Tensor]) -> list[Tensor]:
         if (here := place.get(None)) is None:

@@ -2,11 +2,10 @@
 
 from typing import Any
 
-import jax
 import keras
 
 from gradient_accumulator._backends.protocols import Collect, Trainer
-from gradient_accumulator._keras import call_with, frames, loop, losses, optimizers
+from gradient_accumulator._keras import call_with, loop, optimizers
 from gradient_accumulator._keras.variables import stored
 from gradient_accumulator._kernel import Variable
 
@@ -36,19 +35,6 @@ class JaxTrainer(Trainer):
 
         hook = optimizers.instead_of(model.optimizer, "stateless_apply", apply)
         return call_with([hook], self.run_step, model, True, batch)
-
-    def is_masked(self, step: frames.Caller) -> bool:
-        # `grad` has dropped the mask from `y_pred`, so trace the model once more.
-        names = ("trainable_variables", "non_trainable_variables", "x")
-        arguments, has_masks = [step.get(name) for name in names], []
-
-        def trace(*arguments: Any) -> None:
-            y_pred, _ = step.get("self").stateless_call(*arguments)
-            has_masks.append(losses.has_mask(y_pred))
-
-        if all(argument is not None for argument in arguments):
-            jax.eval_shape(trace, *arguments)
-        return any(has_masks)
 
     def is_lost(self, variable: Variable) -> bool:
         (value,) = stored([variable])

@@ -1,9 +1,6 @@
 """torch, which runs eagerly on one device for each process."""
 
-from torch.nn.modules.module import register_module_module_registration_hook
-
 from gradient_accumulator._backends.protocols import Backend
-from gradient_accumulator._backends.torch import ddp
 from gradient_accumulator._backends.torch.buffers import TorchBuffers
 from gradient_accumulator._backends.torch.compiling import TorchCompiling
 from gradient_accumulator._backends.torch.devices import TorchDevices
@@ -15,7 +12,6 @@ from gradient_accumulator._backends.torch.trainer import TorchTrainer
 from gradient_accumulator._keras.saving import name_torch_optimizers
 
 name_torch_optimizers()
-register_module_module_registration_hook(ddp.on_new_part)
 
 BACKEND = Backend(
     TorchGradients(),

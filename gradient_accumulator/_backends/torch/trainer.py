@@ -17,6 +17,7 @@ from torch.optim.optimizer import register_optimizer_step_pre_hook
 from gradient_accumulator._backends.protocols import Collect, Grads, Save, Trainer
 from gradient_accumulator._backends.torch.devices import TorchDevices
 from gradient_accumulator._keras import Hook, compiled, graph
+from gradient_accumulator._keras.guards import KerasChanged
 from gradient_accumulator._keras.loop import RunBatches, WindowedLoop
 from gradient_accumulator._kernel import Logs
 
@@ -48,9 +49,11 @@ class _TorchLoop(WindowedLoop):
 
         try:
             build_from(size)
+        except KerasChanged:
+            raise
         except Exception:
             # A model for one batch size needs no more, as losses build themselves.
-            if graph.is_built(self):
+            if graph.is_built(self._looping_model()):
                 if self.optimizer is not None and not self.optimizer.built:
                     self.optimizer.build(self.trainable_variables)
                 return
@@ -64,7 +67,7 @@ class _TorchLoop(WindowedLoop):
     def _step_function(self, run: RunBatches) -> Callable[..., Any]:
         if self.jit_compile:
             warnings.warn(
-                "On torch, the model strategy doesn't support `jit_compile=True`. "
+                "On torch, accumulation in `fit` doesn't support `jit_compile=True`. "
                 "It goes on without `torch.compile`, to the same weights.",
                 stacklevel=2,
             )

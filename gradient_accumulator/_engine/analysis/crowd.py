@@ -74,6 +74,9 @@ class _WithoutCopies:
         if not (piece and self._keeps_rows_apart(piece)):
             return function(arguments)
         firsts, places = _distinct_rows(piece.tensors)
+        if any(map(backend.slices.is_recorded, piece.tensors)):
+            # The code takes a gradient here, which must reach each copy.
+            firsts = places = np.arange(len(places))
         parts, most = [], math.ceil(len(places) / self._copies)
         for rows in np.split(firsts, range(most, len(firsts), most)):
             part = [ops.take(x, rows, axis=0) for x in piece.tensors]

@@ -96,11 +96,6 @@ class DryRun(NamedTuple):
 def dry_run(step: Step, batches: Sequence[Any]) -> DryRun:
     """Takes a batch for each replica. Builds the model, and changes no variable."""
     check_hooks(backend.buffers.carry_logits)
-    return trace_step(step, batches)
-
-
-def trace_step(step: Step, batches: Sequence[Any]) -> DryRun:
-    """The dry run without its check of Keras, which can't be made inside a trace."""
     # A sandbox forbids some ways of creating a variable, so this comes first.
     build = step.function(step.predict)
     can_predict = type(step.model).call is not keras.Model.call

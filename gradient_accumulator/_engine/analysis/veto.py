@@ -16,7 +16,8 @@ def shows_mixing(first: Trace, second: Trace, results: int) -> bool:
     if not first.runs_as(second):
         return False
     wanted, fed = first.outputs[:results], fed_keys(first)
-    nodes = needed_for(wanted, first.nodes)
+    # The gradient of a sum takes only that sum's shape, and none of its values.
+    nodes = needed_for(wanted, [x for x in first.nodes if x.kind != "shape"])
     used = {*wanted, *(key for node in nodes for key in node.operands)}
 
     def batch_axes(key: int) -> set[int]:
@@ -29,7 +30,7 @@ def shows_mixing(first: Trace, second: Trace, results: int) -> bool:
         return True
     for node in nodes:
         taken = [batch_axes(key) if key in fed else set() for key in node.operands]
-        if node.kind == "shape" or not any(taken):
+        if not any(taken):
             continue
         # A product of the batch with itself has two such axes, and a sum drops one.
         # So has a constant such as a triangle of ones, which counts earlier samples.
@@ -63,7 +64,7 @@ def _from_positions(
         elif node.kind == "move" and node.axes:
             operands = operands[: len(node.axes)]
         is_range = node.kind == "range" and batch_axes(result) & set(node.axes[0])
-        if is_range or (node.kind != "shape" and not keys.isdisjoint(operands)):
+        if is_range or not keys.isdisjoint(operands):
             keys.update(node.results)
     return keys
 

@@ -226,7 +226,7 @@ class SliceExecutor:
             if self._step.training:
                 replicas.fail_alone(error)
             raise
-        return self._finish(_mean_logs(by_replica))
+        return self._finish(mean_logs(by_replica))
 
     def _compile(self, size: int | None) -> Compiled:
         call = functools.partial(self._call, size)
@@ -245,7 +245,7 @@ class SliceExecutor:
         slicer = self._new_slicer(batch, size, mode, levels, self._on_inner_gradient)
         self._slicer = self._slicer if index else slicer
         if step.needs_gradients:
-            self._updater.monitor.start_window()
+            self._updater.start_window()
         self._written = {}
         hooks = [*step.on_update(self._on_update), on_assign(self._on_assign)]
         hooks += self._hooks
@@ -303,10 +303,9 @@ class SliceExecutor:
             self._rollback.note(*variables, *optimizer.variables)
         # As everywhere in this library, a sparse gradient's repeated rows are summed.
         gradients = [g if g is None else backend.gradients.dense(g) for g in gradients]
-        replicas, updater = self._step.replicas, self._updater
-        # These need the sum over TensorFlow's replicas, which Keras takes only later.
-        is_watched = bool(self._may_skip or updater.clipper or updater.monitor.names)
-        summands = replicas.loss_divisor if is_watched else 1
+        # The updater needs the sum over TensorFlow's replicas, which Keras takes later.
+        replicas = self._step.replicas
+        summands = replicas.loss_divisor if self._updater.reads_gradients else 1
         if replicas.are_independent or summands > 1:
             gradients = self._over_replicas(gradients)
         if summands == 1:
@@ -377,7 +376,7 @@ def _stop(_: Grads) -> None:
     raise StopPass
 
 
-def _mean_logs(by_replica: list[Logs]) -> Logs:
+def mean_logs(by_replica: list[Logs]) -> Logs:
     """As Keras reduces them."""
     first, *others = by_replica
     if not others:

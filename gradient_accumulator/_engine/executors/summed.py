@@ -88,9 +88,9 @@ class SumExecutor:
         )
         self._note_of_update = out_of_memory.updating(sums)
         with out_of_memory.explaining(self._note_of_update):
+            self._updated = step.build_update(self._trained) if self._trained else []
             with backend.compiling.outside_trace(), step.replicas.scope():
                 self._sweeper = Sweeper(objective)
-            self._updated = step.build_update(self._trained) if self._trained else []
         self._version = self._updater.version
         self._has_updated, self._measures_noise = False, step.measures_noise
         self._check_noise(first_route)

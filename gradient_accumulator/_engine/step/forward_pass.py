@@ -28,6 +28,9 @@ from gradient_accumulator._keras import (
 from gradient_accumulator._kernel import Moments, Tensor
 from gradient_accumulator.normalization import _layers
 
+# The weight of a micro-batch in which everything is masked. It is lost beside any
+# real count, yet keeps the regularizers when the whole window is masked.
+_ALMOST_NOTHING = 2.0**-60
 _IRREGULAR = (
     "The loss's terms changed from one micro-batch to the next, so they can't be "
     "weighted. Compute the same Keras losses, with one value per sample, for every "
@@ -143,6 +146,14 @@ class ForwardPass:
 
     def denominators(self) -> list[Tensor]:
         return [t.denominator(self.samples, self.samples.dtype) for t in self.terms]
+
+    def count(self) -> Tensor:
+        """The weight of a micro-batch whose loss is a single mean."""
+        (count,) = self.denominators()
+        if not self.terms[0].is_weighted:
+            return count
+        least = _ALMOST_NOTHING * ops.minimum(self.samples, 1)
+        return ops.where(ops.equal(count, 0), least, count)
 
     def inverse_share(self) -> Tensor:
         """The factor that undoes the micro-batch's weight, so a sum counts in full."""

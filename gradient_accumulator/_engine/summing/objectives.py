@@ -32,10 +32,6 @@ from gradient_accumulator.normalization._layers import runs_exactly
 
 T = TypeVar("T")
 
-# The weight of a micro-batch in which everything is masked. It is lost beside any
-# real count, yet keeps the regularizers when the whole window is masked.
-_ALMOST_NOTHING = 2.0**-60
-
 
 class Outcome(NamedTuple):
     """What a forward pass gives, besides the scalar. It stays in the compiled code."""
@@ -49,6 +45,17 @@ class Outcome(NamedTuple):
     kept: Any = None
     # The gradient for the micro-batch's boundary, if it has one.
     pulled: Any = None
+
+
+def may_overflow(step: Step) -> bool:
+    """Whether a micro-batch's loss must be scaled down to its share of the window.
+
+    A mean over few samples has larger gradients, which a loss scale that suits the
+    large batch may take beyond float16.
+    """
+    is_scaled = step.needs_gradients and scales_loss(step.model.optimizer)
+    dtypes = (layer.compute_dtype for layer in graph.all_layers(step.model))
+    return is_scaled and not step.has_own_step and "float16" in dtypes
 
 
 class Objective(ABC):
@@ -77,11 +84,7 @@ class Objective(ABC):
             isinstance(x, keras.layers.BatchNormalization) for x in self.layers
         )
         self.has_half_precision = any("16" in x.compute_dtype for x in self.layers)
-        # A mean over few samples has larger gradients, which a loss scale that suits
-        # the large batch may take beyond float16.
-        is_float16 = any(layer.compute_dtype == "float16" for layer in self.layers)
-        is_scaled = step.needs_gradients and scales_loss(step.model.optimizer)
-        self.takes_share = is_float16 and is_scaled and not step.has_own_step
+        self.takes_share = may_overflow(step)
         is_quantized = any(layer.quantization_mode for layer in self.layers)
         self.is_narrow = self.has_half_precision or is_quantized
         has_metrics = len(step.model.metrics) > 1 or bool(dry_run.written_by_loss)
@@ -303,13 +306,7 @@ class Objective(ABC):
         return self.scaled(loss)
 
     def _weight(self, seen: ForwardPass) -> Tensor:
-        if not self.weighs_by_denominator:
-            return seen.samples
-        (count,) = seen.denominators()
-        if not seen.terms[0].is_weighted:
-            return count
-        least = _ALMOST_NOTHING * ops.minimum(seen.samples, 1)
-        return ops.where(ops.equal(count, 0), least, count)
+        return seen.count() if self.weighs_by_denominator else seen.samples
 
 
 @final

@@ -64,7 +64,8 @@ class Sweeper:
         self._repeats: list[int] = []
         templates = [*objective.variables, keras.KerasTensor((), self._dtype)]
         spread = Spread(self._dtype) if self._step.measures_noise else None
-        self.sums = Sums(templates, spread)
+        spare = self._step.updater.spare_sums(objective.variables)
+        self.sums = Sums(templates, spread, spare)
         self.moments = PooledMoments(self._norm_layers)
         self._own = [*self.sums.variables, *self.moments.variables]
         self._state = ReplicaState(self._step, objective.dry_run.written)

@@ -2,7 +2,7 @@
 
 import math
 import warnings
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 from keras import ops
@@ -12,7 +12,6 @@ from gradient_accumulator._backends.protocols import Grads
 from gradient_accumulator._checks import MONITORED, check_choice
 from gradient_accumulator._engine.update.noise import Spread
 from gradient_accumulator._keras import read, state_variable
-from gradient_accumulator._keras.variables import current
 from gradient_accumulator._kernel import Logs, Tensor, Variable
 from gradient_accumulator.clippers import Clipper
 from gradient_accumulator.clippers._contract import logs_of
@@ -34,8 +33,6 @@ class Monitor:
         chosen = {check_choice("monitor", name, MONITORED) for name in requested}
         self.names = [name for name in MONITORED if name in chosen]
         self.clipper: Clipper | None = None
-        # On jax, `fit` takes an optimizer's values out of their variables.
-        self.put_values_back: Callable[[], None] = lambda: None
         self._values: dict[str, Variable] = {}
         # The updates, and those of them that were clipped.
         self._counts: Variable = None
@@ -44,17 +41,11 @@ class Monitor:
 
     def result(self) -> Logs:
         """The logs, as scalar tensors by name. There are none before it is built."""
-        self._fetch()
         return {name: read(variable) for name, variable in self.logs().items()}
 
     def reset_state(self) -> None:
         """Starts the averages anew. The results stand until the next update."""
-        self._fetch()
         backend.buffers.clear(self._averages())
-
-    def _fetch(self) -> None:
-        if any(current(variable) is None for variable in self.logs().values()):
-            self.put_values_back()
 
     def logs(self) -> dict[str, Variable]:
         return {**self._values, **(logs_of(self.clipper) if self.clipper else {})}

@@ -1,6 +1,6 @@
 """A window's weighted sums and moments, which stay on each replica until the update."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import keras
@@ -27,13 +27,21 @@ class Sums:
     """One running sum, in float32 or wider, for each of `templates`.
 
     A variable that its gradient overwrites keeps the maximum instead. A `spread` is
-    cleared along with the sums.
+    cleared along with the sums. The `spare` variables, by position, are used in place
+    of new ones.
     """
 
-    def __init__(self, templates: Sequence[Any], spread: Spread | None = None) -> None:
+    def __init__(
+        self,
+        templates: Sequence[Any],
+        spread: Spread | None = None,
+        spare: Mapping[int, Variable] = {},
+    ) -> None:
         self.spread = spread
         self._peaks = {i for i, x in enumerate(templates) if is_overwritten(x)}
-        self._totals = [self._create(template) for template in templates]
+        self._totals = [
+            spare[i] if i in spare else self._create(x) for i, x in enumerate(templates)
+        ]
         self.dtype = sum_dtype(*(x.dtype for x in templates))
         self._weight = local_variable((), self.dtype, "total_weight")
         self.saved = [self._weight, *self._totals]

@@ -105,11 +105,11 @@ class Updater:
         `also_finite` are.
         """
         scaler = loss_scaler(optimizer)
-        self.monitor.start_window()
-        self._measure(optimizer, gradients, variables, spread)
+        self.start_window()
+        self.measure(optimizer, gradients, variables, spread)
 
         def update() -> None:
-            clipped = self._clip(optimizer, gradients, variables)
+            clipped = self.clip(optimizer, gradients, variables)
             hooks = backend.gradients.already_summed(optimizer)
             call_with(hooks, backend.gradients.apply, optimizer, clipped, variables)
 
@@ -132,8 +132,8 @@ class Updater:
 
     def clipped(self, optimizer: Any, gradients: Grads, variables: Any) -> Grads:
         """The gradients for an update that the user's step makes itself."""
-        self._measure(optimizer, gradients, variables)
-        clipped = self._clip(optimizer, gradients, variables)
+        self.measure(optimizer, gradients, variables)
+        clipped = self.clip(optimizer, gradients, variables)
         if not (self.clipper and loss_scaler(optimizer)):
             return clipped
         # A scaler checks for itself, but a clipper could hide an overflow from it.
@@ -141,10 +141,21 @@ class Updater:
         pairs = zip(clipped, gradients, strict=True)
         return [g if g is None else ops.where(finite, new, g) for new, g in pairs]
 
+    @property
+    def reads_gradients(self) -> bool:
+        return bool(self.skip_nonfinite or self.clipper or self.monitor.names)
+
+    def spare_sums(self, variables: Sequence[Variable]) -> dict[int, Variable]:
+        """Sums of zeros that a window may use, by these variables' positions."""
+        return {}
+
+    def start_window(self) -> None:
+        self.monitor.start_window()
+
     def count_skipped(self) -> None:
         backend.buffers.count_up(self._skipped[0])
 
-    def _measure(
+    def measure(
         self, optimizer: Any, gradients: Grads, variables: Any, spread: Any = None
     ) -> None:
         if not self.monitor.names:
@@ -158,7 +169,7 @@ class Updater:
             present, ops.ones(()) if scale is None else scale, spread
         )
 
-    def _clip(
+    def clip(
         self, optimizer: Any, gradients: Grads, variables: Sequence[Variable]
     ) -> Grads:
         scale = _loss_scale(optimizer)

@@ -92,8 +92,7 @@ class Bypass:
         if compiled.overrides(self._model, maker):
             raise ValueError(
                 f"`{type(self._model).__name__}.{maker}` would not be called, as "
-                '`get_accumulator("model", ...)` makes that function itself. Move your '
-                f"code to `{step}`."
+                f"accumulation makes that function itself. Move your code to `{step}`."
             )
 
     def on_accumulating(self) -> None:

@@ -1,5 +1,6 @@
 """The model strategy's options, checked."""
 
+import functools
 import warnings
 from collections.abc import Callable
 from typing import Any, Literal
@@ -17,6 +18,7 @@ from gradient_accumulator.normalization import (
     NormalizationLike,
     get_normalization,
 )
+from gradient_accumulator.strategies._contract import refuse_accumulating
 
 STEPS_HINT = "To run each batch in slices, pass `micro_batch_size`."
 
@@ -53,6 +55,10 @@ class Settings:
         # The built-in normalization that the engine runs on the layers as they are.
         self.in_place: Normalization | None = None
         self.updater = Updater(clipper, skip_nonfinite, monitor)
+        # Is shown each optimizer that a step uses, and raises if that one won't do.
+        self.check_optimizer: Callable[[Any], None] = functools.partial(
+            refuse_accumulating, "optimizer"
+        )
         if self.updater.monitor.measures_noise and trim_padding:
             why = "`trim_padding` sorts the samples, so micro-batches differ by length"
             raise ValueError(noise.refusal(why, "measure it without trimming"))

@@ -30,7 +30,6 @@ from gradient_accumulator._keras import (
 from gradient_accumulator._keras.patching import defining
 from gradient_accumulator._keras.variables import assign, current
 from gradient_accumulator._kernel import Logs, Tensor, Variable
-from gradient_accumulator.strategies._contract import refuse_accumulating
 from gradient_accumulator.strategies.model._settings import Settings
 
 
@@ -50,9 +49,10 @@ class ModelStep(Step):
         settings: Settings,
         training: bool,
         needs_gradients: bool,
+        replicas: Replicas | None = None,
     ) -> None:
         self.model = model
-        self.replicas = replicas_of(model)
+        self.replicas = replicas or replicas_of(model)
         self.training = training
         self.needs_gradients = needs_gradients
         # A test step needs these too, as a model may call a layer with `training=True`.
@@ -172,7 +172,7 @@ class ModelStep(Step):
 
     def on_update(self, handler: updates.UpdateHandler) -> list[Hook]:
         def checked(optimizer: Any, gradients: Grads, variables: Any) -> Grads | None:
-            refuse_accumulating("optimizer", optimizer)
+            self._settings.check_optimizer(optimizer)
             return handler(optimizer, gradients, variables)
 
         return updates.on_update(checked, lambda: self.model.trainable_variables)

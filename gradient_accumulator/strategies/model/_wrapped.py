@@ -13,12 +13,8 @@ import keras
 
 from gradient_accumulator._backends import backend
 from gradient_accumulator._checks import warn_of_assigning
-from gradient_accumulator._engine import messages
-from gradient_accumulator._engine.window import filled_up
 from gradient_accumulator._keras import frames
-from gradient_accumulator._keras.compiled import overrides
 from gradient_accumulator._keras.copying import over_same_state
-from gradient_accumulator._keras.optimizers import learning_rates
 from gradient_accumulator._keras.saving import SavedState, is_saving_h5
 from gradient_accumulator._registry import PACKAGE
 from gradient_accumulator.normalization import install
@@ -29,6 +25,8 @@ from gradient_accumulator.strategies.model._bypass import (
     check_clone,
     refuse_stored_methods,
 )
+from gradient_accumulator.strategies.model._loop import EngineLoop
+from gradient_accumulator.strategies.model._planners import Planners
 from gradient_accumulator.strategies.model._settings import Settings
 from gradient_accumulator.strategies.model._steering import ASSIGNABLE
 from gradient_accumulator.strategies.model._step import replicas_of
@@ -56,7 +54,7 @@ class Reported:
 
 
 @keras.saving.register_keras_serializable(PACKAGE)
-class AccumulatingModel(backend.trainer.loop):  # type: ignore[name-defined]
+class AccumulatingModel(EngineLoop):
     train_function = _views.OwnFunction()
     test_function = _views.OwnFunction()
     history = _views.OwnHistory()
@@ -122,40 +120,8 @@ class AccumulatingModel(backend.trainer.loop):  # type: ignore[name-defined]
     def _next_windows(self) -> tuple[int, float]:
         return accumulation_of(self).steering.next_windows()
 
-    def _micro_batch_size(self) -> int | None:
-        return accumulation_of(self).steering.micro_batch_size
-
-    def _keep(self, batch: Any) -> Any:
-        return backend.buffers.keep(batch)
-
-    def _has_own_data(self) -> bool:
-        return replicas_of(self).are_independent
-
-    def _first_of_any(self, batch: Any) -> Any:
-        return replicas_of(self).first(batch)
-
-    def _filled_up(self, batches: list[Any], steps: int) -> list[Any]:
-        batches = backend.buffers.to_tensors(batches)
-        rates = learning_rates(getattr(self, "optimizer", None))
-        return filled_up(batches, replicas_of(self), steps=steps, learning_rate=rates)
-
-    def _check_equal_batches(self, batch: Any) -> None:
-        shapes = tuple(getattr(x, "shape", None) for x in keras.tree.flatten(batch))
-        if len(set(replicas_of(self).exchange("a batch to test", shapes))) > 1:
-            raise ValueError(
-                "On jax, Keras runs a model's own `test_step` on all processes' "
-                "batches together, but they differ in number or in size. Batch with "
-                "`drop_remainder=True`, or move the step's work to `compute_loss` and "
-                "`compute_metrics`."
-            )
-
-    def _on_short_epochs(self, batches: int, steps: int) -> None:
-        accumulation_of(self).warn(messages.short_epochs(batches, steps))
-
-    def _runs_tests(self) -> bool:
-        # On several processes of jax, only Keras can run a step of the user's.
-        is_apart = backend.trainer.is_stateless and replicas_of(self).total > 1
-        return not (is_apart and overrides(self, "test_step"))
+    def _engine_planners(self) -> Planners:
+        return accumulation_of(self).planners
 
     def make_train_function(self, force: bool = False) -> Any:
         accumulation = accumulation_of(self)
@@ -175,7 +141,7 @@ class AccumulatingModel(backend.trainer.loop):  # type: ignore[name-defined]
             return super().make_test_function(force)
         if is_new:
             accumulation.bypass.refuse_own_maker("make_test_function", "test_step")
-            self.test_function = self._step_function(accumulation.test)
+            self.test_function = self._step_function(accumulation.planners.test)
         return self.test_function
 
     def without_accumulation(self) -> keras.Model:

@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import keras
+import numpy as np
 from keras import ops
 
 from gradient_accumulator._backends import backend
@@ -16,32 +17,33 @@ from gradient_accumulator._checks import (
 from gradient_accumulator._engine.update import gradient_sum, noise
 from gradient_accumulator._engine.update.monitor import Monitor, MonitorLike
 from gradient_accumulator._engine.update.updater import Updater
-from gradient_accumulator._keras import optimizers
+from gradient_accumulator._keras import graph, optimizers
 from gradient_accumulator._keras.saving import Arrays, export, restore
 from gradient_accumulator._kernel import Tensor, Variable, sum_dtype
 from gradient_accumulator._registry import PACKAGE
 from gradient_accumulator._schedule import Schedule, StepsLike
 from gradient_accumulator.clippers import Clipper, ClipperLike, get_clipper
 from gradient_accumulator.clippers._contract import serves_others
+from gradient_accumulator.normalization import AccumulatingBatchNormalization, _layers
 from gradient_accumulator.optimizers import OptimizerWrapper, get_optimizer
 from gradient_accumulator.optimizers._wrapper import ASSIGNABLE
 from gradient_accumulator.strategies._assignments import Assignments
 from gradient_accumulator.strategies._contract import refuse_accumulating
-from gradient_accumulator.strategies.optimizer._fit_watch import FitWatch
+from gradient_accumulator.strategies.optimizer import _fit
 from gradient_accumulator.strategies.optimizer._length import WindowLength
-from gradient_accumulator.strategies.optimizer._logs import check_has_noise_scale
+from gradient_accumulator.strategies.optimizer._link import Batch, Link, running_batch
 from gradient_accumulator.strategies.optimizer._open_window import OpenWindow
 from gradient_accumulator.strategies.optimizer._peers import Peers, without_window
-from gradient_accumulator.strategies.optimizer._traces import Traces, model_of
-from gradient_accumulator.strategies.optimizer._warnings import Warnings
 
 
 @keras.saving.register_keras_serializable(PACKAGE)
 class AccumulatingOptimizer(OptimizerWrapper):
     """Runs an optimizer once per window, on the mean of the window's gradients.
 
-    It works in any training loop. Each window does what one call of the inner
-    optimizer would do, given the mean of the window's gradients:
+    A model that is compiled with it trains :doc:`as the large batch would
+    </exactness>`, in ``fit`` and in ``train_on_batch``. In a loop of your own, each
+    window does what one call of the inner optimizer would do, given the mean of the
+    window's gradients:
 
     >>> x = keras.Variable(0.0)
     >>> optimizer = ga.AccumulatingOptimizer(keras.optimizers.SGD(1.0), steps=2)
@@ -53,8 +55,8 @@ class AccumulatingOptimizer(OptimizerWrapper):
 
     Args:
         optimizer: The inner optimizer, or its name or config.
-        steps: Calls of ``apply`` per update, from 1 to ``2**20``; or a schedule,
-            ``{update: steps}``.
+        steps: Batches, or calls of ``apply``, per update, from 1 to ``2**20``; or a
+            schedule, ``{update: steps}``.
         clipper: Clips the window's gradient; anything that ``get_clipper`` takes.
         reduction: ``"mean"``, or ``"sum"`` for a loss that sums over its samples.
         skip_nonfinite: Whether to drop a window whose gradient isn't finite.
@@ -92,17 +94,16 @@ class AccumulatingOptimizer(OptimizerWrapper):
         self._length = WindowLength(schedule)
         self.reduction = reduction
         self._updater = updater
-        self._warnings = Warnings(self, self._length)
-        self._watch = FitWatch(self, self._warnings)
-        self._traces = Traces()
         self._peers = Peers(self._replicas)
-        updater.monitor.put_values_back = self._traces.put_values_back
+        self._is_in_users_function = False
         self._assignments = Assignments(self._assignable)
         # Keras's `__setattr__` would track the variable and wrap the containers.
         self.__dict__.update(
             pending_steps=backend.buffers.control_variable((), "int", "pending_steps"),
             _listeners=[],
+            _link=Link(updater, self._length),
         )
+        _fit.install()
 
     def __setattr__(self, name: str, value: Any) -> None:
         if name in ASSIGNABLE:
@@ -119,8 +120,6 @@ class AccumulatingOptimizer(OptimizerWrapper):
     @property
     def steps(self) -> int:
         """The length of the open window, or else of the next. It can be assigned."""
-        if not self._length.is_constant:
-            self._traces.put_values_back()
         return self._length.at(self.iterations)
 
     @steps.setter
@@ -130,14 +129,12 @@ class AccumulatingOptimizer(OptimizerWrapper):
             self._assignments.note("steps")
             return
         is_read = not backend.trainer.is_stateless and length.has_room_for(schedule)
-        with self._traces.changing("steps", steps, needs_trace=not is_read):
-            self._assignments.note("steps")
-            is_open = self.built and self.pending_steps.numpy()
-            with self._replicas.scope():
-                length.change(
-                    schedule, int(self.iterations.numpy()) if is_open else None
-                )
-        self._warnings.on_new_steps(self._watch.layers() if self.built else [])
+        if not is_read:
+            self._outdate_traces("steps", steps)
+        self._assignments.note("steps")
+        is_open = self.pending_steps.numpy()
+        with self._replicas.scope():
+            length.change(schedule, int(self.iterations.numpy()) if is_open else None)
 
     @property
     def clipper(self) -> Clipper | None:
@@ -148,14 +145,24 @@ class AccumulatingOptimizer(OptimizerWrapper):
     def clipper(self, value: ClipperLike | None) -> None:
         clipper = None if value is None else get_clipper(value)
         variables = optimizers.built_variables(self) if self.built else None
-        with self._traces.changing("clipper", value, needs_trace=True):
-            if clipper and variables:
-                _check_is_free(clipper, variables)
-            self._assignments.note("clipper")
-            self._updater.set_clipper(clipper)
-            if variables:
-                with self._replicas.scope():
-                    self._build_update(variables)
+        if clipper and variables:
+            _check_is_free(clipper, variables)
+        self._outdate_traces("clipper", value)
+        self._assignments.note("clipper")
+        self._updater.set_clipper(clipper)
+        if variables:
+            with self._replicas.scope():
+                self._build_update(variables)
+
+    def _outdate_traces(self, name: str, value: Any) -> None:
+        """A model's step can be compiled again. A function of the user's cannot."""
+        if self._is_in_users_function:
+            raise ValueError(
+                f"`{name}` can't be assigned, as a compiled function of yours has the "
+                f"old value built in. Received: {name}={value!r}. Call `flush()`, wrap "
+                "`unwrap(optimizer)` anew with that value, and compile your step again."
+            )
+        self._link.version += 1
 
     @property
     def monitor(self) -> Monitor:
@@ -196,33 +203,37 @@ class AccumulatingOptimizer(OptimizerWrapper):
     def _apply(
         self, grads: list[Tensor], variables: list[Variable], **rest: Any
     ) -> None:
+        if self._link.gets_windows:
+            backend.gradients.apply(self.inner_optimizer, grads, variables)
+            self._tell_listeners()
+            return
         positions = backend.gradients.positions(self, variables)
         if all(gradient is None for gradient in grads):
             raise ValueError("No gradients provided for any variable.")
+        if self._link.holder:
+            raise ValueError(
+                "`apply` can't add to a window whose batches `fit` or `train_on_batch` "
+                "is holding. Call `flush()` first."
+            )
         # Keras's optimizers broadcast a scalar.
         shaped = [g if getattr(g, "shape", None) else None for g in grads]
         gradient_sum.check_shapes("grads", shaped, variables)
-        self._watch.step()
-        weight = rest["weight"]
+        weight, known = rest["weight"], running_batch.get()
+        # In a loop of the user's, the weight must stand for the samples too.
+        batch = known or Batch(samples=weight)
+        weight = batch.weight() if batch.weight else weight
         if self._replicas.are_independent:
-            if stock := self._watch.stock_step():
-                model, samples = stock
-                self._peers.keep_pace(model, lambda: self._count([], ()))
-                if not samples:
-                    self._count([], positions)
-                    return
-                # A process's share of the batch counts by its samples.
-                weight *= samples if self.reduction == "mean" else 1
             self._peers.note(grads, weight)
         window, pairs = self._window, list(zip(positions, grads, strict=True))
         # If Keras divides each replica's loss by their number, together they count 1.
-        replicas = self._replicas.loss_divisor
-        present = window.add(pairs, weight, 1 / replicas)
+        replicas, factor = self._replicas.loss_divisor, weight * batch.divisor
+        present = window.add(pairs, factor, 1 / (replicas * batch.divisor))
         if spread := window.sums.spread:
-            square = window.sums.square(pairs, weight) * replicas**2
-            spread.add(square, weight, self._watch.samples(weight))
-        if window.is_traced:
-            self._traces.note()
+            square = window.sums.square(pairs, factor) * replicas**2
+            spread.add(square, weight, batch.samples)
+        if known is None:
+            self._link.unit = None
+            self._is_in_users_function |= window.is_traced
         self._count(present, positions)
 
     def _count(self, present: list[int], passed: Iterable[int]) -> None:
@@ -270,24 +281,38 @@ class AccumulatingOptimizer(OptimizerWrapper):
             # `finally`, this also completes a clearing that was interrupted.
             self.reset()
             raise
-        self._watch.end_window()
+        self._tell_listeners()
+
+    def _tell_listeners(self) -> None:
         for listener in self._listeners:
             listener()
 
     def _pending_gradients(self) -> list[Tensor]:
         return self._window.sums.local(self._window.positions)
 
+    def _layers(self) -> list[AccumulatingBatchNormalization]:
+        """The accumulating layers whose windows follow the optimizer's."""
+        if (model := self._link.model()) is None:
+            return _layers.layers_holding(optimizers.built_variables(self))
+        kind = AccumulatingBatchNormalization
+        return [
+            x for x in graph.all_layers(model) if isinstance(x, kind) and x.trainable
+        ]
+
     def _undo_layers(self) -> None:
-        for layer in self._watch.layers():
+        for layer in self._layers():
             layer._undo()  # noqa: SLF001
 
     @backend.compiling.verbatim
     def flush(self) -> None:
         """Closes a partial window: updates with what is pending, if anything is."""
+        if self._link.holder:
+            self._link.holder.close()
+            return
         if not self.built:
             return
         everything = self._window.positions
-        for layer in self._watch.layers():
+        for layer in self._layers():
             layer.flush()
 
         def close() -> None:
@@ -300,22 +325,23 @@ class AccumulatingOptimizer(OptimizerWrapper):
                 pass
         elif backend.compiling.concrete(self.pending_steps) != 0:
             self._replicas.run(close)
-        self._warnings.check_sizes()
 
     def reset(self) -> None:
         """Drops a partial window, without an update."""
+        self._link.forget_window()
+        self._length.forget_open_window()
         if self.built:
             self._window.clear()
-            self._length.forget_open_window()
-            for layer in self._watch.layers():
+            for layer in self._layers():
                 layer.reset()
 
     def finalize_variable_values(self, var_list: Iterable[Variable]) -> None:
         # A failing `fit` may call this too, and its own error must get through.
         if backend.trainer.is_lost(self.pending_steps):
             return
-        self.flush()
-        self._watch.keep_open_window()
+        # `fit` has ended its last window by now, unless it is failing.
+        if not (self._link.holder and self._link.holder.is_fitting):
+            self.flush()
         super().finalize_variable_values(var_list)
 
     def on_update(self, listener: Callable[[], None]) -> bool:
@@ -328,9 +354,6 @@ class AccumulatingOptimizer(OptimizerWrapper):
     def _inner_variables(self, variables: list[Variable]) -> list[Variable]:
         if self.clipper and not self.built:
             _check_is_free(self.clipper, variables)
-        # This can't wait for the step: on jax, an error there loses the weights.
-        if self.monitor.measures_noise and not self.built:
-            check_has_noise_scale(model_of(self))
         return variables
 
     def _build(self, variables: list[Variable]) -> None:
@@ -338,16 +361,18 @@ class AccumulatingOptimizer(OptimizerWrapper):
         if self._updater.monitor.measures_noise:
             spread = noise.Spread(dtype, is_summed=self.reduction == "sum")
         self._window = OpenWindow(variables, self.pending_steps, spread)
+        self._link.window = self._window
         self._build_update(variables)
         self._length.build()
-        self._warnings.build()
 
     def _build_update(self, variables: list[Variable]) -> None:
-        model = self._watch.model()
-        model = model_of(self) if model is None else model
-        if self.clipper and model is not None:
+        if self.clipper and (model := self._model()) is not None:
             self.clipper.set_model(model)
         self._updater.build(variables)
+
+    def _model(self) -> keras.Model | None:
+        model = self._link.model()
+        return optimizers.model_building(self) if model is None else model
 
     def _state(self) -> list[Variable]:
         return [*self._window.variables, *self._updater.variables]
@@ -355,7 +380,16 @@ class AccumulatingOptimizer(OptimizerWrapper):
     def _export(self) -> Arrays:
         arrays = self._updater.export() | self._assignments.export()
         pending = int(self.pending_steps.numpy())
-        if pending and self._replicas.workers > 1:
+        if holder := self._link.holder:
+            # A checkpoint that `fit` makes here is simply that of the last update.
+            if not holder.is_fitting:
+                warnings.warn(
+                    f"{pending} batches from `train_on_batch` haven't yet made an "
+                    "update, and are not saved, as this step needs all of a window's "
+                    "data. Call `flush()` first, or save between windows.",
+                    stacklevel=2,
+                )
+        elif pending and self._replicas.workers > 1:
             # Reading the sums needs every worker, and only one may be saving.
             warnings.warn(
                 f"The {pending} pending micro-batches are spread over the workers, and "
@@ -364,10 +398,13 @@ class AccumulatingOptimizer(OptimizerWrapper):
             )
         elif pending:
             arrays |= export("window", self._window.saved) | self._length.export()
+            if self._link.unit is not None:
+                (arrays["unit"],) = backend.buffers.to_host([self._link.unit])
         return arrays
 
     def _restore(self, arrays: Arrays) -> None:
-        self._watch.keep_open_window()
+        self._link.forget_window()
+        self._link.unit = np.array(arrays["unit"]) if "unit" in arrays else None
         self._assignments.restore(arrays, self)
         self._updater.restore(arrays)
         self._length.restore(arrays)
@@ -381,6 +418,10 @@ class AccumulatingOptimizer(OptimizerWrapper):
 
     def set_weights(self, weights: Sequence[Any]) -> None:
         super().set_weights(weights)
+        self._link.forget_window()
+        if self.built and not ops.any(self._window.has_gradient):
+            # The window was held as batches, so there is only its count.
+            self._window.clear()
         self._drop_overfull()
 
     def _drop_overfull(self) -> None:

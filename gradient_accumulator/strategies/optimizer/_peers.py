@@ -1,7 +1,7 @@
 """What an accumulating optimizer settles with those of the other processes."""
 
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import keras
@@ -11,11 +11,10 @@ from keras import ops
 from gradient_accumulator._backends import backend
 from gradient_accumulator._backends.replicas import Replicas
 from gradient_accumulator._checks import Warner, check_alike
-from gradient_accumulator._keras import frames, loop, optimizers
+from gradient_accumulator._keras import optimizers
 from gradient_accumulator._keras.saving import Arrays
 from gradient_accumulator._kernel import Tensor, Variable
 
-_STEP = "a step of `fit`"
 _AVERAGED = (
     "The processes pass different weights with the same gradient, which "
     "`DistributedDataParallel` seems to have averaged already, all counting equally. "
@@ -31,28 +30,6 @@ class Peers:
         self._has_met = False
         # The weight of the window's last gradient, and a number by which to know that.
         self._last: tuple[float, Tensor] | None = None
-        # The history of the `fit` in whose epoch this process will wait for the rest.
-        self._waits_in: Any = None
-
-    def keep_pace(self, model: keras.Model, idle: Callable[[], None]) -> None:
-        """Has a process whose data ends first go on with `idle` steps, until all end.
-
-        Keras's own step reads the metrics together with the other processes, so they
-        would wait for it for good.
-        """
-        if frames.running_fit() is None:
-            return
-
-        def wait() -> None:
-            self._waits_in = None
-            while any(self._replicas.exchange(_STEP, False)):
-                idle()
-                model.get_metrics_result()
-
-        self._replicas.exchange(_STEP, True)
-        if self._waits_in is not model.history:
-            self._waits_in = model.history
-            loop.after_last_batch(model, wait, before_logs=True)
 
     def note(self, gradients: Sequence[Tensor | None], weight: float) -> None:
         last = next(x for x in reversed(gradients) if x is not None)

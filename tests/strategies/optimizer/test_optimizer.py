@@ -1,38 +1,32 @@
-"""The optimizer strategy, in `fit` and in loops of the user's own."""
-
-import contextlib
+"""The accumulating optimizer, in loops of the user's own, and `FlushWindow`."""
 
 import keras
 import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from keras import layers, ops
+from keras import ops
 
 import gradient_accumulator as ga
 from tests.shared.oracle import (
-    EXACT,
     accumulating,
     adam,
     assert_exact,
     assert_same_logs,
     batches,
     compare,
-    distance,
     fit,
     flat,
     fresh,
     large,
     mlp,
     normal,
-    normed,
     only_on,
     regression,
     sgd,
     tagger,
     tokens,
 )
-from tests.shared.own_losses import told
 from tests.shared.updates import OwnEvaluate, descent
 
 TAPE = only_on("tensorflow", because="GradientTape and tf.function are TensorFlow's")
@@ -154,33 +148,6 @@ def test_settings_and_state_are_the_inner_optimizers():
         optimizer.set_weights(state[1:])
 
 
-def test_a_summed_loss_with_the_sum_reduction():
-    optimizer, loss = (
-        lambda: keras.optimizers.SGD(0.02),
-        keras.losses.MeanSquaredError("sum"),
-    )
-
-    def fitting():
-        return {"callbacks": [ga.FlushWindow()]}
-
-    compare(
-        "optimizer",
-        data=regression(42),
-        optimizer=optimizer,
-        loss=loss,
-        reduction="sum",
-        fitting=fitting,
-    )
-
-
-def test_windows_run_across_epochs_and_fit_applies_the_rest():
-    goal, model = large(), accumulating("optimizer", steps=3)
-    start, (x, y) = flat(goal), regression(16)
-    fit(model, (x, y), 4, epochs=2)
-    fit(goal, (np.tile(x, (2, 1)), np.tile(y, (2, 1))), 12)
-    assert_exact(model, goal, start)
-
-
 @pytest.mark.parametrize("position", [0, 2])
 def test_flush_window_comes_before_validation_and_every_callback(position):
     optimizer, data = lambda: sgd(use_ema=True, ema_momentum=0.5), regression(20)
@@ -279,47 +246,6 @@ def test_sparse_gradients_are_never_made_dense_between_updates():
     assert not [x for op in operations for x in op.outputs if x.shape == table.shape]
 
 
-class Gan(keras.Model):
-    def __init__(self, wrap):
-        super().__init__()
-        self.maker, self.critic = (
-            mlp(),
-            keras.Sequential([keras.Input((2,)), layers.Dense(1)]),
-        )
-        self.pair = [wrap(adam()), wrap(sgd())]
-        self.compile()
-
-    def train_step(self, data):
-        import tensorflow as tf
-
-        with tf.GradientTape(persistent=True) as tape:
-            fake, real = self.critic(self.maker(data[0])), self.critic(data[1])
-            losses = (
-                ops.mean(ops.softplus(-fake)),
-                ops.mean(ops.softplus(fake) + ops.softplus(-real)),
-            )
-        nets = self.maker, self.critic
-        gradients = [
-            tape.gradient(x, n.trainable_variables)
-            for x, n in zip(losses, nets, strict=True)
-        ]
-        for optimizer, grads, net in zip(self.pair, gradients, nets, strict=True):
-            optimizer.apply_gradients(zip(grads, net.trainable_variables, strict=True))
-        return {"loss": losses[0]}
-
-
-@TAPE
-def test_a_gan_with_two_optimizers():
-    goal = fresh(lambda: Gan(lambda optimizer: optimizer))
-    model = fresh(lambda: Gan(lambda o: ga.get_accumulator("optimizer", o, steps=3)))
-    start = flat(goal)
-    fit(goal, regression(20), 12, epochs=2)
-    # It takes both gradients before either update, but an optimizer can't know that.
-    with pytest.warns(ga.InexactWarning, match="Gan.train_step"):
-        fit(model, regression(20), 4, epochs=2, callbacks=[ga.FlushWindow()])
-    assert distance(model, goal, start) <= EXACT
-
-
 @only_on("jax", because="only jax has a stateless optimizer step")
 def test_a_stateless_loop_takes_weights_and_runs_the_update_once_per_window():
     import jax
@@ -339,47 +265,6 @@ def test_a_stateless_loop_takes_weights_and_runs_the_update_once_per_window():
         values, state = step(state, [tensor([gradient])], values, weight)
     jax.effects_barrier()
     assert (flat(values).tolist(), len(updates)) == ([-2], 1)
-
-
-@pytest.mark.parametrize(
-    ("build", "data", "loss", "cause"),
-    [
-        (normed, regression(), "mse", "'norm'.*exact_batch"),
-        (mlp, regression(), "dice", "'dice'.*model strategy"),
-        (mlp, regression(46), "mse", "sizes differ.*model strategy"),
-        (mlp, regression(), keras.losses.MeanSquaredError("sum"), 'reduction="sum"'),
-        (
-            tagger,
-            tokens(),
-            "sparse_categorical_crossentropy",
-            "own count.*model strategy",
-        ),
-    ],
-    ids=["batch norm", "dice", "short batch", "sum", "mask"],
-)
-def test_fit_warns_once_of_what_gradients_alone_cannot_fix(build, data, loss, cause):
-    model = accumulating("optimizer", build, loss=loss, steps=3)
-    with pytest.warns(ga.InexactWarning, match=cause) as caught:
-        fit(model, data, 4, epochs=2)
-    assert sum(w.category is ga.InexactWarning for w in caught) == 1
-
-
-@only_on("tensorflow", because="only there does one trace serve every batch size")
-@pytest.mark.parametrize(("samples", "count"), [(24, 0), (22, 1)])
-@pytest.mark.parametrize("replicas", [1, 2])
-@pytest.mark.slow
-def test_a_short_batch_is_told_when_the_trace_has_no_size(
-    samples, count, replicas, mirrored
-):
-    import tensorflow as tf
-
-    data = tf.data.Dataset.from_tensor_slices(regression(samples)).batch(4)
-    # Keras's loop over several steps fails on replicas, where 3.15 has no size anyway.
-    compiling = {"steps_per_execution": 2 // replicas, "run_eagerly": False}
-    with mirrored.scope() if replicas > 1 else contextlib.nullcontext():
-        model = accumulating("optimizer", compiling=compiling, steps=3)
-    messages = told(lambda: fit(model, data, epochs=2))
-    assert ["sizes differ" in message for message in messages] == [True] * count
 
 
 def test_flush_window_in_a_loop_that_drives_callbacks_itself():
