@@ -3,6 +3,7 @@
 import dis
 import functools
 import inspect
+import itertools
 from collections.abc import Iterator
 from types import CodeType
 from typing import Any
@@ -14,6 +15,7 @@ from gradient_accumulator._keras.optimizers import stack
 
 # The attributes by which a step reaches the optimizer that a model was compiled with.
 _TO_COMPILED = ("optimizer", "train_step")
+_LOADS = ("LOAD_ATTR", "LOAD_METHOD", "LOAD_SUPER_ATTR")
 _NO_STEP = ("__init__", "compile", "fit", "train_on_batch", "get_config")
 # The attributes that lead from `self` to one of those. None if they start elsewhere.
 _Path = tuple[str, ...] | None
@@ -67,11 +69,13 @@ def _paths_in(cls: type) -> frozenset[_Path]:
 
 def _paths(code: CodeType, self_name: str = "self") -> Iterator[_Path]:
     path: _Path = None
-    for step in dis.get_instructions(code):
+    for step, after in itertools.pairwise(dis.get_instructions(code)):
         if isinstance(step.argval, CodeType):
             yield from _paths(step.argval, self_name)
-        is_attribute = step.opname in ("LOAD_ATTR", "LOAD_METHOD", "LOAD_SUPER_ATTR")
-        if is_attribute and step.argval in _TO_COMPILED:
+        is_attribute = step.opname in _LOADS
+        # To read its `iterations` or its `variables` makes no update.
+        is_read = after.opname in _LOADS and "apply" not in after.argval
+        if is_attribute and step.argval in _TO_COMPILED and not is_read:
             is_super = step.argval == "train_step" and "super" in code.co_names
             yield () if is_super and path is None else path
         if is_attribute:

@@ -26,7 +26,7 @@ from keras.src.trainers.epoch_iterator import EpochIterator
 from keras.src.utils.tracking import Tracker
 
 import gradient_accumulator as ga
-from gradient_accumulator._keras import compiled, guards, loop
+from gradient_accumulator._keras import compiled, guards, loop, patching
 from gradient_accumulator._keras import variables as variables_of
 from tests.shared.models import Penalty, labelled, segmenter
 from tests.shared.oracle import (
@@ -49,6 +49,19 @@ SOURCES = sorted((ROOT / "gradient_accumulator" / "_keras").glob("*.py"))
 DATA, EAGER = regression(8), {"run_eagerly": True}
 TENSORFLOW = only_on("tensorflow", because="only its Keras backend has this")
 JAX = only_on("jax", because="only its Keras backend has this")
+
+
+@pytest.fixture(autouse=True)
+def _without_lasting_hooks():
+    """They hold on to the methods of Keras that these tests replace."""
+
+    def remove():
+        for name in ("fit", "train_on_batch"):
+            vars(patching)["_remove"]((id(keras.Model), name), patching.keep)
+
+    remove()
+    yield
+    remove()
 
 
 def refused(what):
@@ -415,7 +428,7 @@ REWRITES = [
     ),
     (
         (TRAINER, "fit"),
-        ("epoch_iterator", "batches"),
+        (" epoch_iterator", " batches"),
         training(fitting={"validation_data": DATA}),
         "no variable `epoch_it",
     ),

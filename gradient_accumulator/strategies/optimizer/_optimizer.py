@@ -419,7 +419,7 @@ class AccumulatingOptimizer(OptimizerWrapper):
     def set_weights(self, weights: Sequence[Any]) -> None:
         super().set_weights(weights)
         self._link.forget_window()
-        if self.built and not ops.any(self._window.has_gradient):
+        if self.built and not self._window.has_gradient.numpy().any():
             # The window was held as batches, so there is only its count.
             self._window.clear()
         self._drop_overfull()

@@ -218,8 +218,9 @@ class Training:
         """Gives the first batches of a `fit` logs, and leaves no trace in training."""
         with backend.slices.aside():
             logs = self.planners.preview(self.held[-1], self.steps)
-        values = backend.buffers.snapshot(list(logs.values()))
-        self.logs = dict(zip(logs, values, strict=True))
+        # A result may share its memory with the metric.
+        arrays = keras.tree.map_structure(keras.ops.convert_to_numpy, logs)
+        self.logs = keras.tree.map_structure(np.copy, arrays)
         self.model.reset_metrics()
 
     def _show_held(self) -> None:

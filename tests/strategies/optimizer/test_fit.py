@@ -198,7 +198,7 @@ def test_data_of_unknown_length(callbacks):
 def test_a_callback_acts_inside_a_window(action, sizes):
     goal, model, (x, y) = large(), accumulating("optimizer", steps=3), regression(24)
     start = flat(goal)
-    act = LambdaCallback(on_train_batch_end=lambda i, _: i == 1 and action(model))
+    act = LambdaCallback(on_train_batch_end=lambda i, logs: i == 1 and action(model))
     fit(model, (x, y), 4, callbacks=[act])
     for end, size in zip(np.cumsum(sizes), sizes, strict=True):
         goal.train_on_batch(x[end - size : end], y[end - size : end])
@@ -266,7 +266,7 @@ def test_a_callback_compiles_again_with_either_kind_of_optimizer():
 
 
 def test_the_engine_adds_into_the_optimizers_own_sums(monkeypatch):
-    made, create = [], Sums._create
+    made, create = [], vars(Sums)["_create"]
     monkeypatch.setattr(
         Sums, "_create", staticmethod(lambda x: made.append(x) or create(x))
     )

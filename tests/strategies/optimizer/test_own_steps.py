@@ -37,6 +37,11 @@ def compiled(build):
     return model
 
 
+def trained(model):
+    """On jax, its weights include the optimizers' state."""
+    return [*model.maker.weights, *model.critic.weights]
+
+
 def accumulator(steps=3, **options):
     return ga.get_accumulator("optimizer", sgd(), steps=steps, **options)
 
@@ -48,11 +53,11 @@ def test_a_gan_runs_once_for_each_window(limit):
         options["clipper"] = ga.get_clipper("global_norm", limit=limit)
     goal = compiled(lambda: gan(optimizer=lambda: sgd(global_clipnorm=limit)))
     model = compiled(lambda: gan(optimizer=lambda: accumulator(**options)))
-    start, expected = flat(goal), fit(goal, DATA, 12, epochs=2)
+    start, expected = flat(trained(goal)), fit(goal, DATA, 12, epochs=2)
     Narrow.most = 0
     found = fit(model, DATA, 4, epochs=2)
     assert Narrow.most <= 4
-    assert distance(model, goal, start) <= EXACT
+    assert distance(trained(model), trained(goal), start) <= EXACT
     assert all(found.pop(f"{x}_gradient_norm")[-1] > 0 for x in ("maker", "critic"))
     assert_same_logs(found, expected)
 
@@ -60,11 +65,11 @@ def test_a_gan_runs_once_for_each_window(limit):
 def test_a_skipped_window_is_undone_for_both_and_counted():
     goal = compiled(gan)
     model = compiled(lambda: gan(optimizer=lambda: accumulator(skip_nonfinite=True)))
-    start, window = flat(goal), batches(DATA, 12)[0]
+    start, window = flat(trained(goal)), batches(DATA, 12)[0]
     fit(goal, window, 12)
     fit(model, window, 4)
     fit(model, ((window[0][0] * np.nan, window[0][1]), window[1]), 4)
-    assert distance(model, goal, start) <= EXACT
+    assert distance(trained(model), trained(goal), start) <= EXACT
     assert [x.skipped_windows for x in model.by_part.values()] == [1, 1]
 
 
@@ -105,10 +110,10 @@ def test_a_plain_optimizer_beside_one_that_accumulates_updates_on_each_batch():
 
 def test_the_noise_scale_has_the_step_run_on_each_batch_and_says_so():
     model = accumulating("optimizer", OwnStep, steps=3, monitor="noise_scale")
-    goal = accumulating("optimizer", OwnStep.__base__, steps=3, monitor="noise_scale")
+    options = {"steps": 3, "monitor": "noise_scale", "coupled_loss": False}
     with pytest.warns(ga.InexactWarning, match='Leave out "noise_scale"'):
         found = fit(model, regression(), 4)
-    expected = fit(goal, regression(), 4)
+    expected = fit(accumulating("model", OwnStep, **options), regression(), 4)
     np.testing.assert_allclose(found["noise_scale"], expected["noise_scale"], 1e-3)
 
 
@@ -145,7 +150,7 @@ def test_a_compiled_optimizer_counts_only_if_the_step_names_it(kind, names):
 
 @TAPED
 def test_an_optimizer_that_the_step_hides_is_refused_until_it_is_an_attribute():
-    def trained(is_attribute):
+    def updates(is_attribute):
         hidden = sgd()
 
         def step(self, data):
@@ -166,8 +171,8 @@ def test_an_optimizer_that_the_step_hides_is_refused_until_it_is_an_attribute():
         return int(hidden.iterations)
 
     with pytest.raises(ValueError, match="Keep that optimizer in an attribute"):
-        trained(False)
-    assert trained(True) == 3
+        updates(False)
+    assert updates(True) == 3
 
 
 @TAPED

@@ -138,7 +138,7 @@ def test_held_batches_outlast_a_compile_and_reset_drops_them():
     assert_exact(finish(model, labelled(10)), goal, start)
     model.train_on_batch(*labelled(4))
     with pytest.raises(ValueError, match=r"is holding. Call `flush\(\)`"):
-        model.optimizer.apply(list(map(ops.ones_like, model.trainable_variables)))
+        model.optimizer.apply([ops.ones(v.shape) for v in model.trainable_variables])
     model.optimizer.reset()
     model.optimizer.flush()
     assert_exact(model, goal, start)
