@@ -18,8 +18,6 @@ def compiled(chosen: Architecture, run: str) -> keras.Model:
     def optimizer() -> keras.Optimizer:
         steps = chosen.steps if run == "built-in" else None
         made = chosen.optimizer(gradient_accumulation_steps=steps)
-        if run == "optimizer":
-            return ga.get_accumulator("optimizer", made, steps=chosen.steps)
         return common.densified(made) if run == "large batch" else made
 
     model = common.fresh(lambda: chosen.build(optimizer))
@@ -74,7 +72,7 @@ def floor(chosen: Architecture) -> Callable[[], float]:
 
 
 def distances_and_times(chosen: Architecture, quick: bool) -> dict[str, Any]:
-    names = ["large batch", "built-in", "model", "optimizer"]
+    names = ["large batch", "built-in", "model"]
     names += ["summed"] * chosen.has_batch_norm
     models = {name: compiled(chosen, name) for name in names}
     start = trained(models["large batch"])

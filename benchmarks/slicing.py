@@ -18,9 +18,8 @@ def _run(kind: str, has_penalty: bool, side: int, window: int) -> tuple[Any, Any
     steps = window // MICRO_BATCH
 
     def optimizer() -> keras.Optimizer:
-        own = keras.optimizers.SGD(0.2, momentum=0.5)
-        is_summed = kind == "inexact"
-        return ga.get_accumulator("optimizer", own, steps=steps) if is_summed else own
+        built_in = steps if kind == "inexact" else None
+        return keras.optimizers.SGD(0.2, 0.5, gradient_accumulation_steps=built_in)
 
     model = common.fresh(lambda: gan.Gan(side, has_penalty, optimizer))
     if kind == "sliced":

@@ -30,7 +30,7 @@ def models(rows: Rows) -> dict[str, Table]:
     place, ways = ["Model", "Backend"], ["Ours", "Built-in"]
     distances: Table = [[*place, *ways, "Large batch, reversed"]]
     times: Table = [[*place, *ways, "Large batch", "Speed-up"]]
-    floors: Table = [[*place, "Ours", "Only summing", "Optimizer strategy's speed-up"]]
+    floors: Table = [[*place, "Ours", "Only summing"]]
     runs = ["model", "built-in", "large batch"]
     for row in rows:
         case = [row["model"], where(row)]
@@ -39,7 +39,7 @@ def models(rows: Rows) -> dict[str, Table]:
         seconds = [f"{np.median(row['milliseconds'][run]) / 1000:.2f}" for run in runs]
         times.append([*case, *seconds, spread(row, "built-in", "model")])
         over = [spread(row, run, "floor") for run in ("model", "summed")]
-        floors.append([*case, *over, spread(row, "built-in", "optimizer")])
+        floors.append([*case, *over])
     tables = {"distance": distances, "time": times, "floor": floors}
     return {f"models-{name}": table for name, table in tables.items()}
 
@@ -198,11 +198,11 @@ def totals(rows: Rows) -> dict[str, Table]:
 
 def monitor(rows: Rows) -> dict[str, Table]:
     columns = {"two": "`gradient_norm`, `clipped`", "three": "And `noise_scale`"}
-    table: Table = [["Backend", "Strategy", "Unmonitored, ms", *columns.values()]]
+    table: Table = [["Backend", "Unmonitored, ms", *columns.values()]]
     for row in rows:
         costs = [spread(row, name, "none") for name in columns]
         plain = f"{np.median(row['milliseconds']['none']):.0f}"
-        table.append([row["backend"], row["strategy"], plain, *costs])
+        table.append([row["backend"], plain, *costs])
     return {"monitor": table}
 
 
