@@ -98,8 +98,9 @@ def _shortcuts(request, monkeypatch):
     from tests.shared.oracle import DEFAULT_MODE
 
     marks = {mark.name for mark in request.node.iter_markers()}
-    # A test that reads the output has counted the lines of one training.
-    if request.config.option.both_strategies and "capsys" not in request.fixturenames:
+    # A test with one of these fixtures counts what a single training does.
+    counts = {"capsys", "probed", "work"} & set(request.fixturenames)
+    if request.config.option.both_strategies and not counts:
         monkeypatch.setattr(oracle, "DEFAULT_STRATEGIES", ["optimizer", "model"])
     if BACKEND != "tensorflow" or request.config.option.no_shortcuts:
         return

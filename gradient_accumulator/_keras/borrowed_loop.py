@@ -65,12 +65,21 @@ class BorrowedLoop:
         """Comes ahead of validation. `final` turns a step's logs into the epoch's."""
         raise NotImplementedError
 
+    def before_saving(self) -> None:
+        """Comes ahead of all that Keras writes of the model's state."""
+        raise NotImplementedError
+
+    def _save(self, original: Any, store: Any) -> None:
+        self.before_saving()
+        original(store)
+
     def hooks(self) -> Iterator[Hook]:
         for name in (*_OVERRIDDEN, *_MAKERS):
             if hasattr(keras.Model, name):
                 method = functools.partial(_without_original, getattr(self, name))
                 yield Hook(self.model, name, method)
         yield Hook(self.model, AFTER_BATCHES, self._after_batches)
+        yield Hook(self.model, "save_own_variables", self._save)
 
     def _after_batches(self, original: Any, logs: Logs) -> Logs:
         def final(logs: Logs) -> Logs:

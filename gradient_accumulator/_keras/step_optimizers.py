@@ -33,7 +33,8 @@ def used_by(model: keras.Model) -> list[keras.Optimizer]:
     held = [x for x in attributes.held(model) if isinstance(x, keras.Optimizer)]
     inner = {id(x) for outer in held for x in stack(outer) if x is not outer}
     used = [x for x in held if id(x) not in inner and (x is not own or _accumulates(x))]
-    paths = _paths_in(type(model))
+    kind: type = type(model)
+    paths = _paths_in(kind)
     for path in (x for x in paths if x is not None):
         owner = functools.reduce(lambda x, name: getattr(x, name, None), path, model)
         used.append(getattr(owner, "optimizer", None))

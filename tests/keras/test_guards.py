@@ -427,12 +427,6 @@ REWRITES = [
         "no longer calls `_get_metrics_result_or_logs`",
     ),
     (
-        (TRAINER, "fit"),
-        (" epoch_iterator", " batches"),
-        training(fitting={"validation_data": DATA}),
-        "no variable `epoch_it",
-    ),
-    (
         (saving_lib, "_load_container_state"),
         ("weights_store", "file"),
         reloading,
@@ -483,6 +477,14 @@ def test_a_loop_that_does_not_show_its_iterator_changes_no_weight(method, monkey
     with refused(f"`{method}` could not be made to pass whole windows"):
         getattr(model, method)(*DATA, batch_size=4, verbose=0)
     assert (flat(model) == before).all()
+
+
+def test_an_iterator_under_another_name(monkeypatch):
+    code = (fit := inspect.unwrap(TRAINER.fit)).__code__
+    names = tuple("batches" if x == "epoch_iterator" else x for x in code.co_varnames)
+    monkeypatch.setattr(fit, "__code__", code.replace(co_varnames=names))
+    with refused("no variable `epoch_iterator`"):
+        training(fitting={"validation_data": DATA})()
 
 
 def test_a_loop_under_another_name(monkeypatch):

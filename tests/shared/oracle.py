@@ -312,7 +312,9 @@ def compare(
         assert taken == keras.tree.flatten(route), f"The windows took {taken}."
         # The probe needs two samples, and four confirm a reading of totals.
         least = 4 if "totals" in taken else 2
-        assert widest <= (rows or max(least, size)), f"A layer got {widest} rows."
+        assert widest <= (rows or max(least, size)), (
+            f"A layer got {widest} rows at once."
+        )
         if logs:
             found.pop("skipped_windows", None)
             assert_same_logs(found, expected)

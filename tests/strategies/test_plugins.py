@@ -16,7 +16,6 @@ from tests.shared.oracle import (
     accumulating,
     assert_exact,
     compare,
-    distance,
     fit,
     flat,
     fresh,
@@ -370,8 +369,8 @@ def test_on_two_replicas_a_layer_must_pool_its_state(strategy, mirrored):
         goal.train_on_batch(data[0][rows], data[1][rows])
         goal.layers[1].on_window_end()
     assert_exact(trained(centring), goal, start)
-    with pytest.warns(ga.InexactWarning, match='pool its.*aggregation="mean"'):
-        assert distance(trained(Apart), goal, start) > 1e-4
+    with pytest.raises(ValueError, match=r'pool its.*aggregation="mean"'):
+        trained(Apart)
 
 
 class Ghost(layers.Layer):

@@ -229,7 +229,8 @@ def test_assigned_steps_hold_from_the_next_window_with_no_new_trace(strategy):
     fit(model, DATA, 4, epochs=2, callbacks=[changes, note])
     assert_exact(model, goal, start)
     assert holder(model).steps == 4
-    assert BACKEND != "tensorflow" or len(set(traced)) == 1
+    # The optimizer's first event comes ahead of its first window.
+    assert BACKEND != "tensorflow" or len(set(traced[1:])) == 1
 
 
 @STRATEGIES

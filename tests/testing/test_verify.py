@@ -256,16 +256,18 @@ def test_noise_from_the_framework_in_a_step():
     assert ga.verify(wrapped(lambda: Trainer(step, net=net(5, 2))), *DATA).exact
 
 
-@pytest.mark.parametrize("rate", [0.0, 0.001])
-def test_an_average_of_the_weights_under_the_optimizer_strategy(rate):
+@pytest.mark.parametrize("is_built_in", [False, True])
+def test_an_average_of_the_weights_that_moves_for_each_batch(is_built_in):
     def step(self, data):
         loss = self.descend("net", lambda: ops.mean(ops.square(self.net(data[0][0]))))
         for slow, fast in zip(self.average.weights, self.net.weights, strict=True):
-            slow.assign(ops.stop_gradient(slow + rate * (fast - slow)))
+            slow.assign(ops.stop_gradient(slow + 0.001 * (fast - slow)))
         return loss
 
     def build():
         def optimizer():
+            if is_built_in:
+                return sgd(gradient_accumulation_steps=3)
             return ga.get_accumulator("optimizer", sgd(), steps=3)
 
         parts = {"net": net(5, 2), "average": net(5, 2)}
@@ -273,7 +275,7 @@ def test_an_average_of_the_weights_under_the_optimizer_strategy(rate):
         return Trainer(step, optimizer=optimizer, **parts)
 
     report = ga.verify(plain(build), *batches(DATA, 12)[0])
-    assert report.exact == (rate == 0)
+    assert report.exact != is_built_in
     assert all('get_accumulator("model"' in cause for cause in report.causes)
 
 

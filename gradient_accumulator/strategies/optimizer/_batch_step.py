@@ -98,11 +98,9 @@ class BatchStep:
         def weight() -> Tensor:
             nonlocal unit
             count = seen.count() if len(seen.terms) == 1 else seen.samples
-            own = ops.maximum(
-                step.replicas.all_sum([count])[0] / step.replicas.total, 1
-            )
+            own = ops.maximum(step.replicas.all_sum([count])[0], 1)
             unit = ops.where(unit > 0, ops.cast(unit, own.dtype), own)
-            return count / unit
+            return count * step.replicas.total / unit
 
         if way.is_weighed:
             seen = ForwardPass(ops.cast(described.samples, self.dtype), None)

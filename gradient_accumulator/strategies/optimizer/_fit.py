@@ -178,6 +178,9 @@ class FitLoop(EngineLoop, borrowed_loop.BorrowedLoop):
         logs = self.training.train(batches, is_in_fit)
         return self._with_monitors(logs) if is_in_fit else dict(logs)
 
+    def before_saving(self) -> None:
+        self.training.add_held(with_norms=True)
+
     def end_epoch(self, logs: Logs, final: Callable[[Logs], Logs]) -> Logs:
         training = self.training
         if training.ends_with_epochs or self.flushes:

@@ -30,11 +30,13 @@ class Holder(Protocol):
     """Has an open window as its batches, where the optimizer would have sums."""
 
     model: Any
-    held: list[Any]
     is_fitting: bool
 
     def close(self) -> None:
         """Makes the update."""
+
+    def add_held(self, with_norms: bool) -> None:
+        """Turns the batches into sums, which a file can keep, if that is exact."""
 
     def release(self) -> list[Any]:
         """Gives up the batches, with no update."""

@@ -378,17 +378,18 @@ class AccumulatingOptimizer(OptimizerWrapper):
         return [*self._window.variables, *self._updater.variables]
 
     def _export(self) -> Arrays:
+        # A `tf.train.Checkpoint` gives no earlier sign that it is being written.
+        if self._link.holder:
+            self._link.holder.add_held(with_norms=False)
         arrays = self._updater.export() | self._assignments.export()
         pending = int(self.pending_steps.numpy())
-        if holder := self._link.holder:
-            # A checkpoint that `fit` makes here is simply that of the last update.
-            if not holder.is_fitting:
-                warnings.warn(
-                    f"{pending} batches from `train_on_batch` haven't yet made an "
-                    "update, and are not saved, as this step needs all of a window's "
-                    "data. Call `flush()` first, or save between windows.",
-                    stacklevel=2,
-                )
+        if self._link.holder:
+            warnings.warn(
+                f"{pending} batches haven't yet made an update, and are not saved, as "
+                "this step needs all of a window's data. Call `flush()` first, or save "
+                "between windows.",
+                stacklevel=2,
+            )
         elif pending and self._replicas.workers > 1:
             # Reading the sums needs every worker, and only one may be saving.
             warnings.warn(

@@ -5,6 +5,7 @@ under the model strategy. Or it is *added*: the step runs on it at once, and its
 gradients go into the optimizers' sums. That is for the following.
 
 - `train_on_batch`, where adding is exact, so that a file can keep the open window.
+- A window of `fit` inside which a callback saves one, for the same reason.
 - The rest of a window whose sums exist already, as in such a file.
 - A step whose windows the engine can't run: see `has_windows`.
 """
@@ -173,12 +174,10 @@ class Training:
             return False
         with self.planners.knowing(batch) as facts:
             is_exact = self._batch_step.is_exact(facts, batch)
-            is_mean = self.optimizers[0].reduction == "mean"
             if self._is_sharded and not (is_exact or self._is_plain_sum):
                 self.planners.warn(_SHARDED)
             if is_exact or self._is_sharded:
-                no_unit = np.zeros((), self._batch_step.dtype)
-                self._add(batch, no_unit if is_exact and is_mean else None)
+                self._add(batch, self._first_unit() if is_exact else None)
         return is_exact or self._is_sharded
 
     def forget_count(self) -> None:
@@ -213,6 +212,25 @@ class Training:
         self.held.append(batch)
         if is_last:
             self.close()
+
+    def add_held(self, with_norms: bool) -> None:
+        """`with_norms` says that batch norm's own window is yet to be saved."""
+        if not self.held or self.planners.replicas.workers > 1:
+            return
+        with self.planners.knowing(self.held[0]) as facts:
+            has_norms = facts.dry_run and facts.dry_run.calls.pooled_layers
+            if has_norms and not with_norms:
+                return
+            if self._batch_step.is_exact(facts, self.held[0]):
+                unit = self._first_unit()
+                for batch in self.release():
+                    self._add(batch, unit)
+                    unit = self._links[0].unit
+
+    def _first_unit(self) -> Tensor | None:
+        """A sum needs no weights."""
+        is_mean = self.optimizers[0].reduction == "mean"
+        return np.zeros((), self._batch_step.dtype) if is_mean else None
 
     def _preview_unseen(self) -> None:
         """Gives the first batches of a `fit` logs, and leaves no trace in training."""

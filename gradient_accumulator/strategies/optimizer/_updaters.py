@@ -54,7 +54,7 @@ class OptimizersUpdater(Updater):
 
     def spare_sums(self, variables: Sequence[Variable]) -> dict[int, Variable]:
         """An optimizer's sums are idle while the engine runs, so no more are made."""
-        spare = {}
+        spare: dict[int, Variable] = {}
         for optimizer in (x for x in self._optimizers if x.built):
             own = _positions(optimizer, variables)
             places = backend.gradients.positions(optimizer, [variables[i] for i in own])

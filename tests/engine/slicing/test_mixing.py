@@ -190,7 +190,10 @@ def test_a_wrapped_torch_batch_norm():
         return layers.TorchModuleWrapper(norms[-1], output_shape=(None, 4))
 
     check(around(make))
-    np.testing.assert_allclose(*(norm.running_var.cpu() for norm in norms), 1e-5)
+    for norm in norms[1:]:
+        np.testing.assert_allclose(
+            norm.running_var.cpu(), norms[0].running_var.cpu(), 1e-5
+        )
 
 
 @only_on("tensorflow", "torch", because="Keras doesn't train these on jax")

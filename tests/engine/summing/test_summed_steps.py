@@ -109,7 +109,7 @@ def test_what_cannot_be_summed_is_refused_and_exact_without_the_option(build, ca
     with pytest.raises(ValueError, match=f"{cause}.*Leave out `coupled_loss=False`"):
         fit(model, regression(), 4)
     assert np.array_equal(flat(model), before)
-    compare(build=build, data=regression(12), route="slice")
+    compare(["model"], build, regression(12), route="slice")
 
 
 @only_on("tensorflow", "torch", because="the step is written for these")

@@ -211,15 +211,29 @@ def test_a_checkpoint_has_the_epochs_last_update(tmp_path):
     np.testing.assert_array_equal(flat(keras.saving.load_model(path)), flat(model))
 
 
-def test_a_checkpoint_inside_a_window_is_that_of_the_last_update(tmp_path):
-    model, path = accumulating("optimizer", steps=3), tmp_path / "a.keras"
-    save = keras.callbacks.ModelCheckpoint(path, save_freq=4)
-    fit(model, regression(24), 4, callbacks=[save])
+def converted():
+    return ga.get_accumulator("layer", normed(), steps=3)
+
+
+@pytest.mark.parametrize("build", [mlp, converted])
+def test_a_checkpoint_inside_a_window_resumes(build, tmp_path):
+    goal, model = (accumulating(name, build, steps=3) for name in BOTH)
+    start, data, path = flat(goal), regression(22), tmp_path / "a.keras"
+    fit(goal, data, 4)
+    fit(model, data, 4, callbacks=[keras.callbacks.ModelCheckpoint(path, save_freq=5)])
     loaded = keras.saving.load_model(path)
-    assert (int(loaded.optimizer.iterations), int(loaded.optimizer.pending_steps)) == (
-        1,
-        0,
-    )
+    assert int(loaded.optimizer.pending_steps) == 2
+    fit(loaded, tuple(x[20:] for x in data), 4)
+    assert_exact(model, goal, start)
+    assert_exact(loaded, goal, start)
+
+
+def test_where_it_cannot_the_file_is_that_of_the_last_update(tmp_path):
+    model, path = accumulating("optimizer", normed, steps=3), tmp_path / "a.keras"
+    save = keras.callbacks.ModelCheckpoint(path, save_freq=4)
+    with pytest.warns(match="1 batches haven't yet made an update"):
+        fit(model, regression(24), 4, callbacks=[save])
+    loaded = keras.saving.load_model(path)
     fit(loaded, tuple(x[12:] for x in regression(24)), 4)
     np.testing.assert_allclose(flat(loaded), flat(model), 1e-5, 1e-6)
 

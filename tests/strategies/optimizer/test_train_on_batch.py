@@ -104,7 +104,7 @@ def test_a_sum_is_exact_across_a_file(kind, tmp_path):
 def test_any_other_step_is_exact_and_its_data_is_not_saved(kind, tmp_path):
     goal, model, start = pair(*HELD[kind])
     model.optimizer.build(model.trainable_variables)
-    with pytest.warns(match="2 batches from `train_on_batch`.*`flush"):
+    with pytest.warns(match="2 batches haven't.*`flush"):
         model.save_weights(tmp_path / "a.weights.h5")
     assert_exact(finish(model, HELD[kind][2]), goal, start)
 
