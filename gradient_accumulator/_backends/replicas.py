@@ -28,6 +28,8 @@ class Replicas:
     workers = 1
     # How many devices a single replica spreads its micro-batch over.
     width = 1
+    # Whether those devices belong to several processes.
+    spans_processes = False
     # Whether the framework runs all replicas together, call for call. It then deals out
     # the data, and keeps their variables alike. Otherwise each goes at its own pace.
     in_lockstep = True

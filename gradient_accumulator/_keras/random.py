@@ -12,6 +12,7 @@ import keras
 import numpy as np
 from keras import ops
 
+from gradient_accumulator._keras import frames
 from gradient_accumulator._keras.graph import all_layers
 from gradient_accumulator._keras.guards import imported, private
 from gradient_accumulator._keras.patching import Hook
@@ -73,7 +74,9 @@ def no_randomness(applies: Callable[[], bool] = lambda: True) -> list[Hook]:
     """Replaces the draws of `keras.random` by constants, whatever the batch."""
 
     def draw(name: str, original: Any, *args: Any, **kwargs: Any) -> Tensor:
-        if not applies():
+        # A layer that is built meanwhile keeps its weights, which must be random.
+        callers = (call.get("self") for call in frames.running("__call__"))
+        if not applies() or isinstance(next(callers, None), keras.Initializer):
             return original(*args, **kwargs)
         return stand_in(name, arguments_of(original, args, kwargs))
 

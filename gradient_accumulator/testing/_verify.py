@@ -135,6 +135,11 @@ class _Verification:
             with replicas.scope():
                 compiled.build_for(model, self._whole)
         self._meter = Meter(model, strategy.settings)
+        if has_own_call and not (backend.trainer.builds_ahead or graph.is_built(model)):
+            # The runs put Python's generator back, from which new layers take seeds.
+            step = self._meter.step
+            predict = step.function(step.predict)._replace(mode="graph")
+            backend.compiling.trace(predict, batches[:1] * replicas.local)
         # That of the model strategy, once the window has run.
         self._route: Route | None = None
 

@@ -12,7 +12,7 @@ from gradient_accumulator._backends import backend
 from gradient_accumulator._backends.protocols import Function
 from gradient_accumulator._backends.replicas import Replicas
 from gradient_accumulator._keras.variables import raw_values
-from tests.shared.models import SPARSE, OwnStep
+from tests.shared.models import SPARSE
 from tests.shared.oracle import (
     BACKEND,
     ROOT,
@@ -193,13 +193,6 @@ def test_a_write_to_a_variable_outside_the_model_is_dropped_as_in_keras():
     unlisted = Function(count, "XLA", Replicas(), state=[])
     with pytest.raises(ValueError, match="'outside', which is no part of the model"):
         backend.compiling.compile(unlisted)([0.0])
-
-
-@JAX
-def test_the_optimizer_strategy_under_an_own_step_that_names_things_otherwise():
-    # The step reduces its own loss, and the optimizer can't see that it is a mean.
-    with pytest.warns(ga.InexactWarning, match="the loss in `OwnStep.train_step`"):
-        compare("optimizer", OwnStep, regression(24))
 
 
 def test_a_gradient_may_be_a_variable_and_a_weight_an_array():

@@ -10,7 +10,6 @@ from keras import layers, ops
 import gradient_accumulator as ga
 from tests.shared import trainers
 from tests.shared.oracle import (
-    BACKEND,
     BOTH,
     STRATEGIES,
     accumulating,
@@ -320,8 +319,8 @@ def test_a_clipper_whose_seed_would_stand_still_is_told_how_to_keep_it():
         model = accumulating("optimizer", steps=1, clipper=Noisy(keeps))
         return set(fit(model, regression(4), 4, epochs=3)["drawn"])
 
-    with pytest.warns(ga.InexactWarning, match="doesn't keep.*`add_variable`"):
-        assert len(draws(keeps=False)) == 1
+    with pytest.raises(ValueError, match=r"doesn't keep.*`add_variable`"):
+        draws(keeps=False)
     assert len(draws(keeps=True)) == 3
 
 
@@ -338,10 +337,6 @@ def test_a_layer_learns_of_each_windows_end(strategy):
         goal.train_on_batch(data[0][rows], data[1][rows])
         goal.get_layer("norm").on_window_end()
     model = accumulating(strategy, centred, steps={0: 2, 1: 4})
-    if (strategy, BACKEND) == ("optimizer", "jax"):
-        with pytest.warns(ga.InexactWarning, match="can't tell 'norm'"):
-            fit(model, data, 4)
-        return
     fit(model, data, 4)
     assert_exact(model, goal, start)
     assert flat([model.get_layer("norm").mean]).any()

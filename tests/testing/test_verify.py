@@ -212,6 +212,43 @@ def test_a_step_that_builds_its_optimizer_leaves_it_unbuilt():
     assert not model.optimizer.built
 
 
+@STRATEGIES
+@pytest.mark.parametrize("has_own_step", [False, True])
+def test_a_model_that_it_builds_gets_the_weights_of_its_seed(strategy, has_own_step):
+    class Lazy(keras.Model):
+        def build(self, _):
+            self.net = keras.Sequential([layers.Dense(3, "tanh"), layers.Dense(2)])
+
+        def call(self, x):
+            return self.net(x)
+
+    class Stepping(Lazy):
+        def train_step(self, *arguments):
+            return super().train_step(*arguments)
+
+    weights = []
+    for verifies in (True, False):
+        model = accumulating(strategy, Stepping if has_own_step else Lazy, steps=2)
+        assert not verifies or ga.verify(model, *regression(8)).exact
+        fit(model, regression(8), 4)
+        weights.append(flat(model))
+    np.testing.assert_allclose(*weights, 1e-6)
+
+
+@only_on("tensorflow", because="elsewhere, Keras builds a model before its first step")
+def test_a_network_that_only_the_step_builds_gets_random_weights():
+    def build():
+        return Trainer(contrast, net=keras.Sequential([layers.Dense(2)]))
+
+    def contrast(self, data):
+        self.net(data[0][0])
+        return self.descend("net", lambda: ops.mean(ops.square(self.net(data[0][0]))))
+
+    model = wrapped(build)
+    ga.verify(model, *batches(DATA, 12)[0])
+    assert flat(model.net.weights[:1]).all()
+
+
 def noisy_gan():
     """The generator's batch norm shows only if its samples get different noise."""
     model = gan(layers.BatchNormalization(name="norm"))

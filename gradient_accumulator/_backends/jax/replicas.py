@@ -50,22 +50,17 @@ class JaxReplicas(Replicas):
             prepare_to_save_alone()
         self._mesh = distribution.device_mesh.backend_mesh
         self.width = self._mesh.shape[distribution.batch_dim_name]
+        self._processes = len({x.process_index for x in self._mesh.devices.flat})
+        self.spans_processes = self._processes > 1
 
     def per_device(self) -> Replicas:
         if self._distribution is None:
             return self
         is_plain = isinstance(self._distribution, keras.distribution.DataParallel)
-        processes = {device.process_index for device in self._mesh.devices.flat}
-        is_whole = len(processes) in (1, jax.process_count())
+        is_whole = self._processes in (1, jax.process_count())
         if is_plain and is_whole and self._mesh.size == self.width > 1:
-            return DeviceReplicas(self._mesh, len(processes))
-        if len(processes) == 1:
-            return self
-        raise ValueError(
-            f"On several processes, the model strategy doesn't support "
-            f"{self._distribution!r}. Use `DataParallel` with one axis over all the "
-            "processes, or the optimizer strategy."
-        )
+            return DeviceReplicas(self._mesh, self._processes)
+        return self
 
     layout_of = staticmethod(layout_of)
 

@@ -10,7 +10,7 @@ from keras import ops
 from gradient_accumulator import _kernel
 from gradient_accumulator._backends import backend
 from gradient_accumulator._backends.protocols import Grads
-from gradient_accumulator._checks import InexactWarning, check_flag
+from gradient_accumulator._checks import check_flag
 from gradient_accumulator._engine.update.monitor import Monitor, MonitorLike
 from gradient_accumulator._engine.update.noise import Spread
 from gradient_accumulator._engine.update.sums import is_overwritten
@@ -202,12 +202,10 @@ class Updater:
 
     def _check_is_listed(self, variable: Variable) -> None:
         if all(variable is not known for known in self.variables):
-            warnings.warn(
+            raise ValueError(
                 f"The clipper {self.clipper!r} writes to {variable.path!r}, which a "
                 "step on jax doesn't keep. Make that variable with `add_variable`; for "
-                "a `SeedGenerator`, its `state`.",
-                InexactWarning,
-                stacklevel=2,
+                "a `SeedGenerator`, its `state`."
             )
 
 

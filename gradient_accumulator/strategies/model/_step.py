@@ -33,11 +33,22 @@ from gradient_accumulator._kernel import Logs, Tensor, Variable
 from gradient_accumulator.strategies.model._settings import Settings
 
 
-def replicas_of(model: keras.Model) -> Replicas:
+def any_replicas_of(model: keras.Model) -> Replicas:
     """In one process, jax's devices are one replica until a step is to be summed."""
     together = backend.replicas(model)
     per_device = together.per_device()
     return per_device if per_device.workers > 1 else together
+
+
+def replicas_of(model: keras.Model) -> Replicas:
+    """The same, unless the engine can't run on them."""
+    if (replicas := any_replicas_of(model)).spans_processes:
+        raise ValueError(
+            "On several processes, the model strategy doesn't support "
+            f"{keras.distribution.distribution()!r}. Use `DataParallel` with one axis "
+            "over all the processes, or the optimizer strategy."
+        )
+    return replicas
 
 
 class ModelStep(Step):

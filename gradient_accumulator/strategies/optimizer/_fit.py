@@ -86,7 +86,7 @@ class FitLoop(EngineLoop, borrowed_loop.BorrowedLoop):
         try:
             training.start(self._is_fit)
             if self._is_fit:
-                training.is_fitting, training.logs = True, {}
+                training.is_fitting, training.logs = True, None
             self.is_running = True
             hooked = functools.partial(call_with, self.hooks(), train)
             is_joint = self._is_fit and training.has_windows
@@ -171,8 +171,8 @@ class FitLoop(EngineLoop, borrowed_loop.BorrowedLoop):
         self._replaced = None
 
     def _train(self, batches: list[Any], is_in_fit: bool) -> Logs:
-        if not self._has_trained:
-            # A callback may have loaded a file with an open window.
+        # A callback may have loaded a file with an open window.
+        if self._is_heard or not self._has_trained:
             self.training.forget_count()
         self._has_trained = True
         logs = self.training.train(batches, is_in_fit)
@@ -190,6 +190,7 @@ class FitLoop(EngineLoop, borrowed_loop.BorrowedLoop):
         logs = self._with_monitors(final(training.logs or logs))
         for monitor in training.monitors().values():
             monitor.reset_state()
+        training.forget_count()
         return logs
 
     def _with_monitors(self, logs: Logs) -> Logs:

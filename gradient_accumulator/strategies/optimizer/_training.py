@@ -18,7 +18,6 @@ import keras
 import numpy as np
 
 from gradient_accumulator._backends import backend
-from gradient_accumulator._backends.replicas import Replicas
 from gradient_accumulator._checks import Refusal
 from gradient_accumulator._engine.update.monitor import Monitor
 from gradient_accumulator._keras import compiled
@@ -29,7 +28,7 @@ from gradient_accumulator.normalization import _windowed as windowed
 from gradient_accumulator.strategies.model._bypass import Bypass
 from gradient_accumulator.strategies.model._planners import Planners, check_joins
 from gradient_accumulator.strategies.model._settings import Settings
-from gradient_accumulator.strategies.model._step import replicas_of
+from gradient_accumulator.strategies.model._step import any_replicas_of
 from gradient_accumulator.strategies.optimizer._batch_step import BatchStep
 from gradient_accumulator.strategies.optimizer._link import Accumulator, link_of
 from gradient_accumulator.strategies.optimizer._updaters import OptimizersUpdater
@@ -58,7 +57,8 @@ class Training:
         settings = Settings()
         settings.updater = OptimizersUpdater(self.optimizers)
         settings.check_optimizer = self._check_optimizer
-        replicas, self._is_sharded = _replicas_for(model)
+        replicas = any_replicas_of(model)
+        self._is_sharded = replicas.spans_processes
         self.planners = Planners(model, settings, replicas)
         self._batch_step = BatchStep(model, settings, self.optimizers)
         own = compiled.overrides(model, "train_step") or len(used) > 1
@@ -68,8 +68,8 @@ class Training:
         is_sum = any(x.reduction == "sum" for x in self.optimizers)
         self._is_plain_sum = is_sum and not _has_summed_loss(model)
         self.held = Batches()
-        # Those of the latest batch or window that has run.
-        self.logs: Logs = {}
+        # Those of the latest batch or window that has run, if any has.
+        self.logs: Logs | None = None
         self.is_fitting = False
         # Whether the optimizers have sums. None says that they must be asked.
         self._has_sums: bool | None = None
@@ -156,9 +156,9 @@ class Training:
             # The loader may write to this one next. It has kept the others already.
             self.held[-1] = backend.buffers.keep(self.held[-1])
             self._show_held()
-            if is_fit and not self.logs:
+            if is_fit and self.logs is None:
                 self._preview_unseen()
-        return self.logs
+        return self.logs or {}
 
     def _try_to_add(self, batch: Any, is_fit: bool) -> bool:
         if self._needs_noise:
@@ -273,7 +273,7 @@ class Training:
         """Ends the open window, whether that is held or added."""
         self.close()
         self._has_sums = None
-        # A process of torch can't know whether another has sums.
+        # Where batches are only added, another process may have sums for this one.
         if self._is_open() or not self.has_windows:
             was_open = self._is_open()
             for optimizer in self.optimizers:
@@ -308,15 +308,6 @@ class Training:
                 f"as its optimizers accumulate, but it also uses {outer.name!r}. Keep "
                 "that optimizer in an attribute of the model, other than `optimizer`."
             )
-
-
-def _replicas_for(model: keras.Model) -> tuple[Replicas, bool]:
-    """Also returns whether they shard the model over several processes."""
-    together = backend.replicas(model)
-    try:
-        return replicas_of(model), False
-    except ValueError:
-        return together, True
 
 
 def _has_summed_loss(model: keras.Model) -> bool:
