@@ -29,6 +29,8 @@ class Batches(list[Any]):
     are_stacked = False
     # Whether they are known to be the last of their epoch.
     are_last = False
+    # Whether their source never writes to them again.
+    are_safe = False
     # Their iterator, kept as long as Keras would: closing one of `tf.data` can block.
     source: Any = None
 
@@ -109,7 +111,7 @@ class InWindows:
 
     lengths: Lengths
     most: int
-    are_stacked = False
+    are_stacked = are_safe = False
     # Whether a step is followed by empty ones, to make one for each `most` batches.
     has_all_events = False
     keep: Callable[[Any], Any]
@@ -156,6 +158,7 @@ class InWindows:
                     # This is asked as late as can be, since a callback may change it.
                     batches.steps, count = self.lengths()
                     batches.are_stacked = self.are_stacked
+                    batches.are_safe = self.are_safe
                     size = batches.steps * min(count, self.most)
                 # Keras gives a list of batches on torch, and an iterator elsewhere.
                 batches.append(source.pop() if type(source) is list else next(source))
@@ -164,7 +167,7 @@ class InWindows:
                     batches.are_last = step + 1 == private(self, "num_batches")
                     yield last - len(batches) + 1, last, iter([batches])
                     batches = Batches()
-                else:
+                elif not self.are_safe:
                     batches[-1] = self.keep(batches[-1])
         if batches:
             batches.are_last = True

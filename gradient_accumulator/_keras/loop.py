@@ -146,8 +146,7 @@ class WindowedLoop(_Model):  # type: ignore[misc, valid-type]
             iterator.lengths, iterator.most = lengths, self.steps_per_execution
             iterator.are_stacked = only_stacks(iterator)
             # Keras never writes to the arrays that it cuts into batches itself.
-            is_safe = cuts_arrays(iterator)
-            iterator.keep = (lambda batch: batch) if is_safe else self._keep
+            iterator.are_safe, iterator.keep = cuts_arrays(iterator), self._keep
             iterator.fill = self._filled_up if self._has_own_data() else None
             is_validating = lengths == self._next_windows
             iterator.has_all_events = is_validating and self._has_all_test_events()
@@ -193,6 +192,7 @@ class WindowedLoop(_Model):  # type: ignore[misc, valid-type]
                 # window is taken out of it.
                 window = Batches(batches[: batches.steps])
                 window.are_stacked = batches.are_stacked
+                window.are_safe = batches.are_safe
                 del batches[: batches.steps]
                 window.are_last = batches.are_last and not batches
                 logs = run(window, True)

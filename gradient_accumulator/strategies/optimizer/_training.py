@@ -144,17 +144,17 @@ class Training:
 
     def train(self, batches: list[Any], is_fit: bool) -> Logs:
         """Takes the next batches of a `fit`, or the one of a `train_on_batch`."""
-        are_stacked = isinstance(batches, Batches) and batches.are_stacked
-        are_last = isinstance(batches, Batches) and batches.are_last
+        batches = batches if isinstance(batches, Batches) else Batches(batches)
         while batches:
             batch = batches.pop(0)
             if self.held or not self._try_to_add(batch, is_fit):
-                self._hold(batch, are_stacked, is_fit)
-        if are_last and self.ends_with_epochs:
+                self._hold(batch, batches.are_stacked, is_fit)
+        if batches.are_last and self.ends_with_epochs:
             self.flush()
         if self.held:
-            # The loader may write to this one next. It has kept the others already.
-            self.held[-1] = backend.buffers.keep(self.held[-1])
+            if not batches.are_safe:
+                # The loader may write to this one next. The others are kept already.
+                self.held[-1] = backend.buffers.keep(self.held[-1])
             self._show_held()
             if is_fit and self.logs is None:
                 self._preview_unseen()

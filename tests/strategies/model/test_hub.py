@@ -58,6 +58,19 @@ def summary(model):
     return re.sub(r"[^\d,]+|_\d+", "", "".join(lines[-1:]))[-30:]
 
 
+def test_a_language_model_under_the_optimizer_strategy():
+    goal, model = fresh(language_model), fresh(language_model)
+    start = flat(goal)
+    goal.compile(keras.optimizers.SGD(0.1), run_eagerly=True)
+    optimizer = ga.get_accumulator("optimizer", keras.optimizers.SGD(0.1), steps=3)
+    model.compile(optimizer, run_eagerly=True)
+    for one, size in ((goal, 6), (model, 2)):
+        one.fit(TEXTS[:10], batch_size=size, verbose=0)
+        for first in range(0, 6, size):
+            one.train_on_batch(TEXTS[first : first + size])
+    assert_exact(model, goal, start)
+
+
 def test_a_language_model():
     results, models = [], pair(language_model, sampler="greedy")
     for model, size in models:

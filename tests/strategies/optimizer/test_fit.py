@@ -186,6 +186,18 @@ def test_data_of_unknown_length(callbacks):
     assert_exact(model, goal, start)
 
 
+def test_a_held_batch_is_safe_from_a_loader_that_refills_its_buffer():
+    goal = large(segmenter, loss="dice")
+    model = accumulating("optimizer", segmenter, loss="dice", steps=3)
+    start, buffers = flat(goal), [np.empty_like(x) for x in labelled(4)]
+    goal.train_on_batch(*labelled(12))
+    for batch in batches(labelled(12), 4):
+        for buffer, values in zip(buffers, batch, strict=True):
+            buffer[:] = values
+        model.train_on_batch(*buffers)
+    assert_exact(model, goal, start)
+
+
 @pytest.mark.parametrize(
     ("action", "sizes"),
     [
