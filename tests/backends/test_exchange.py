@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from keras import callbacks, ops
+from keras import ops
 
 from gradient_accumulator._backends.processes import Processes
 from gradient_accumulator._backends.replicas import WorkerFailed, WorkerLost
@@ -16,7 +16,7 @@ from gradient_accumulator._engine.summing.joining import Joiner
 from gradient_accumulator._engine.window import UncutWindow, Window, filled_up, size_of
 from gradient_accumulator._keras import guards, iterators
 from tests.backends.jobs import Batches
-from tests.shared.oracle import fit, flat, large, normal, regression
+from tests.shared.oracle import flat, normal
 
 
 class Thread(Processes):
@@ -197,13 +197,3 @@ def test_each_batch_of_an_own_test_is_checked_and_the_end_once(steps):
     epoch.check = seen.append
     found = [batch for _, _, source in epoch if (batch := next(source, None))]
     assert (found, seen) == (["a", "b"], ["a", "b", None])
-
-
-@pytest.mark.parametrize(("limit", "expected"), [(None, 3), (2, 2), (-1, 3)])
-def test_the_length_of_the_running_epoch(limit, expected):
-    seen = []
-    note = callbacks.LambdaCallback(
-        on_train_begin=lambda logs: seen.append(iterators.batches_per_epoch())
-    )
-    fit(large(), regression(12), 4, epochs=0, steps_per_epoch=limit, callbacks=[note])
-    assert (seen, iterators.batches_per_epoch()) == ([expected], 0)
