@@ -237,6 +237,6 @@ def test_each_level_of_batch_norm_is_played(monkeypatch):
         recording.Recording, "play", lambda *x: played.append(1) or play(*x)
     )
     options = {"batch_size": 2, "steps": 4}
-    compare("model", build, regression(16), gently, **options)
+    compare(["model"], build, regression(16), gently, **options)
     # Two levels go forward and backward, for three of four micro-batches in 4 windows.
     assert len(played) == 2 * 2 * 3 * 4

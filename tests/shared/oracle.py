@@ -269,7 +269,8 @@ def compare(
     """Trains both ways for two epochs, and checks weights, optimizer state and logs.
 
     The windows must take the `route`, or these routes in turn. No layer with weights
-    may get more than a micro-batch at once, or than `rows`.
+    may get more than a micro-batch at once, or than `rows`. A list of strategies is
+    taken as it stands, also with `--both-strategies`.
     """
     data = regression() if data is None else data
     options = options if "micro_batch_size" in options else {"steps": 3, **options}
