@@ -66,6 +66,9 @@ def compare_on(strategy, build, data=DATA, mode=None, size=4, **options):
         # Under a strategy, plain Keras would build a model that has no `call`.
         goal.built, loss = True, None if isinstance(goal, Trainer) else "mse"
         goal.compile(sgd(), loss)
+        # Keras 3.15 runs its step in a branch, where no variable can be made.
+        for name, optimizer in getattr(goal, "by_part", {}).items():
+            optimizer.build(getattr(goal, name).trainable_variables)
         model.compile(sgd(), loss, **mode or {})
     start, expected = flat(goal), fit(goal, data, 12, epochs=2)
     Narrow.most = 0
