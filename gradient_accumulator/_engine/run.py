@@ -101,7 +101,7 @@ class Planner:
         return logs
 
     @contextlib.contextmanager
-    def knowing(self, window: UncutWindow) -> Iterator[Facts]:
+    def with_facts(self, window: UncutWindow) -> Iterator[Facts]:
         """For a block that runs the step by itself, given what the dry run finds."""
         facts = self._facts and self._analyzer.with_new_choices(self._facts, window)
         facts = facts or self._analyzer.analyze(window)

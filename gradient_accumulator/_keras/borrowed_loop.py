@@ -34,7 +34,7 @@ def on_training(handler: Callable[..., Any]) -> None:
         patching.keep(Hook(keras.Model, name, functools.partial(handler, name)))
 
 
-def hear_of_batches(callbacks: Any, stage: str) -> bool:
+def have_batch_methods(callbacks: Any, stage: str) -> bool:
     """Whether any of these has a method for the batches of "train" or of "test"."""
     names = [f"{x}_{when}" for x in _EVENTS[stage] for when in ("begin", "end")]
     return any(

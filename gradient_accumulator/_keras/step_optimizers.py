@@ -50,9 +50,11 @@ def accumulators(optimizer: Any) -> Iterator[Any]:
         yield optimizer
     elif "inner_optimizer" in vars(optimizer):
         yield from accumulators(vars(optimizer)["inner_optimizer"])
+    elif groups := getattr(optimizer, "optimizers", ()):
+        for group in groups:
+            yield from accumulators(group)
     else:
-        for group in getattr(optimizer, "optimizers", ()) or [None]:
-            yield from [None] if group is None else accumulators(group)
+        yield None
 
 
 def _accumulates(optimizer: Any) -> bool:

@@ -14,6 +14,7 @@ from keras import ops
 from gradient_accumulator._backends import backend
 from gradient_accumulator._checks import InexactWarning, check_integer, refuse_keras_2
 from gradient_accumulator._engine import messages
+from gradient_accumulator._engine.analysis.dry_run import build_model
 from gradient_accumulator._engine.route import Route
 from gradient_accumulator._engine.window import (
     are_streams,
@@ -72,9 +73,9 @@ def verify(
 
     The window takes the route that training would, and the large batch goes through
     Keras's own step. It compares the gradient of every update, through any optimizer,
-    all other state that the step changes, and the logs. Random
-    layers, and a GPU's TensorFloat-32, are switched off for both runs. The model, its
-    optimizers and the random state are left as they were.
+    all other state that the step changes, and the logs. Random layers, and a GPU's
+    TensorFloat-32, are switched off for both runs. The model, its optimizers and the
+    random state are left as they were.
 
     Args:
         model: A compiled model, under any strategy.
@@ -135,11 +136,9 @@ class _Verification:
             with replicas.scope():
                 compiled.build_for(model, self._whole)
         self._meter = Meter(model, strategy.settings)
-        if has_own_call and not (backend.trainer.builds_ahead or graph.is_built(model)):
+        if has_own_call and not backend.trainer.builds_ahead:
             # The runs put Python's generator back, from which new layers take seeds.
-            step = self._meter.step
-            predict = step.function(step.predict)._replace(mode="graph")
-            backend.compiling.trace(predict, batches[:1] * replicas.local)
+            build_model(self._meter.step, batches[:1] * replicas.local, "graph")
         # That of the model strategy, once the window has run.
         self._route: Route | None = None
 

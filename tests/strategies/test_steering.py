@@ -195,13 +195,14 @@ def test_a_step_with_its_own_optimizers_counts_its_windows(tmp_path):
     model.save_weights(tmp_path / "a.weights.h5")
     again = ga.get_accumulator("model", model, steps={0: 1, 2: 2})
     assert again.steps == 2
-    again = trainers.wrapped(trainers.gan, steps={0: 1, 2: 2})
-    again.built = True
-    assert again.steps == 1
-    again.load_weights(tmp_path / "a.weights.h5")
-    assert again.steps == 2
-    fit(model, data, 4)
-    trainers.assert_same_state(model, goal, start)
+    new = trainers.wrapped(trainers.gan, steps={0: 1, 2: 2})
+    new.built = True
+    assert new.steps == 1
+    for one in (new, again):
+        one.load_weights(tmp_path / "a.weights.h5")
+    assert new.steps == 2
+    fit(again, data, 4)
+    trainers.assert_same_state(again, goal, start)
 
 
 class Counted(layers.Dense):

@@ -29,7 +29,7 @@ class TfSlices(slices.TapedSlices):
 
     def first_reads(self) -> list[Hook]:
         if tf.executing_eagerly():
-            # Eager operations read it by themselves, and `SecondPass` sees any change.
+            # Eager operations pass by this hook, so `SecondPassCheck` finds a change.
             return []
         first_reads: dict[int, tuple[Any, Tensor]] = {}
         graph = tf.compat.v1.get_default_graph()

@@ -9,6 +9,7 @@ import optree
 from keras import ops
 
 from gradient_accumulator._backends import backend
+from gradient_accumulator._backends.protocols import Mode
 from gradient_accumulator._engine.analysis import harness, stock
 from gradient_accumulator._engine.step.forward_pass import ForwardPass
 from gradient_accumulator._engine.step.packing import pack_all, unpack_all
@@ -93,16 +94,21 @@ class DryRun(NamedTuple):
         return int(each[0] * elements), int(each[1] * elements)
 
 
+def build_model(step: Step, batches: Sequence[Any], mode: Mode) -> None:
+    """Builds any layer that isn't yet, by a trace of the forward pass in this mode."""
+    if not graph.is_built(step.model):
+        with step.replicas.scope():
+            function = step.function(step.predict)._replace(mode=mode)
+            backend.compiling.trace(function, batches)
+
+
 def dry_run(step: Step, batches: Sequence[Any]) -> DryRun:
     """Takes a batch for each replica. Builds the model, and changes no variable."""
     check_hooks(backend.buffers.carry_logits)
     # A sandbox forbids some ways of creating a variable, so this comes first.
-    build = step.function(step.predict)
     can_predict = type(step.model).call is not keras.Model.call
-    is_traced = backend.compiling.is_traced(build.mode)
-    if is_traced and can_predict and not graph.is_built(step.model):
-        with step.replicas.scope():
-            backend.compiling.trace(build, batches)
+    if can_predict and backend.compiling.is_traced(step.mode):
+        build_model(step, batches, step.mode)
 
     def trace(inspect: Callable[[Step, Any, Sandbox], T]) -> T:
         # On torch, these runs draw from the same generator as the training after them.

@@ -77,7 +77,7 @@ def resized(spec: Spec, samples: int, wanted: int) -> Spec:
     return Spec((max(each, 1) * wanted, *spec.shape[1:]), spec.dtype)
 
 
-def signs(size: int) -> Any:
+def _signs(size: int) -> Any:
     return np.random.default_rng(size).choice(np.array([-1, 1], "float32"), size)
 
 
@@ -86,7 +86,7 @@ def opened(variable: Variable) -> Tensor:
     value, shape = ops.convert_to_tensor(current(variable)), variable.shape
     small = ops.cast(0.03, variable.dtype)
     if len(shape) > 1:
-        rows, columns = (ops.cast(signs(n), variable.dtype) for n in shape[-2:])
+        rows, columns = (ops.cast(_signs(n), variable.dtype) for n in shape[-2:])
         small = (small * rows)[:, None] * columns
     # TensorFlow may open all weights at once, so `abs` would be a second copy of them.
     return ops.where(ops.logical_and(value > -1e-3, value < 1e-3), small, value)

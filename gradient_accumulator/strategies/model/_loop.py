@@ -5,6 +5,7 @@ from typing import Any
 import keras
 
 from gradient_accumulator._backends import backend
+from gradient_accumulator._backends.replicas import Replicas
 from gradient_accumulator._engine import messages
 from gradient_accumulator._engine.window import filled_up
 from gradient_accumulator._keras.compiled import overrides
@@ -16,6 +17,9 @@ class EngineLoop(backend.trainer.loop):  # type: ignore[name-defined]
     def _engine_planners(self) -> Planners:
         raise NotImplementedError
 
+    def _engine_replicas(self) -> Replicas:
+        return self._engine_planners().replicas
+
     def _micro_batch_size(self) -> int | None:
         return self._engine_planners().settings.size
 
@@ -23,28 +27,21 @@ class EngineLoop(backend.trainer.loop):  # type: ignore[name-defined]
         return backend.buffers.keep(batch)
 
     def _has_own_data(self) -> bool:
-        return self._engine_planners().replicas.are_independent
+        return self._engine_replicas().are_independent
 
     def _first_of_any(self, batch: Any) -> Any:
-        return self._engine_planners().replicas.first(batch)
+        return self._engine_replicas().first(batch)
 
     def _filled_up(self, batches: list[Any], steps: int) -> list[Any]:
         batches = backend.buffers.to_tensors(batches)
         rates = learning_rates(getattr(self, "optimizer", None))
         return filled_up(
-            batches, self._engine_planners().replicas, steps=steps, learning_rate=rates
+            batches, self._engine_replicas(), steps=steps, learning_rate=rates
         )
 
     def _check_equal_batches(self, batch: Any) -> None:
         shapes = tuple(getattr(x, "shape", None) for x in keras.tree.flatten(batch))
-        if (
-            len(
-                set(
-                    self._engine_planners().replicas.exchange("a batch to test", shapes)
-                )
-            )
-            > 1
-        ):
+        if len(set(self._engine_replicas().exchange("a batch to test", shapes))) > 1:
             raise ValueError(
                 "On jax, Keras runs a model's own `test_step` on all processes' "
                 "batches together, but they differ in number or in size. Batch with "
@@ -58,7 +55,5 @@ class EngineLoop(backend.trainer.loop):  # type: ignore[name-defined]
 
     def _runs_tests(self) -> bool:
         # On several processes of jax, only Keras can run a step of the user's.
-        is_apart = (
-            backend.trainer.is_stateless and self._engine_planners().replicas.total > 1
-        )
+        is_apart = backend.trainer.is_stateless and self._engine_replicas().total > 1
         return not (is_apart and overrides(self._looping_model(), "test_step"))

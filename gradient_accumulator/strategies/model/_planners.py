@@ -107,10 +107,10 @@ class Planners:
         return logs
 
     @contextlib.contextmanager
-    def knowing(self, batch: Any) -> Iterator[Facts]:
+    def with_facts(self, batch: Any) -> Iterator[Facts]:
         """For a block that trains on the batch without the engine."""
         planning = self._planning("train", [batch])
-        with planning as (planner, window), planner.knowing(window) as facts:
+        with planning as (planner, window), planner.with_facts(window) as facts:
             yield facts
 
     def _run(self, kind: Kind, batches: list[Any]) -> Logs:

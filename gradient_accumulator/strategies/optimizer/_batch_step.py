@@ -13,7 +13,7 @@ from keras import ops
 from gradient_accumulator._backends import backend
 from gradient_accumulator._backends.protocols import Compiled
 from gradient_accumulator._engine.analysis import harness
-from gradient_accumulator._engine.analysis.dry_run import DryRun
+from gradient_accumulator._engine.analysis.dry_run import DryRun, build_model
 from gradient_accumulator._engine.analysis.facts import Facts
 from gradient_accumulator._engine.analysis.pieces import Piece
 from gradient_accumulator._engine.analysis.probes import Probes
@@ -22,7 +22,7 @@ from gradient_accumulator._engine.executors.sliced import mean_logs
 from gradient_accumulator._engine.step.forward_pass import ForwardPass
 from gradient_accumulator._engine.summing.objectives import may_overflow
 from gradient_accumulator._engine.window import size_of
-from gradient_accumulator._keras import call_with, compiled, graph, losses, optimizers
+from gradient_accumulator._keras import call_with, compiled, losses, optimizers
 from gradient_accumulator._kernel import Logs, Tensor, sum_dtype
 from gradient_accumulator.normalization import _layers
 from gradient_accumulator.normalization import _windowed as windowed
@@ -36,7 +36,7 @@ from gradient_accumulator.strategies.optimizer._link import (
 )
 
 
-class _Way(NamedTuple):
+class _TraceKey(NamedTuple):
     """What a compiled step has built into it."""
 
     is_weighed: bool
@@ -51,7 +51,7 @@ class BatchStep:
     ) -> None:
         self._step = ModelStep(model, settings, True, True, backend.replicas(model))
         self._accumulators = accumulators
-        self._compiled: dict[_Way, Compiled] = {}
+        self._compiled: dict[_TraceKey, Compiled] = {}
         self._verdict: tuple[DryRun | None, bool] = None, False
 
     @functools.cached_property
@@ -64,36 +64,38 @@ class BatchStep:
 
     def run(self, batch: Any, unit: Tensor | None) -> tuple[Logs, Tensor | None]:
         """Takes and returns `Link.unit`. A zero has this batch's count become that."""
-        step, replicas, is_weighed = self._step, self._step.replicas, unit is not None
-        shares = replicas.shares(backend.buffers.to_tensors(batch))
-        # As in Keras, each replica takes all of a batch that wasn't dealt out.
-        shares *= replicas.local // len(shares)
+        step, shares, is_weighed = self._step, self._shares(batch), unit is not None
         takes_share = is_weighed and self._may_overflow
         divisor = self._accumulators[0].steps if takes_share else 1
         versions = tuple(link_of(x).version for x in self._accumulators)
-        way = _Way(is_weighed, divisor, versions, step.mode)
-        if way not in self._compiled:
-            self._compiled[way] = self._compile(way, shares)
+        key = _TraceKey(is_weighed, divisor, versions, step.mode)
+        if key not in self._compiled:
+            self._compiled[key] = self._compile(key, shares)
         (unit,) = backend.buffers.to_tensors([unit])
-        logs, units = zip(*self._compiled[way](shares, unit), strict=True)
+        logs, units = zip(*self._compiled[key](shares, unit), strict=True)
         return mean_logs(list(logs)), units[0]
 
-    def _compile(self, way: _Way, shares: list[Any]) -> Compiled:
+    def _shares(self, batch: Any) -> list[Any]:
+        """As in Keras, each replica takes all of a batch that wasn't dealt out."""
+        replicas = self._step.replicas
+        shares = replicas.shares(backend.buffers.to_tensors(batch))
+        return shares * (replicas.local // len(shares))
+
+    def _compile(self, key: _TraceKey, shares: list[Any]) -> Compiled:
         step, model = self._step, self._step.model
         if not step.has_own_step:
-            with step.replicas.scope():
-                if not graph.is_built(model):
-                    backend.compiling.trace(step.function(step.predict), shares)
-                if not model.optimizer.built:
-                    model.optimizer.build(model.trainable_variables)
+            build_model(step, shares, step.mode)
+            step.build_update(model.trainable_variables)
         elif step.replicas.are_independent:
             backend.trainer.on_replicas(model, training=True)
-        function = step.function(functools.partial(self._call, way))
+        function = step.function(functools.partial(self._call, key))
         return backend.compiling.compile(function._replace(donated=function.state))
 
-    def _call(self, way: _Way, batch: Any, unit: Any) -> tuple[Logs, Tensor | None]:
+    def _call(
+        self, key: _TraceKey, batch: Any, unit: Any
+    ) -> tuple[Logs, Tensor | None]:
         step, optimizer, hooks = self._step, self._step.model.optimizer, []
-        described = Batch(size_of(batch), divisor=way.divisor)
+        described = Batch(size_of(batch), divisor=key.divisor)
 
         def weight() -> Tensor:
             nonlocal unit
@@ -102,14 +104,14 @@ class BatchStep:
             unit = ops.where(unit > 0, ops.cast(unit, own.dtype), own)
             return count * step.replicas.total / unit
 
-        if way.is_weighed:
+        if key.is_weighed:
             seen = ForwardPass(ops.cast(described.samples, self.dtype), None)
             hooks = seen.hooks(add_loss=False, norms=False)
             described = described._replace(weight=weight)
-        if way.divisor > 1:
+        if key.divisor > 1:
 
             def scale(loss: Tensor) -> Tensor:
-                return type(optimizer).scale_loss(optimizer, loss) / way.divisor
+                return type(optimizer).scale_loss(optimizer, loss) / key.divisor
 
             hooks.append(optimizers.instead_of(optimizer, "scale_loss", scale))
         token = running_batch.set(described)
@@ -157,8 +159,8 @@ class BatchStep:
             return adds_up
         if any(type(x.loss).__call__ is not keras.Loss.__call__ for x in terms):
             return False
-        batches = step.replicas.shares(backend.buffers.to_tensors(batch))[:1]
-        return harness.trace(step, self._has_own_rows, batches * step.replicas.local)
+        first = self._shares(batch)[:1] * step.replicas.local
+        return harness.trace(step, self._has_own_rows, first)
 
     def _has_own_rows(self, batch: Any, _: Any) -> bool:
         """Whether the user's losses give each sample a value from that one alone."""

@@ -45,7 +45,7 @@ def _train(
 
 
 def optimizers_of(model: keras.Model) -> list[Any]:
-    """The accumulating optimizers of its step, and None if that has any other."""
+    """The accumulating optimizers of its step, and a None if it has a plain one."""
     each = (x for outer in used_by(model) for x in accumulators(outer))
     return list({id(x): x for x in each}.values())
 
@@ -55,12 +55,23 @@ def loop_of(model: keras.Model) -> "FitLoop | None":
     return getattr(model.train_function, "loop", None)
 
 
+def running_loop(model: keras.Model) -> "FitLoop | None":
+    loop = loop_of(model)
+    return loop if loop and loop.is_running else None
+
+
 def training_of(model: keras.Model) -> Training:
     """The train function keeps it, so that `compile` drops it."""
     used, last = optimizers_of(model), loop_of(model)
     if last and [*map(id, last.training.used)] == [*map(id, used)]:
         return last.training
     return Training(model, used)
+
+
+def _explain_options(error: BaseException) -> None:
+    """The engine's remedies may name options that an optimizer doesn't take."""
+    if _OPTIONS.search(" ".join([str(error), *getattr(error, "__notes__", ())])):
+        error.add_note(_NO_SUCH_OPTION)
 
 
 class FitLoop(EngineLoop, borrowed_loop.BorrowedLoop):
@@ -73,14 +84,14 @@ class FitLoop(EngineLoop, borrowed_loop.BorrowedLoop):
         self.is_running = False
         # What a `FlushWindow` among the callbacks does when an epoch's batches end.
         self.flushes: Callable[[], None] | None = None
-        self._is_heard = borrowed_loop.hear_of_batches(callbacks, "train")
-        self._is_test_heard = borrowed_loop.hear_of_batches(callbacks, "test")
+        self._needs_train_events = borrowed_loop.have_batch_methods(callbacks, "train")
+        self._needs_test_events = borrowed_loop.have_batch_methods(callbacks, "test")
         self._has_trained = False
         # What gave way to this loop's test function, and the `compile` it was made for.
         self._replaced: tuple[Any, Any] | None = None
 
     def run(self, train: Callable[[], Any]) -> Any:
-        training, outer = self.training, loop_of(self.model)
+        training, outer = self.training, running_loop(self.model)
         training.planners.bypass.refuse_own_maker("make_train_function", "train_step")
         was_fitting = training.is_fitting
         try:
@@ -99,16 +110,13 @@ class FitLoop(EngineLoop, borrowed_loop.BorrowedLoop):
         except BaseException as error:
             if self._is_fit and self._has_trained:
                 self.training.drop()
-            if _OPTIONS.search(
-                " ".join([str(error), *getattr(error, "__notes__", ())])
-            ):
-                error.add_note(_NO_SUCH_OPTION)
+            _explain_options(error)
             raise
         finally:
             self.is_running, self.training.is_fitting = False, was_fitting
             self._put_test_function_back()
             # A callback has made this call, and its own loop goes on.
-            if outer and outer.is_running:
+            if outer:
                 outer.make_train_function()
 
     def _looping_model(self) -> keras.Model:
@@ -123,12 +131,12 @@ class FitLoop(EngineLoop, borrowed_loop.BorrowedLoop):
     def _next_batches(self) -> tuple[int, float]:
         """Keras's loop takes a step for each batch only if a callback could tell."""
         training = self.training
-        if self._is_heard or not training.has_windows:
+        if self._needs_train_events or not training.has_windows:
             return 1, math.inf
         return max(1, training.steps - len(training.held)), 1
 
     def _has_all_test_events(self) -> bool:
-        return self._is_test_heard
+        return self._needs_test_events
 
     def _has_own_data(self) -> bool:
         return self.training.has_windows and super()._has_own_data()
@@ -172,7 +180,7 @@ class FitLoop(EngineLoop, borrowed_loop.BorrowedLoop):
 
     def _train(self, batches: list[Any], is_in_fit: bool) -> Logs:
         # A callback may have loaded a file with an open window.
-        if self._is_heard or not self._has_trained:
+        if self._needs_train_events or not self._has_trained:
             self.training.forget_count()
         self._has_trained = True
         logs = self.training.train(batches, is_in_fit)
@@ -188,12 +196,12 @@ class FitLoop(EngineLoop, borrowed_loop.BorrowedLoop):
         if self.flushes:
             self.flushes()
         logs = self._with_monitors(final(training.logs or logs))
-        for monitor in training.monitors().values():
+        for monitor in training.monitors.values():
             monitor.reset_state()
         training.forget_count()
         return logs
 
     def _with_monitors(self, logs: Logs) -> Logs:
-        monitors = self.training.monitors().items()
+        monitors = self.training.monitors.items()
         added = {at + k: v for at, x in monitors for k, v in x.result().items()}
         return joined(dict(logs), added)

@@ -6,7 +6,7 @@ import keras
 
 from gradient_accumulator._keras import graph, loop, optimizers
 from gradient_accumulator.normalization import AccumulatingBatchNormalization
-from gradient_accumulator.strategies.optimizer._fit import loop_of
+from gradient_accumulator.strategies.optimizer._fit import running_loop
 from gradient_accumulator.strategies.optimizer._optimizer import AccumulatingOptimizer
 
 
@@ -20,13 +20,13 @@ class FlushWindow(keras.callbacks.Callback):
     """
 
     def on_epoch_begin(self, epoch: int, logs: Any = None) -> None:
-        if (running := loop_of(self.model)) and running.is_running:
+        if running := running_loop(self.model):
             running.flushes = self._flush
         else:
             loop.after_last_batch(self.model, self._flush)
 
     def on_epoch_end(self, epoch: int, logs: Any = None) -> None:
-        if (running := loop_of(self.model)) and running.flushes and running.is_running:
+        if (running := running_loop(self.model)) and running.flushes:
             return
         loop.check_last_batch_was_seen(self.model)
         # After `fit`'s epoch nothing is left, but a loop of the user's may call this.

@@ -62,7 +62,7 @@ class Training:
         self.planners = Planners(model, settings, replicas)
         self._batch_step = BatchStep(model, settings, self.optimizers)
         own = compiled.overrides(model, "train_step") or len(used) > 1
-        self._needs_noise = own and any(
+        self._measures_noise_by_batch = own and any(
             x.monitor.measures_noise for x in self.optimizers
         )
         is_sum = any(x.reduction == "sum" for x in self.optimizers)
@@ -77,7 +77,9 @@ class Training:
     @property
     def has_windows(self) -> bool:
         """Whether the engine can run them."""
-        is_barred = self._is_plain_sum or self._needs_noise or self._is_sharded
+        is_barred = (
+            self._is_plain_sum or self._measures_noise_by_batch or self._is_sharded
+        )
         return self.ends_with_epochs and not is_barred
 
     @property
@@ -95,6 +97,7 @@ class Training:
         # A critic may make several updates in each window.
         return int(min(self.optimizers, key=lambda x: int(x.iterations.numpy())).steps)
 
+    @functools.cached_property
     def monitors(self) -> dict[str, Monitor]:
         """Each by the prefix of its logs, which is empty unless there are several."""
         if len(self.optimizers) == 1:
@@ -161,7 +164,7 @@ class Training:
         return self.logs or {}
 
     def _try_to_add(self, batch: Any, is_fit: bool) -> bool:
-        if self._needs_noise:
+        if self._measures_noise_by_batch:
             self.planners.warn(_NOISE)
         if not (self.has_windows or (self._is_sharded and self.ends_with_epochs)):
             self._add(batch, None)
@@ -172,7 +175,7 @@ class Training:
         is_for_engine = is_fit or self.planners.replicas.workers > 1
         if is_for_engine and not self._is_sharded:
             return False
-        with self.planners.knowing(batch) as facts:
+        with self.planners.with_facts(batch) as facts:
             is_exact = self._batch_step.is_exact(facts, batch)
             if self._is_sharded and not (is_exact or self._is_plain_sum):
                 self.planners.warn(_SHARDED)
@@ -217,7 +220,7 @@ class Training:
         """`with_norms` says that batch norm's own window is yet to be saved."""
         if not self.held or self.planners.replicas.workers > 1:
             return
-        with self.planners.knowing(self.held[0]) as facts:
+        with self.planners.with_facts(self.held[0]) as facts:
             has_norms = facts.dry_run and facts.dry_run.calls.pooled_layers
             if has_norms and not with_norms:
                 return
@@ -272,10 +275,10 @@ class Training:
     def flush(self) -> None:
         """Ends the open window, whether that is held or added."""
         self.close()
-        self._has_sums = None
+        self.forget_count()
+        was_open = self._is_open()
         # Where batches are only added, another process may have sums for this one.
-        if self._is_open() or not self.has_windows:
-            was_open = self._is_open()
+        if was_open or not self.has_windows:
             for optimizer in self.optimizers:
                 optimizer.flush()
             self._has_sums = False
