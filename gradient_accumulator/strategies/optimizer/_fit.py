@@ -9,8 +9,8 @@ from typing import Any
 import keras
 
 from gradient_accumulator._engine.update.monitor import joined
-from gradient_accumulator._keras import borrowed_loop, call_with, compiled
-from gradient_accumulator._keras.loop import WindowedLoop
+from gradient_accumulator._keras import borrowed_loop, call_with, compiled, frames
+from gradient_accumulator._keras.loop import WindowedLoop, put_state_back
 from gradient_accumulator._keras.step_optimizers import accumulators, used_by
 from gradient_accumulator._kernel import Logs
 from gradient_accumulator.strategies.model._loop import EngineLoop
@@ -42,6 +42,24 @@ def _train(
     callbacks = args[5] if is_fit and len(args) > 5 else kwargs.get("callbacks")
     train = functools.partial(original, model, *args, **kwargs)
     return FitLoop(model, is_fit, callbacks).run(train)
+
+
+def refuse_plain_training() -> None:
+    """Raises if Keras's own loop runs the caller's step, as the hook has missed it.
+
+    Only the call stack can show that, and the step would be summed batch by batch.
+    """
+    loops = (x for x in frames.running("fit", "train_on_batch") if x.is_keras)
+    running = next(loops, None)
+    step = frames.running_step() if running else None
+    if running and step and step[0] is running.get("self"):
+        put_state_back()
+        raise ValueError(
+            f"`{running.name}` didn't find the accumulating optimizer that the step of "
+            f"{step[0].name!r} uses, so it can't be exact. Keep that optimizer in an "
+            f"attribute of the model, and call `model.{running.name}` itself, not a "
+            "method that was stored before the optimizer was made."
+        )
 
 
 def optimizers_of(model: keras.Model) -> list[Any]:

@@ -219,6 +219,8 @@ class AccumulatingOptimizer(OptimizerWrapper):
         shaped = [g if getattr(g, "shape", None) else None for g in grads]
         gradient_sum.check_shapes("grads", shaped, variables)
         weight, known = rest["weight"], running_batch.get()
+        if known is None:
+            _fit.refuse_plain_training()
         # In a loop of the user's, the weight must stand for the samples too.
         batch = known or Batch(samples=weight)
         weight = batch.weight() if batch.weight else weight

@@ -323,6 +323,16 @@ def test_an_own_train_function_is_refused():
         fit(accumulating("optimizer", Own, steps=2), regression(8), 4)
 
 
+def test_a_fit_from_before_the_hook_is_refused_and_the_models_own_is_exact():
+    goal, model = large(), accumulating("optimizer", steps=3)
+    start, data = flat(goal), regression(18)
+    with pytest.raises(ValueError, match=r"call `model.fit` itself"):
+        keras.Model.fit.__wrapped__(model, *data, 4, verbose=0)
+    fit(model, data, 4)
+    fit(goal, data, 12)
+    assert_exact(model, goal, start)
+
+
 def test_a_plain_optimizer_in_its_place_is_keras_again_and_frees_it():
     model = accumulating("optimizer", steps=3)
     fit(model, regression(12), 4)

@@ -196,3 +196,34 @@ def test_the_weight_that_a_step_passes_is_no_longer_needed():
     fit(goal, regression(18), 12)
     fit(model, regression(18), 4)
     assert distance(model, goal, start) <= EXACT
+
+
+@TAPED
+def test_an_accumulator_in_a_closure_is_refused_and_exact_as_an_attribute():
+    def build(optimizer, is_attribute=True):
+        def descend(model, batch):
+            variables = model.trainable_variables
+            loss, grads = trainers.gradients(
+                lambda: trainers.spread(model(batch[0])), variables, model
+            )
+            trainers.apply(optimizer, grads, variables)
+            return {"loss": loss}
+
+        model = compiled(type("Descending", (Net,), {"train_step": descend}))
+        model(regression(1)[0])
+        if is_attribute:
+            model.descent = optimizer
+        return model
+
+    hiding, goal, model = (
+        build(accumulator(), False),
+        build(sgd()),
+        build(accumulator()),
+    )
+    start = flat(goal)
+    with pytest.raises(ValueError, match="Keep that optimizer in an attribute"):
+        fit(hiding, regression(18), 4)
+    np.testing.assert_array_equal(flat(hiding), start)
+    fit(goal, regression(18), 12)
+    fit(model, regression(18), 4)
+    assert distance(model, goal, start) <= EXACT
