@@ -58,6 +58,12 @@ class Link:
         self.unit: Tensor | None = None
         # Counts the assignments that a compiled step would not see.
         self.version = 0
+        self.listeners: list[Callable[[], None]] = []
+
+    def tell_listeners(self) -> None:
+        """To be called after each update."""
+        for listener in self.listeners:
+            listener()
 
     def forget_window(self) -> None:
         self.unit = None

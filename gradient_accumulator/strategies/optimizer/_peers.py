@@ -1,6 +1,5 @@
 """What an accumulating optimizer settles with those of the other processes."""
 
-import warnings
 from collections.abc import Sequence
 from typing import Any
 
@@ -12,7 +11,6 @@ from gradient_accumulator._backends import backend
 from gradient_accumulator._backends.replicas import Replicas
 from gradient_accumulator._checks import Warner, check_alike
 from gradient_accumulator._keras import optimizers
-from gradient_accumulator._keras.saving import Arrays
 from gradient_accumulator._kernel import Tensor, Variable
 
 _AVERAGED = (
@@ -66,15 +64,3 @@ class Peers:
 
 def _seem_averaged(weights: Sequence[float], marks: Sequence[float]) -> bool:
     return len(set(weights)) > 1 and len(set(marks)) == 1 and 0 < marks[0] < np.inf
-
-
-def without_window(arrays: Arrays) -> Arrays:
-    """Every process would add a saved window's sums to its own."""
-    kept = {name: x for name, x in arrays.items() if not name.startswith("window_")}
-    if len(kept) < len(arrays):
-        warnings.warn(
-            "The file holds an open window, which several processes can't take up, so "
-            "its micro-batches are dropped. Call `flush()` before you save.",
-            stacklevel=2,
-        )
-    return kept
