@@ -116,8 +116,11 @@ def sharded():
 def sharded_over_processes(index, folder):
     """The engine can't run there, so each batch is added with its own count."""
     with sharded().scope():
-        with pytest.warns(ga.InexactWarning, match="`ModelParallel`"):
-            fit(accumulating("optimizer", loss="dice", steps=2), regression(8), 4)
+        coupled = accumulating("optimizer", loss="dice", steps=2)
+        before = flat(coupled)
+        with pytest.raises(ValueError, match=r"`ModelParallel`.*use `DataParallel`"):
+            fit(coupled, regression(8), 4)
+        assert np.array_equal(flat(coupled), before)
         model = accumulating("optimizer", steps=2)
         fit(model, regression(22), 4)
         return flat(model)

@@ -40,7 +40,8 @@ _NOISE = (
 )
 _SHARDED = (
     "On several processes, `ModelParallel` can't run a window as one batch, and this "
-    "step is no plain mean over samples. Train in one process, or use `DataParallel`."
+    "step isn't known to be a plain mean over samples, so its batches can't be added "
+    "up. Train in one process, or use `DataParallel`."
 )
 
 
@@ -178,7 +179,7 @@ class Training:
         with self.planners.with_facts(batch) as facts:
             is_exact = self._batch_step.is_exact(facts, batch)
             if self._is_sharded and not (is_exact or self._is_plain_sum):
-                self.planners.warn(_SHARDED)
+                raise Refusal(_SHARDED)
             if is_exact or self._is_sharded:
                 self._add(batch, self._first_unit() if is_exact else None)
         return is_exact or self._is_sharded
