@@ -47,9 +47,28 @@ def running_step() -> tuple[Any, Caller] | None:
         return step.get("self"), step
     # The method may have been defined under another name, or converted by AutoGraph.
     for model in (fit.get("self") for fit in running("fit") if fit.is_keras):
-        name = getattr(getattr(model, "train_step", None), "__name__", "")
-        return next(((model, step) for step in _calls((name, f"tf__{name}"))), None)
+        return next(((model, step) for step in _steps_of(model)), None)
     return None
+
+
+def loop_of_running_step() -> Caller | None:
+    """The call of Keras's own `fit` or `train_on_batch` whose step the caller is in.
+
+    It may be on any thread, as TensorFlow starts one for each replica's step.
+    """
+    names = "fit", "train_on_batch"
+    # A variable for the frames would form a cycle that keeps the callers' tensors.
+    loops = (x for top in sys._current_frames().values() for x in _calls(names, top))
+    return next(
+        (x for x in loops if x.is_keras and any(_steps_of(x.get("self")))), None
+    )
+
+
+def _steps_of(model: Any) -> Iterator[Caller]:
+    """The calls of its `train_step`, under any name that AutoGraph or the user gave."""
+    name = getattr(getattr(model, "train_step", None), "__name__", "")
+    calls = _calls(("train_step", name, f"tf__{name}"))
+    return (x for x in calls if x.frame.f_locals.get("self", model) is model)
 
 
 def caller(depth: int) -> Caller:
@@ -70,8 +89,8 @@ def is_in_users_jit() -> bool:
     return False
 
 
-def _calls(names: tuple[str, ...]) -> Iterator[Caller]:
-    frame = inspect.currentframe()
+def _calls(names: tuple[str, ...], top: FrameType | None = None) -> Iterator[Caller]:
+    frame = top or inspect.currentframe()
     while frame := frame and frame.f_back:
         if frame.f_code.co_name in names:
             yield _call(frame)

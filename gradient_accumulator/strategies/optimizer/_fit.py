@@ -49,16 +49,13 @@ def refuse_plain_training() -> None:
 
     Only the call stack can show that, and the step would be summed batch by batch.
     """
-    loops = (x for x in frames.running("fit", "train_on_batch") if x.is_keras)
-    running = next(loops, None)
-    step = frames.running_step() if running else None
-    if running and step and step[0] is running.get("self"):
+    if loop := frames.loop_of_running_step():
         put_state_back()
         raise ValueError(
-            f"`{running.name}` didn't find the accumulating optimizer that the step of "
-            f"{step[0].name!r} uses, so it can't be exact. Keep that optimizer in an "
-            f"attribute of the model, and call `model.{running.name}` itself, not a "
-            "method that was stored before the optimizer was made."
+            f"`{loop.name}` didn't find the accumulating optimizer that the step of "
+            f"{loop.get('self').name!r} uses, so it can't be exact. Keep that "
+            f"optimizer in an attribute of the model, and call `model.{loop.name}` "
+            "itself, not a method that was stored before the optimizer was made."
         )
 
 

@@ -333,6 +333,15 @@ def test_a_fit_from_before_the_hook_is_refused_and_the_models_own_is_exact():
     assert_exact(model, goal, start)
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["fit", "train_on_batch"])
+def test_a_method_from_before_the_hook_is_refused_on_two_devices(name, two_devices):
+    with two_devices():
+        model = accumulating("optimizer", steps=3)
+    with pytest.raises(ValueError, match=rf"call `model.{name}` itself"):
+        getattr(keras.Model, name).__wrapped__(model, *regression(8))
+
+
 def test_a_plain_optimizer_in_its_place_is_keras_again_and_frees_it():
     model = accumulating("optimizer", steps=3)
     fit(model, regression(12), 4)

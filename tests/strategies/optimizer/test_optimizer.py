@@ -1,5 +1,8 @@
 """The accumulating optimizer, in loops of the user's own, and `FlushWindow`."""
 
+import gc
+import weakref
+
 import keras
 import numpy as np
 import pytest
@@ -285,3 +288,17 @@ def test_a_keras_variable_and_the_tensorflow_one_inside_are_the_same():
     optimizer.apply([tensor([1, 1])], [variable])
     optimizer.apply([tensor([3, 3])], [variable.value])
     assert flat([variable]).tolist() == [-2, -2]
+
+
+def test_a_gradient_is_freed_as_soon_as_it_is_added():
+    variable, optimizer = keras.Variable([0.0, 0.0]), ga.AccumulatingOptimizer(steps=4)
+    optimizer.apply([keras.ops.ones(2)], [variable])
+    gradient = keras.ops.ones(2)
+    reference = weakref.ref(gradient)
+    gc.disable()
+    try:
+        optimizer.apply([gradient], [variable])
+        del gradient
+        assert reference() is None
+    finally:
+        gc.enable()

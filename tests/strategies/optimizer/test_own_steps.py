@@ -1,5 +1,7 @@
 """A model's own `train_step`, with optimizers that accumulate."""
 
+from contextlib import nullcontext
+
 import keras
 import numpy as np
 import pytest
@@ -18,6 +20,7 @@ from tests.shared.oracle import (
     fit,
     flat,
     fresh,
+    large,
     mlp,
     only_on,
     regression,
@@ -117,6 +120,15 @@ def test_the_noise_scale_has_the_step_run_on_each_batch_and_says_so():
     np.testing.assert_allclose(found["noise_scale"], expected["noise_scale"], 1e-3)
 
 
+def test_an_own_step_is_exact_with_the_logs_that_leave_out_the_noise_scale():
+    model = accumulating("optimizer", OwnStep, steps=3, monitor="gradient_norm")
+    goal = large(OwnStep)
+    start = flat(goal)
+    fit(model, regression(18), 4)
+    fit(goal, regression(18), 12)
+    assert distance(model, goal, start) <= EXACT
+
+
 class WithPart(Net):
     def prepare(self):
         self.part = mlp()
@@ -199,7 +211,10 @@ def test_the_weight_that_a_step_passes_is_no_longer_needed():
 
 
 @TAPED
-def test_an_accumulator_in_a_closure_is_refused_and_exact_as_an_attribute():
+@pytest.mark.parametrize("replicas", [1, pytest.param(2, marks=pytest.mark.slow)])
+def test_an_accumulator_in_a_closure_is_refused_and_exact_as_an_attribute(
+    replicas, request
+):
     def build(optimizer, is_attribute=True):
         def descend(model, batch):
             variables = model.trainable_variables
@@ -215,11 +230,10 @@ def test_an_accumulator_in_a_closure_is_refused_and_exact_as_an_attribute():
             model.descent = optimizer
         return model
 
-    hiding, goal, model = (
-        build(accumulator(), False),
-        build(sgd()),
-        build(accumulator()),
-    )
+    scope = request.getfixturevalue("two_devices") if replicas > 1 else nullcontext
+    with scope():
+        hiding = build(accumulator(), False)
+        goal, model = build(sgd()), build(accumulator())
     start = flat(goal)
     with pytest.raises(ValueError, match="Keep that optimizer in an attribute"):
         fit(hiding, regression(18), 4)
