@@ -88,6 +88,8 @@ def pytest_collection_modifyitems(items):
         key = item.function, str(case.get("strategy")), str(case.get("name"))
         if key not in seen:
             item.add_marker("core")
+        elif item.get_closest_marker("wide"):
+            item.add_marker("slow")
         seen.add(key)
 
 

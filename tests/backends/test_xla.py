@@ -183,6 +183,7 @@ def scaled():
     return keras.optimizers.LossScaleOptimizer(everything())
 
 
+@pytest.mark.wide
 @COMPILED
 @LEAVES_SOME_OUT
 @pytest.mark.parametrize(

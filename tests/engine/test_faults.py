@@ -35,6 +35,7 @@ def poisoned(where):
     return data
 
 
+@pytest.mark.wide
 @pytest.mark.filterwarnings("ignore::gradient_accumulator.InexactWarning")
 @pytest.mark.parametrize("where", [0, 1], ids=["inputs", "targets"])
 @pytest.mark.parametrize(

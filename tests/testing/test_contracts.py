@@ -15,6 +15,7 @@ from tests.shared.oracle import ROOT, only_on
 TRACES = only_on("tensorflow", "jax", because="torch runs every mode eagerly")
 
 
+@pytest.mark.wide
 @pytest.mark.parametrize(
     "name", ["value", "norm", "global_norm", "adaptive", "auto", "zclip"]
 )

@@ -144,6 +144,7 @@ GRAPHS = {
 }
 
 
+@pytest.mark.wide
 @pytest.mark.parametrize("batch_size", [1, 4])
 @pytest.mark.parametrize("name", GRAPHS)
 def test_graphs(name, batch_size):
@@ -320,6 +321,7 @@ def test_a_layer_that_draws_from_the_framework_is_summed(function, eagerly):
     compare(build=build, data=DATA, compiling={"run_eagerly": eagerly})
 
 
+@pytest.mark.wide
 @OWN_DRAWS
 @pytest.mark.parametrize("cause", ["cache", "checked", "totals", "batch norm"])
 def test_it_is_sliced_where_a_pass_would_be_repeated(cause, request):

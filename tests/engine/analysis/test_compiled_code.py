@@ -156,6 +156,7 @@ class Counts(layers.Layer):
         return x
 
 
+@pytest.mark.wide
 @only_on("tensorflow", "torch", because="jax has no variables of its own")
 @BOTH_MODES
 @pytest.mark.parametrize(

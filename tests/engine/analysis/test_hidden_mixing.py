@@ -126,6 +126,7 @@ class Expert(layers.Layer):
         return shape
 
 
+@pytest.mark.wide
 @MODES
 @pytest.mark.parametrize("keep", [first_by_count, first_by_index, best_by_rank])
 def test_a_limit_on_an_experts_samples(keep, run_eagerly):
@@ -135,6 +136,7 @@ def test_a_limit_on_an_experts_samples(keep, run_eagerly):
     compare(build=lambda: mlp(Expert(keep)), data=DATA, route="slice", compiling=mode)
 
 
+@pytest.mark.wide
 @pytest.mark.parametrize("keep", [first_by_triangle, first_by_scan, first_by_position])
 def test_a_limit_that_is_counted_in_another_way(keep):
     compare(build=lambda: mlp(Expert(keep)), data=DATA, route="slice")
@@ -217,6 +219,7 @@ def switching(switch):
     return lambda: {"callbacks": [Switch()]}
 
 
+@pytest.mark.wide
 @MODES
 @pytest.mark.parametrize("kind", BRANCHES)
 def test_a_branch_that_a_variable_turns_on(kind, run_eagerly):

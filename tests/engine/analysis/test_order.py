@@ -244,6 +244,7 @@ def test_the_same_for_other_generators(draw):
     assert_same_state(model, goal, start)
 
 
+@pytest.mark.wide
 @pytest.mark.parametrize("build", [gan, lambda: encoder(layers.BatchNormalization())])
 def test_plain_samples_from_a_loader_pass_in_a_micro_batchs_memory(build):
     goal, model = plain(build), wrapped(build)

@@ -147,6 +147,7 @@ def accumulating_norm():
     return Accumulating(momentum=0.8, steps=3)
 
 
+@pytest.mark.wide
 @HOST_ONLY
 @pytest.mark.parametrize("kind", [keras.Sequential, OwnStep])
 def test_accumulating_layers_go_on_as_batch(kind, capsys):

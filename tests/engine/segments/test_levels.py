@@ -177,6 +177,7 @@ class Noted(layers.Dropout):
         return x * mask
 
 
+@pytest.mark.wide
 @pytest.mark.parametrize("place", ["graph", "hidden"])
 def test_every_pass_draws_the_same_dropout(place, monkeypatch):
     data, options = regression(12), {"compiling": EAGER, "steps": 3, **EXACT_BATCH}

@@ -80,6 +80,7 @@ def compare_on(strategy, build, data=DATA, mode=None, size=4, **options):
     return model, goal
 
 
+@pytest.mark.wide
 @pytest.mark.parametrize("run_eagerly", [False, True])
 def test_a_contrastive_step(run_eagerly, mirrored, capsys):
     compare_on(mirrored, encoder, mode={"run_eagerly": run_eagerly})

@@ -88,6 +88,7 @@ def rescaling(read, write):
     return Trainer(step, net=net(5, 2, Scale()))
 
 
+@pytest.mark.wide
 @pytest.mark.parametrize("place", PLACES)
 def test_a_value_that_changes_before_the_gradient(place):
     compare_steps(lambda: rescaling(*PLACES[place]()))
@@ -133,6 +134,7 @@ BOXES = {
 }
 
 
+@pytest.mark.wide
 @only_on("torch", "tensorflow", because="such a tensor is a leaked tracer on jax")
 @pytest.mark.parametrize("kind", BOXES)
 def test_a_tensor_that_a_layer_leaves_in_a_closure(kind):
@@ -221,6 +223,7 @@ def guided(is_late=False, call=lambda both, x: both(x)):
     return Trainer(step, net=Both())
 
 
+@pytest.mark.wide
 @TAPED
 @pytest.mark.parametrize("mode", ["run_eagerly", "jit_compile"])
 def test_a_gradient_at_a_subclasss_inner_result(mode):

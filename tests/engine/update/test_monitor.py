@@ -84,6 +84,7 @@ def by_the_formula(windows):
     return np.mean(noises) / np.mean(signals)
 
 
+@pytest.mark.wide
 @STRATEGIES
 @pytest.mark.parametrize("optimizer", [sgd, scaled])
 def test_the_logs_are_the_large_batchs_and_reach_every_callback(
@@ -152,6 +153,7 @@ def unmasked():
     return tagger(mask_zero=False)
 
 
+@pytest.mark.wide
 @pytest.mark.parametrize(
     ("strategy", "build", "loss", "data", "options"),
     [

@@ -172,6 +172,7 @@ IN_FLOAT16 = {
 }
 
 
+@pytest.mark.wide
 @pytest.mark.parametrize("name", IN_FLOAT16)
 @pytest.mark.eager
 def test_float16_drops_no_update_that_the_large_batch_makes(name, policy, request):

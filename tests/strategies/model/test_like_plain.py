@@ -199,6 +199,7 @@ def exporting(model, size, folder):
     return [one.serve(X) for one in loaded], train(model, size)
 
 
+@pytest.mark.wide
 @pytest.mark.parametrize("program", USES)
 def test_methods(program, tmp_path_factory):
     metrics = {"weighted_metrics": ["mae"]}
@@ -270,6 +271,7 @@ ARGUMENTS = {
 }
 
 
+@pytest.mark.wide
 @pytest.mark.parametrize("argument", ARGUMENTS)
 def test_arguments_of_fit(argument):
     goal, model = large(), accumulating("model", steps=3)

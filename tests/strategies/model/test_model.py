@@ -40,6 +40,7 @@ def unbuilt():
     return keras.Sequential(Subclassed().layers)
 
 
+@pytest.mark.wide
 @pytest.mark.parametrize("build", [functional, unbuilt, Subclassed, Preprocessing])
 @pytest.mark.parametrize("mode", [{}, {"run_eagerly": True}])
 def test_every_kind_of_model_built_or_not(build, mode):

@@ -68,6 +68,7 @@ CASES = {
 }
 
 
+@pytest.mark.wide
 @pytest.mark.parametrize("kind", CASES)
 def test_both_strategies_take_one_route_to_the_large_batch(kind):
     case = CASES[kind]

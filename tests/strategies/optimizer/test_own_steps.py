@@ -49,6 +49,7 @@ def accumulator(steps=3, **options):
     return ga.get_accumulator("optimizer", sgd(), steps=steps, **options)
 
 
+@pytest.mark.wide
 @pytest.mark.parametrize("limit", [None, 0.05])
 def test_a_gan_runs_once_for_each_window(limit):
     options = {"monitor": "gradient_norm"}

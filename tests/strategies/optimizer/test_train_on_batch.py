@@ -100,6 +100,7 @@ def test_a_sum_is_exact_across_a_file(kind, tmp_path):
     assert_exact(finish(loaded, data), goal, start)
 
 
+@pytest.mark.wide
 @pytest.mark.parametrize("kind", HELD)
 def test_any_other_step_is_exact_and_its_data_is_not_saved(kind, tmp_path):
     goal, model, start = pair(*HELD[kind])
