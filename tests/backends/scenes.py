@@ -126,6 +126,15 @@ def sharded_over_processes(index, folder):
         return flat(model)
 
 
+@scene("jax")
+def sharded_with_the_built_in(index, folder):
+    """Keras's own accumulation takes a step that the library refuses there."""
+    with sharded().scope():
+        model = large(optimizer=lambda: sgd(gradient_accumulation_steps=2), loss="dice")
+        fit(model, regression(16), 4)
+        return flat(model)
+
+
 @scene()
 def an_error_on_one(index, folder):
     """Both raise, and can then train on together."""

@@ -27,6 +27,7 @@ from tests.shared.oracle import (
     mlp,
     only_on,
     regression,
+    sgd,
 )
 
 pytestmark = [
@@ -104,6 +105,13 @@ def test_two_processes_give_one_devices_weights(on_two, tmp_path):
         check_scene(found[name], uneven)
     if BACKEND == "jax":
         check_scene(found["sharded_over_processes"], batches(regression(22), 8))
+        summed = large(
+            optimizer=lambda: sgd(gradient_accumulation_steps=2), loss="dice"
+        )
+        start = flat(summed)
+        fit(summed, regression(16), 4)
+        for weights in found["sharded_with_the_built_in"]:
+            assert distance([weights], summed, start) <= EXACT
     assert np.array_equal(*found["draws"])
     check_monitors(found["monitored"])
 
