@@ -12,6 +12,7 @@ from gradient_accumulator._engine import messages, out_of_memory
 from gradient_accumulator._engine.analysis.analyzer import Analyzer
 from gradient_accumulator._engine.analysis.facts import Facts, Replan
 from gradient_accumulator._engine.analysis.harness import is_fatal, is_final
+from gradient_accumulator._engine.batch import join, size_of
 from gradient_accumulator._engine.choose import choose
 from gradient_accumulator._engine.executors.sliced import SliceExecutor
 from gradient_accumulator._engine.executors.step_order import check_step_order
@@ -22,7 +23,7 @@ from gradient_accumulator._engine.segments.cost import NormCost
 from gradient_accumulator._engine.segments.device_loan import DeviceLoan
 from gradient_accumulator._engine.step.protocol import Step
 from gradient_accumulator._engine.totals import finding as totals
-from gradient_accumulator._engine.window import UncutWindow, Window, join, size_of
+from gradient_accumulator._engine.window import UncutWindow, Window
 from gradient_accumulator._keras import graph
 from gradient_accumulator._kernel import Logs
 

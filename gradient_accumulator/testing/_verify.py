@@ -15,14 +15,14 @@ from gradient_accumulator._backends import backend
 from gradient_accumulator._checks import InexactWarning, check_integer, refuse_keras_2
 from gradient_accumulator._engine import messages
 from gradient_accumulator._engine.analysis.dry_run import build_model
-from gradient_accumulator._engine.route import Route
-from gradient_accumulator._engine.window import (
+from gradient_accumulator._engine.batch import (
     are_streams,
     can_join,
     cut,
     join,
     shows_padding,
 )
+from gradient_accumulator._engine.route import Route
 from gradient_accumulator._keras import compiled, graph, optimizers
 from gradient_accumulator.normalization import AccumulatingBatchNormalization, _layers
 from gradient_accumulator.strategies._sliced_layer import SlicedLayer, slicing_of

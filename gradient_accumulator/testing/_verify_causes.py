@@ -8,6 +8,7 @@ from typing import Any
 from gradient_accumulator._engine import messages
 from gradient_accumulator._engine.analysis.analyzer import Analyzer
 from gradient_accumulator._engine.analysis.facts import Facts
+from gradient_accumulator._engine.batch import can_join, size_of
 from gradient_accumulator._engine.details import known_causes
 from gradient_accumulator._engine.summing.objectives import (
     CacheObjective,
@@ -15,7 +16,7 @@ from gradient_accumulator._engine.summing.objectives import (
     Objective,
     OwnStepObjective,
 )
-from gradient_accumulator._engine.window import UncutWindow, can_join, size_of
+from gradient_accumulator._engine.window import UncutWindow
 from gradient_accumulator.normalization._layers import runs_exactly
 from gradient_accumulator.strategies.model._step import ModelStep
 from gradient_accumulator.testing._verify_parts import Comparison

@@ -17,9 +17,9 @@ from gradient_accumulator._backends import backend
 from gradient_accumulator._engine import messages
 from gradient_accumulator._engine.analysis import harness
 from gradient_accumulator._engine.analysis.sketch import fingerprint, on_host
+from gradient_accumulator._engine.batch import join, size_of
 from gradient_accumulator._engine.step.forward_pass import ForwardPass, WindowContext
 from gradient_accumulator._engine.summing.objectives import Objective
-from gradient_accumulator._engine.window import join, size_of
 from gradient_accumulator._keras import Sandbox, call_with, graph
 from gradient_accumulator._kernel import Tensor, is_float
 from gradient_accumulator.normalization import _windowed as windowed

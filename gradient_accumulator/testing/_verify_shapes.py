@@ -8,8 +8,8 @@ import numpy as np
 import optree
 from keras import ops
 
+from gradient_accumulator._engine.batch import can_join, size_of, target_shapes
 from gradient_accumulator._engine.summing.joining import with_padding_value
-from gradient_accumulator._engine.window import can_join, size_of, target_shapes
 from gradient_accumulator.testing._report import Measurement
 
 

@@ -12,8 +12,9 @@ from keras import ops
 
 from gradient_accumulator._backends.processes import Processes
 from gradient_accumulator._backends.replicas import WorkerFailed, WorkerLost
+from gradient_accumulator._engine.batch import size_of
 from gradient_accumulator._engine.summing.joining import Joiner
-from gradient_accumulator._engine.window import UncutWindow, Window, filled_up, size_of
+from gradient_accumulator._engine.window import UncutWindow, Window, filled_up
 from gradient_accumulator._keras import guards, iterators
 from tests.backends.jobs import Batches
 from tests.shared.oracle import flat, normal

@@ -7,9 +7,10 @@ from keras import layers, ops
 import gradient_accumulator as ga
 from gradient_accumulator._backends import backend
 from gradient_accumulator._engine.analysis.probes import Probes
+from gradient_accumulator._engine.batch import join
 from gradient_accumulator._engine.executors.sliced import SliceExecutor
 from gradient_accumulator._engine.segments.cost import NormCost
-from gradient_accumulator._engine.window import UncutWindow, join
+from gradient_accumulator._engine.window import UncutWindow
 from gradient_accumulator.strategies.model._step import ModelStep
 from gradient_accumulator.strategies.model._wrapped import accumulation_of
 from tests.shared.models import OwnStep, labelled, segmenter

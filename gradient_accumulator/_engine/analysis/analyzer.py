@@ -23,16 +23,11 @@ from gradient_accumulator._engine.analysis.verdicts import (
     Obstacle,
     for_summing,
 )
+from gradient_accumulator._engine.batch import are_streams, can_join, size_of
 from gradient_accumulator._engine.step.forward_pass import ForwardPass
 from gradient_accumulator._engine.step.packing import pack_all
 from gradient_accumulator._engine.step.protocol import NotSummable, Step
-from gradient_accumulator._engine.window import (
-    UncutWindow,
-    Window,
-    are_streams,
-    can_join,
-    size_of,
-)
+from gradient_accumulator._engine.window import UncutWindow, Window
 from gradient_accumulator._keras import attributes, call_with, graph
 from gradient_accumulator._kernel import Tensor, is_float
 from gradient_accumulator.normalization import _windowed as windowed

@@ -25,9 +25,9 @@ from gradient_accumulator._engine.analysis.verdicts import (
     Verdict,
     for_summing,
 )
+from gradient_accumulator._engine.batch import size_of
 from gradient_accumulator._engine.step.forward_pass import StopPass
 from gradient_accumulator._engine.step.protocol import Step
-from gradient_accumulator._engine.window import size_of
 from gradient_accumulator._keras import call_with, calls, graph
 from gradient_accumulator._keras.likeness import likeness
 from gradient_accumulator._kernel import Tensor

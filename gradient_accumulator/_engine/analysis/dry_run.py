@@ -11,10 +11,11 @@ from keras import ops
 from gradient_accumulator._backends import backend
 from gradient_accumulator._backends.protocols import Mode
 from gradient_accumulator._engine.analysis import harness, stock
+from gradient_accumulator._engine.batch import bytes_of, elements_of, size_of
 from gradient_accumulator._engine.step.forward_pass import ForwardPass
 from gradient_accumulator._engine.step.packing import pack_all, unpack_all
 from gradient_accumulator._engine.step.protocol import Step
-from gradient_accumulator._engine.window import Window, bytes_of, elements_of, size_of
+from gradient_accumulator._engine.window import Window
 from gradient_accumulator._keras import (
     Sandbox,
     attributes,

@@ -18,6 +18,7 @@ from gradient_accumulator._engine import messages
 from gradient_accumulator._engine.analysis import harness
 from gradient_accumulator._engine.analysis.facts import Replan
 from gradient_accumulator._engine.analysis.probes import Probes
+from gradient_accumulator._engine.batch import size_of
 from gradient_accumulator._engine.route import Route
 from gradient_accumulator._engine.segments.cost import NormCost
 from gradient_accumulator._engine.slicing.leveled_call import Levels
@@ -26,7 +27,6 @@ from gradient_accumulator._engine.state import Rollback
 from gradient_accumulator._engine.step.forward_pass import StopPass
 from gradient_accumulator._engine.step.protocol import Step
 from gradient_accumulator._engine.update.overflow import as_in_float16
-from gradient_accumulator._engine.window import size_of
 from gradient_accumulator._keras import call_with, graph, optimizers
 from gradient_accumulator._keras.variables import Sandbox, on_assign, state_variable
 from gradient_accumulator._kernel import Logs, Tensor, Variable

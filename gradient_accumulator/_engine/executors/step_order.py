@@ -13,10 +13,11 @@ from gradient_accumulator._backends import backend
 from gradient_accumulator._backends.protocols import Grads
 from gradient_accumulator._engine.analysis import harness, made_up, sketch
 from gradient_accumulator._engine.analysis.order import OrderCheck
+from gradient_accumulator._engine.batch import join
 from gradient_accumulator._engine.executors.sliced import SliceExecutor
 from gradient_accumulator._engine.state import Rollback
 from gradient_accumulator._engine.step.protocol import Step
-from gradient_accumulator._engine.window import UncutWindow, join
+from gradient_accumulator._engine.window import UncutWindow
 from gradient_accumulator._keras import attributes, graph, random
 from gradient_accumulator._keras.variables import Sandbox, assign, current
 from gradient_accumulator._kernel import Array, Tensor, Variable, is_float

@@ -22,6 +22,7 @@ from gradient_accumulator._engine import messages, out_of_memory
 from gradient_accumulator._engine.analysis.dry_run import DryRun
 from gradient_accumulator._engine.analysis.facts import Facts, Replan
 from gradient_accumulator._engine.analysis.harness import is_final
+from gradient_accumulator._engine.batch import shows_padding
 from gradient_accumulator._engine.executors.pipelines import Pipeline, Pipelines
 from gradient_accumulator._engine.padding.trimmer import Trimmer, hint
 from gradient_accumulator._engine.route import Route
@@ -36,7 +37,7 @@ from gradient_accumulator._engine.summing.sweeper import Sweeper, WindowResult
 from gradient_accumulator._engine.totals.objective import CodeChanged, CountsPadding
 from gradient_accumulator._engine.update import noise
 from gradient_accumulator._engine.update.overflow import as_in_float16
-from gradient_accumulator._engine.window import Window, shows_padding
+from gradient_accumulator._engine.window import Window
 from gradient_accumulator._keras.batch_norm import moving_statistics
 from gradient_accumulator._kernel import Logs, Tensor, is_float
 

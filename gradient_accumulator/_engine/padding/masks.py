@@ -11,9 +11,9 @@ from keras import ops
 from keras.utils import unpack_x_y_sample_weight
 
 from gradient_accumulator._engine.analysis import harness
+from gradient_accumulator._engine.batch import size_of
 from gradient_accumulator._engine.padding import refusals
 from gradient_accumulator._engine.step.protocol import Step
-from gradient_accumulator._engine.window import size_of
 from gradient_accumulator._keras import call_with, graph, losses
 from gradient_accumulator._kernel import Array, Tensor
 

@@ -14,10 +14,10 @@ from gradient_accumulator._backends import backend
 from gradient_accumulator._engine.analysis import harness
 from gradient_accumulator._engine.analysis.made_up import opened
 from gradient_accumulator._engine.analysis.sketch import on_host
+from gradient_accumulator._engine.batch import size_of
 from gradient_accumulator._engine.step.forward_pass import ForwardPass, WindowContext
 from gradient_accumulator._engine.step.prediction import Prediction
 from gradient_accumulator._engine.summing.objectives import Objective
-from gradient_accumulator._engine.window import size_of
 from gradient_accumulator._keras import Sandbox, call_with, graph, losses
 from gradient_accumulator._kernel import Array, Tensor, is_float
 

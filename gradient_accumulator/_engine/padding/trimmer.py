@@ -13,6 +13,7 @@ from keras.utils import unpack_x_y_sample_weight
 
 from gradient_accumulator._backends import backend
 from gradient_accumulator._engine.analysis.facts import Replan
+from gradient_accumulator._engine.batch import size_of
 from gradient_accumulator._engine.padding import masks, refusals
 from gradient_accumulator._engine.padding.check import PaddingCheck, Uncheckable
 from gradient_accumulator._engine.padding.runs import OutputAxes
@@ -22,7 +23,7 @@ from gradient_accumulator._engine.padding.sequences import (
 )
 from gradient_accumulator._engine.step.trimmed import Form, TimeAxis, Trimmed
 from gradient_accumulator._engine.summing.objectives import Objective
-from gradient_accumulator._engine.window import Window, size_of
+from gradient_accumulator._engine.window import Window
 from gradient_accumulator._kernel import Array
 
 # What a worker has found of its padding. All of them act on the gravest.

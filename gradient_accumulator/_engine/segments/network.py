@@ -7,6 +7,7 @@ from gradient_accumulator._backends import backend
 from gradient_accumulator._backends.protocols import Function
 from gradient_accumulator._engine import messages
 from gradient_accumulator._engine.analysis import harness, stock
+from gradient_accumulator._engine.batch import bytes_of, elements_of, size_of
 from gradient_accumulator._engine.segments.cost import NormCost, Swept
 from gradient_accumulator._engine.segments.cutting import cut
 from gradient_accumulator._engine.segments.merging import Merging
@@ -15,7 +16,6 @@ from gradient_accumulator._engine.segments.program import Unreadable
 from gradient_accumulator._engine.segments.shapes import Read, Shapes
 from gradient_accumulator._engine.segments.space import Layout, Space
 from gradient_accumulator._engine.segments.values import Value
-from gradient_accumulator._engine.window import bytes_of, elements_of, size_of
 
 
 class StaleReading(Exception):

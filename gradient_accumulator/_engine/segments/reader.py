@@ -20,6 +20,7 @@ from gradient_accumulator._backends.traces import Untraceable
 from gradient_accumulator._checks import Refusal
 from gradient_accumulator._engine import messages
 from gradient_accumulator._engine.analysis import stock
+from gradient_accumulator._engine.batch import bytes_of
 from gradient_accumulator._engine.segments.opening import Opened, Step
 from gradient_accumulator._engine.segments.program import Call, Program, Unreadable
 from gradient_accumulator._engine.segments.values import (
@@ -29,7 +30,6 @@ from gradient_accumulator._engine.segments.values import (
     value_of,
 )
 from gradient_accumulator._engine.step.forward_pass import StopPass
-from gradient_accumulator._engine.window import bytes_of
 from gradient_accumulator._keras import (
     attributes,
     batch_norm,

@@ -18,6 +18,7 @@ from gradient_accumulator._backends import backend
 from gradient_accumulator._engine import messages
 from gradient_accumulator._engine.analysis import harness
 from gradient_accumulator._engine.analysis.facts import Replan
+from gradient_accumulator._engine.batch import bytes_of
 from gradient_accumulator._engine.segments.cost import NormCost
 from gradient_accumulator._engine.segments.network import Network, StaleReading
 from gradient_accumulator._engine.segments.passes import Target
@@ -35,7 +36,7 @@ from gradient_accumulator._engine.segments.values import (
 from gradient_accumulator._engine.summing.objectives import Objective
 from gradient_accumulator._engine.summing.plan import EarlierLevels, Plan
 from gradient_accumulator._engine.summing.sweeper import Sweeper
-from gradient_accumulator._engine.window import Window, bytes_of
+from gradient_accumulator._engine.window import Window
 from gradient_accumulator._keras import Sandbox, losses
 from gradient_accumulator._keras.variables import assign
 from gradient_accumulator._kernel import Tensor

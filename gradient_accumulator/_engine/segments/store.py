@@ -19,9 +19,9 @@ from typing import Any, TypeVar
 
 from gradient_accumulator._backends import backend
 from gradient_accumulator._backends.protocols import Bytes
+from gradient_accumulator._engine.batch import bytes_of
 from gradient_accumulator._engine.segments.store_file import Extent, StoreFile
 from gradient_accumulator._engine.segments.values import Value
-from gradient_accumulator._engine.window import bytes_of
 from gradient_accumulator._kernel import Tensor
 
 K = TypeVar("K")

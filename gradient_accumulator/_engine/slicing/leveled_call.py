@@ -31,6 +31,7 @@ from gradient_accumulator._backends.slices import (
 from gradient_accumulator._engine.analysis.facts import Replan
 from gradient_accumulator._engine.analysis.pieces import Piece, Template, select
 from gradient_accumulator._engine.analysis.verdicts import Traits
+from gradient_accumulator._engine.batch import cut
 from gradient_accumulator._engine.segments.cost import NormCost
 from gradient_accumulator._engine.segments.cutting import Segment, run_calls
 from gradient_accumulator._engine.segments.network import Network, StaleReading
@@ -41,7 +42,6 @@ from gradient_accumulator._engine.segments.store_file import StoreError
 from gradient_accumulator._engine.segments.traversal import Traversal
 from gradient_accumulator._engine.segments.values import Boundary, Value, value_of
 from gradient_accumulator._engine.slicing.sliced_call import SlicedCall
-from gradient_accumulator._engine.window import cut
 from gradient_accumulator._keras import attributes, batch_norm, call_with, calls, graph
 from gradient_accumulator._keras.random import shifted
 from gradient_accumulator._keras.variables import Sandbox, assign

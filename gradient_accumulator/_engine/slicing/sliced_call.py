@@ -34,10 +34,10 @@ from gradient_accumulator._engine.analysis.pieces import (
 from gradient_accumulator._engine.analysis.probe_runs import is_small_state
 from gradient_accumulator._engine.analysis.recordable import recorder_for
 from gradient_accumulator._engine.analysis.verdicts import Traits
+from gradient_accumulator._engine.batch import bytes_of
 from gradient_accumulator._engine.segments.cost import NormCost, Swept
 from gradient_accumulator._engine.slicing.second_pass import SecondPassCheck
 from gradient_accumulator._engine.step.forward_pass import StopPass
-from gradient_accumulator._engine.window import bytes_of
 from gradient_accumulator._keras import (
     attributes,
     batch_norm,

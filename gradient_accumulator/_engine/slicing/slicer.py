@@ -30,13 +30,13 @@ from gradient_accumulator._engine.analysis.verdicts import (
     Traits,
     Verdict,
 )
+from gradient_accumulator._engine.batch import bytes_of
 from gradient_accumulator._engine.segments.cost import NormCost
 from gradient_accumulator._engine.slicing.leveled_call import (
     LeveledCall,
     Levels,
 )
 from gradient_accumulator._engine.slicing.sliced_call import Outdated, SlicedCall
-from gradient_accumulator._engine.window import bytes_of
 from gradient_accumulator._keras import (
     Hook,
     batch_norm,

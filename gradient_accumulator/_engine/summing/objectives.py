@@ -17,13 +17,13 @@ from gradient_accumulator._engine import messages
 from gradient_accumulator._engine.analysis.dry_run import DryRun
 from gradient_accumulator._engine.analysis.recordable import recorder_for
 from gradient_accumulator._engine.analysis.sketch import sketches
+from gradient_accumulator._engine.batch import positions_of, size_of
 from gradient_accumulator._engine.step.forward_pass import ForwardPass, WindowContext
 from gradient_accumulator._engine.step.packing import pack_all, unpack_all
 from gradient_accumulator._engine.step.prediction import Prediction
 from gradient_accumulator._engine.step.protocol import Step
 from gradient_accumulator._engine.step.trimmed import share_of
 from gradient_accumulator._engine.summing.plan import MicroBatch
-from gradient_accumulator._engine.window import positions_of, size_of
 from gradient_accumulator._keras import Sandbox, call_with, graph, losses, only_if
 from gradient_accumulator._keras.optimizers import scales_loss
 from gradient_accumulator._keras.variables import read, stored

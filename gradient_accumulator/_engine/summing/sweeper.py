@@ -16,13 +16,14 @@ from keras import ops
 
 from gradient_accumulator._backends import backend
 from gradient_accumulator._backends.protocols import Compiled
+from gradient_accumulator._engine.batch import size_of
 from gradient_accumulator._engine.state import ReplicaState, ReplicaValues
 from gradient_accumulator._engine.step.forward_pass import WindowContext
 from gradient_accumulator._engine.summing.objectives import Objective
 from gradient_accumulator._engine.summing.plan import Contribution, MicroBatch, Plan
 from gradient_accumulator._engine.update.noise import Spread
 from gradient_accumulator._engine.update.sums import Pairs, PooledMoments, Sums
-from gradient_accumulator._engine.window import Window, size_of
+from gradient_accumulator._engine.window import Window
 from gradient_accumulator._keras import batch_norm, losses
 from gradient_accumulator._keras.variables import Sandbox
 from gradient_accumulator._kernel import Logs, Tensor, Variable

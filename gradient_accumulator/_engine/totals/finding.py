@@ -20,13 +20,13 @@ from gradient_accumulator._engine.analysis.made_up import (
 from gradient_accumulator._engine.analysis.queries import reads_length
 from gradient_accumulator._engine.analysis.reading import NETWORK, Reading
 from gradient_accumulator._engine.analysis.sketch import on_host
+from gradient_accumulator._engine.batch import join, size_of
 from gradient_accumulator._engine.step.protocol import Step
 from gradient_accumulator._engine.summing.objectives import CacheObjective
 from gradient_accumulator._engine.totals import traced
 from gradient_accumulator._engine.totals.objective import predicted
 from gradient_accumulator._engine.totals.program import Program
 from gradient_accumulator._engine.totals.rewiring import Rewired, bounds
-from gradient_accumulator._engine.window import join, size_of
 from gradient_accumulator._keras import Sandbox, call_with, losses
 from gradient_accumulator._kernel import Tensor
 

@@ -15,6 +15,7 @@ from gradient_accumulator._engine.analysis import harness
 from gradient_accumulator._engine.analysis.dry_run import DryRun
 from gradient_accumulator._engine.analysis.facts import Totals
 from gradient_accumulator._engine.analysis.reading import NETWORK
+from gradient_accumulator._engine.batch import positions_of, shows_padding, size_of
 from gradient_accumulator._engine.step.forward_pass import ForwardPass, WindowContext
 from gradient_accumulator._engine.step.prediction import Prediction
 from gradient_accumulator._engine.step.protocol import Step
@@ -25,12 +26,7 @@ from gradient_accumulator._engine.totals import traced
 from gradient_accumulator._engine.totals.program import Program
 from gradient_accumulator._engine.totals.rewiring import Rewired, Use, bounds
 from gradient_accumulator._engine.update.sums import Sums
-from gradient_accumulator._engine.window import (
-    Window,
-    positions_of,
-    shows_padding,
-    size_of,
-)
+from gradient_accumulator._engine.window import Window
 from gradient_accumulator._keras import Sandbox, call_with
 from gradient_accumulator._keras.variables import assign
 from gradient_accumulator._kernel import Logs, Tensor

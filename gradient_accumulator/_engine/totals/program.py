@@ -10,6 +10,7 @@ from keras import ops
 
 from gradient_accumulator._backends.traces import Untraceable
 from gradient_accumulator._engine.analysis.facts import Totals
+from gradient_accumulator._engine.batch import size_of
 from gradient_accumulator._engine.slicing.slicer import whole_batch_norm
 from gradient_accumulator._engine.step.packing import pack_all
 from gradient_accumulator._engine.step.prediction import Prediction
@@ -18,7 +19,6 @@ from gradient_accumulator._engine.summing.objectives import Objective
 from gradient_accumulator._engine.totals import traced
 from gradient_accumulator._engine.totals.branches import Branches
 from gradient_accumulator._engine.totals.traced import Traced
-from gradient_accumulator._engine.window import size_of
 from gradient_accumulator._keras import Hook, attributes, call_with, calls, losses
 from gradient_accumulator._kernel import Logs, Tensor, Variable
 from gradient_accumulator.normalization import _windowed as windowed

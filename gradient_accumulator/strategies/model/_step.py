@@ -14,10 +14,10 @@ from gradient_accumulator._backends.protocols import Function, Grads, Mode
 from gradient_accumulator._backends.replicas import Replicas
 from gradient_accumulator._engine import messages
 from gradient_accumulator._engine.analysis import stock
+from gradient_accumulator._engine.batch import size_of
 from gradient_accumulator._engine.route import Options
 from gradient_accumulator._engine.step import trimmed
 from gradient_accumulator._engine.step.protocol import NotSummable, Step
-from gradient_accumulator._engine.window import size_of
 from gradient_accumulator._keras import (
     Hook,
     Sandbox,

@@ -18,10 +18,10 @@ from gradient_accumulator._engine.analysis.facts import Facts
 from gradient_accumulator._engine.analysis.pieces import Piece
 from gradient_accumulator._engine.analysis.probes import Probes
 from gradient_accumulator._engine.analysis.verdicts import Traits, for_summing
+from gradient_accumulator._engine.batch import size_of
 from gradient_accumulator._engine.executors.sliced import mean_logs
 from gradient_accumulator._engine.step.forward_pass import ForwardPass
 from gradient_accumulator._engine.summing.objectives import may_overflow
-from gradient_accumulator._engine.window import size_of
 from gradient_accumulator._keras import call_with, compiled, losses, optimizers
 from gradient_accumulator._kernel import Logs, Tensor, sum_dtype
 from gradient_accumulator.normalization import _layers

@@ -8,7 +8,7 @@ import pytest
 from keras import layers, ops
 
 import gradient_accumulator as ga
-from gradient_accumulator._engine.window import are_streams, can_join
+from gradient_accumulator._engine.batch import are_streams, can_join
 from tests.shared.oracle import BACKEND, batches, fit, flat, fresh, normal, only_on
 from tests.shared.slices import X, with_features, with_saliency
 from tests.shared.trainers import (
