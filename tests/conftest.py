@@ -251,3 +251,22 @@ def sizes(monkeypatch):
 
     monkeypatch.setattr(Counted, "sizes", [])
     return Counted.sizes
+
+
+@pytest.fixture
+def chunks(monkeypatch):
+    """Has every head count as large, with chunks of `SIZE`. Notes each route."""
+    from gradient_accumulator._engine.executors.summed import SumExecutor
+
+    noted, run = types.SimpleNamespace(SIZE=5, routes=[]), SumExecutor.run
+
+    def noting(executor, route, *arguments):
+        finish = run(executor, route, *arguments)
+        noted.routes.append(route)
+        return finish
+
+    engine = "gradient_accumulator._engine"
+    monkeypatch.setattr(f"{engine}.step.head.LARGE", 1)
+    monkeypatch.setattr(f"{engine}.head.chunks.chunk_size", lambda *_: noted.SIZE)
+    monkeypatch.setattr(SumExecutor, "run", noting)
+    return noted

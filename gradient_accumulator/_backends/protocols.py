@@ -1,6 +1,7 @@
 """What the library asks of a framework. The defaults suit one eager device."""
 
 import contextlib
+import itertools
 from abc import abstractmethod
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, Literal, NamedTuple, Protocol, TypeVar
@@ -22,7 +23,9 @@ from gradient_accumulator._keras.variables import state_variable
 from gradient_accumulator._kernel import Tensor, Variable
 
 F = TypeVar("F", bound=Callable[..., Any])
+T = TypeVar("T")
 Branch = Callable[[], None]
+Body = Callable[[Any, Any, T], T]
 Mode = Literal["eager", "graph", "XLA"]
 Grads = list[Tensor | None]
 # Takes tensors, and returns a scalar to differentiate and anything else of interest.
@@ -60,6 +63,13 @@ class Gradients(Protocol):
         extra, gradients, _ = self.compute(function, variables, [])
         add(enumerate(gradients), extra[0])
         return extra
+
+    @abstractmethod
+    def apart(self, variables: Sequence[Variable]) -> Context:
+        """A block that the running `compute` for these variables doesn't record.
+
+        The block may take gradients of its own. Its tensors must come in `detached`.
+        """
 
     def depends(
         self, function: Callable[[list[Tensor]], Tensor], inputs: list[Tensor]
@@ -197,6 +207,26 @@ class Compiling(Protocol):
     def _traced_cond(self, holds: Tensor, then: Branch, otherwise: Branch) -> None:
         """Never needed where all values are concrete."""
         return
+
+    def repeat(self, count: Tensor, size: Any, body: Body[T], carried: T) -> T:
+        """Runs `carried = body(start, size, carried)` for each chunk of `count` items.
+
+        The body may update variables. A compiled one has the same size in each round,
+        so its last chunk may reach past the count.
+        """
+        if (known := self.concrete(count)) is None:
+            return self._traced_repeat(count, size, body, carried)
+        # Chunks of equal size take the same time, and need less memory.
+        rounds = -(-int(known) // int(size))
+        for start, end in itertools.pairwise(
+            np.linspace(0, known, rounds + 1, dtype=int)
+        ):
+            carried = body(int(start), int(end - start), carried)
+        return carried
+
+    def _traced_repeat(self, count: Tensor, size: Any, body: Body[T], carried: T) -> T:
+        """Never needed where all values are concrete."""
+        return carried
 
     def outside_trace(self) -> Context:
         """A context for creating state while a step is being traced."""

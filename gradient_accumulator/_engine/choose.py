@@ -135,6 +135,8 @@ def _by_totals(facts: Facts, options: Options, why_slice: str | None) -> Route |
     elif facts.is_divided is None and is_for_network:
         # The sizes decide, and the planner finds those for any route but slice.
         why = "the window's size is yet to be found"
+    elif facts.may_chunk_head:
+        why = "a micro-batch's outputs are large"
     elif not facts.is_divided:
         return None
     elif (facts.layer_bytes if is_for_network else facts.output_bytes) > BUDGET:

@@ -47,7 +47,7 @@ def known_causes(facts: Facts, has_window_loss: bool) -> Iterator[str]:
 
 
 def _with_fields(route: Route, facts: Facts, options: Options) -> Route:
-    """Adds how batch norm, trimming, the noise scale and jax's devices fare."""
+    """Adds how batch norm, the head, trimming, noise and jax's devices fare."""
     if (dry_run := facts.dry_run) is None:
         why = messages.own_step(facts.model, False) if facts.has_own_test else None
         return route._replace(why_no_trimming=why)
@@ -68,7 +68,15 @@ def _with_fields(route: Route, facts: Facts, options: Options) -> Route:
     per_device = bool(facts.spans_devices and facts.needs_gradients and may_part)
     if per_device and (why := _why_devices_together(facts, options, dry_run)):
         per_device, notes = False, (*notes, messages.crossing_devices(why))
+    chunks_head = (
+        facts.may_chunk_head and not batch_norm and _takes_head(route, facts, options)
+    )
+    if chunks_head:
+        notes = (*notes, messages.chunking(dry_run.width))
+    elif facts.why_no_head:
+        notes = (*notes, messages.whole_logits(facts.why_no_head))
     return route._replace(
+        chunks_head=chunks_head,
         batch_norm=batch_norm,
         why_sweeps=why_sweeps,
         why_no_trimming=_why_no_trimming(facts, dry_run),
@@ -76,6 +84,14 @@ def _with_fields(route: Route, facts: Facts, options: Options) -> Route:
         per_device=per_device,
         notes=notes,
     )
+
+
+def _takes_head(route: Route, facts: Facts, options: Options) -> bool:
+    """A step that some windows would cache has no chunked head for any."""
+    if route.name != "sum":
+        return route.name == "totals"
+    is_sum = options.coupled_loss is False or not facts.may_couple
+    return is_sum and not facts.has_totals_in_network
 
 
 def _why_sweeps(facts: Facts, dry_run: DryRun) -> str | None:

@@ -37,6 +37,17 @@ def caching(why: str, kept: int) -> str:
     )
 
 
+def chunking(width: int) -> str:
+    return (
+        f"Chunked head: the loss takes its {width:,} outputs for a few positions at a "
+        "time, and skips the positions that don't count."
+    )
+
+
+def whole_logits(why: str) -> str:
+    return f"The head isn't chunked, so its outputs exist whole: the step {why}."
+
+
 def crossing_devices(why: str) -> str:
     return f"Gradients cross the devices after each micro-batch, as {why}."
 

@@ -31,6 +31,8 @@ class Route(NamedTuple):
     # How exact batch norm runs on any route but slice.
     batch_norm: Literal["levels", "sweeps"] | None = None
     why_sweeps: str | None = None
+    # Whether the logits are taken a chunk of positions at a time.
+    chunks_head: bool = False
     why_no_trimming: str | None = None
     why_no_noise_scale: str | None = None
     # Whether each of jax's devices keeps a sum of its own until the window ends.
@@ -57,4 +59,4 @@ class Route(NamedTuple):
         line = f"{self.name}{check}, as {self.reason}"
         if self.batch_norm:
             line += f"; exact batch norm goes {by_norm[self.batch_norm]}"
-        return line
+        return line + "; the head is chunked" * self.chunks_head

@@ -138,6 +138,8 @@ class Planner:
         step = self._step_on(route)
         if facts.is_divided is None:
             return analyzer.with_window(facts, self._cut(window, step))
+        if route.chunks_head and facts.can_defer is None:
+            return analyzer.with_deferring(facts, step, window)
         if route.name == "totals":
             samples = self._cut(window, step).samples
             if facts.totals is None or facts.totals.samples < samples:
@@ -225,6 +227,8 @@ class Planner:
                 logs = self._sliced.run(route, batches[start : start + local], None)
             return lambda: logs
         if self._summed is None or self._summed.step is not step:
+            # The sums of another step are freed before the new ones are made.
+            self._summed = None
             self._summed = SumExecutor(
                 step, facts.dry_run, route, self._warn, self._tell, self._cost
             )
@@ -295,7 +299,7 @@ class Planner:
         return size if size * step.replicas.local < sum(sizes) else None
 
     def _step_on(self, route: Route) -> Step:
-        return self._analyzer.per_device if route.per_device else self._step
+        return self._analyzer.step_for(route.per_device, route.chunks_head)
 
     @staticmethod
     def _cut(window: UncutWindow, step: Step) -> Window:

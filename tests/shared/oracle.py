@@ -16,9 +16,8 @@ from keras import layers, ops
 
 import gradient_accumulator as ga
 from gradient_accumulator._backends import backend
-from gradient_accumulator._engine.analysis import probe
+from gradient_accumulator._engine.analysis import probe, traced
 from gradient_accumulator._engine.run import Planner
-from gradient_accumulator._engine.totals import traced
 
 BACKEND = keras.backend.backend()
 ROOT = Path(__file__).parents[2]

@@ -16,8 +16,14 @@ from gradient_accumulator._backends.jax.per_device import (
 )
 from gradient_accumulator._backends.jax.replicas import DeviceReplicas
 from gradient_accumulator._backends.jax.signals import holding_signals
-from gradient_accumulator._backends.protocols import Branch, Function
-from gradient_accumulator._keras.variables import Sandbox, assign, store, stored
+from gradient_accumulator._backends.protocols import Body, Branch, Function, T
+from gradient_accumulator._keras.variables import (
+    Sandbox,
+    assign,
+    current,
+    store,
+    stored,
+)
 from gradient_accumulator._kernel import Tensor, Variable
 
 
@@ -109,6 +115,26 @@ class JaxCompiling(protocols.Compiling):
     def concrete(self, value: Tensor) -> np.ndarray[Any, Any] | None:
         value = value.value if isinstance(value, keras.Variable) else value
         return None if isinstance(value, jax.core.Tracer) else np.asarray(value)
+
+    def _traced_repeat(self, count: Tensor, size: Any, body: Body[T], carried: T) -> T:
+        written: list[Variable] = []
+
+        def run(start: Tensor, carried: T, values: list[Tensor]) -> Any:
+            with Sandbox(zip(written, values, strict=True)) as sandbox:
+                carried = body(start, size, carried)
+            written[:] = (variable for variable, _ in sandbox.writes)
+            return carried, [value for _, value in sandbox.writes]
+
+        # The loop must carry the variables, so first see which the body writes.
+        jax.eval_shape(lambda: run(count, carried, []))
+        carried, values = jax.lax.fori_loop(
+            0,
+            (count + size - 1) // size,
+            lambda number, both: run(number * size, *both),
+            (carried, list(map(current, written))),
+        )
+        assign(written, values)
+        return carried
 
     def _traced_cond(self, holds: Tensor, then: Branch, otherwise: Branch) -> None:
         written: dict[int, Variable] = {}

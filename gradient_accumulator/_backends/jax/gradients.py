@@ -1,13 +1,14 @@
 """Gradients of stateful code, from `jax.grad`."""
 
-from collections.abc import Callable, Sequence
+import contextlib
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import jax
 
 from gradient_accumulator._backends.protocols import Add, Gradients, Grads, Scalar
 from gradient_accumulator._keras.optimizers import built_variables, loss_scaler
-from gradient_accumulator._keras.variables import Sandbox, assign
+from gradient_accumulator._keras.variables import Sandbox, assign, current
 from gradient_accumulator._kernel import Tensor, Variable
 
 
@@ -45,6 +46,13 @@ class JaxGradients(Gradients):
         extra, gradients, _ = self.compute(weighted, variables, [])
         add(enumerate(gradients), 1.0)
         return extra
+
+    @contextlib.contextmanager
+    def apart(self, variables: Sequence[Variable]) -> Iterator[None]:
+        with Sandbox((v, self.detached(current(v))) for v in variables) as sandbox:
+            yield
+        for variable, value in sandbox.writes:
+            variable.assign(value)
 
     def depends(
         self, function: Callable[[list[Tensor]], Tensor], inputs: list[Tensor]

@@ -8,7 +8,7 @@ import optree
 import tensorflow as tf
 
 from gradient_accumulator._backends import protocols
-from gradient_accumulator._backends.protocols import Branch, F, Function
+from gradient_accumulator._backends.protocols import Body, Branch, F, Function, T
 from gradient_accumulator._backends.tensorflow.buffers import NEVER_XLA, as_tensor
 from gradient_accumulator._backends.tensorflow.inlining import inlining
 from gradient_accumulator._backends.tensorflow.replicas import in_replica
@@ -139,6 +139,20 @@ class TfCompiling(protocols.Compiling):
 
     def concrete(self, value: Tensor) -> np.ndarray[Any, Any] | None:
         return super().concrete(value) if tf.executing_eagerly() else None
+
+    def _traced_repeat(self, count: Tensor, size: Any, body: Body[T], carried: T) -> T:
+        def run(start: Tensor, old: T) -> tuple[Tensor, T]:
+            new = body(start, size, old)
+            same = tf.nest.map_structure(
+                lambda x, y: tf.ensure_shape(x, y.shape), new, old
+            )
+            return start + size, same
+
+        # Rounds that ran side by side would each need their own memory.
+        _, carried = tf.while_loop(
+            lambda start, _: start < count, run, (0, carried), parallel_iterations=1
+        )
+        return carried
 
     def _traced_cond(self, holds: Tensor, then: Branch, otherwise: Branch) -> None:
         def branch(call: Callable[..., Any], *arguments: Any) -> Branch:

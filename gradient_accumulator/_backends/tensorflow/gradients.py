@@ -1,6 +1,8 @@
 """Gradients from a tape."""
 
+import contextlib
 from collections.abc import Callable, Sequence
+from contextvars import ContextVar
 from typing import Any
 
 import keras
@@ -11,6 +13,9 @@ from gradient_accumulator._backends.protocols import Gradients, Grads, Scalar
 from gradient_accumulator._keras import Hook, optimizers
 from gradient_accumulator._kernel import Tensor, Variable, sum_dtype
 
+# That of the `compute` which is running.
+_tape: ContextVar[Any] = ContextVar("tape")
+
 
 class TfGradients(Gradients):
     def compute(
@@ -20,9 +25,17 @@ class TfGradients(Gradients):
             return function(inputs)[1], [], []
         with tf.GradientTape(watch_accessed_variables=bool(variables)) as tape:
             tape.watch(inputs)
-            value, extra = function(inputs)
+            token = _tape.set(tape)
+            try:
+                value, extra = function(inputs)
+            finally:
+                _tape.reset(token)
         by_variable, by_input = tape.gradient(value, (list(variables), inputs))
         return extra, by_variable, [g if g is None else self.dense(g) for g in by_input]
+
+    def apart(self, variables: Sequence[Variable]) -> Any:
+        tape = _tape.get(None)
+        return contextlib.nullcontext() if tape is None else tape.stop_recording()
 
     def on_gradient(self, value: Tensor, notify: Callable[[], None]) -> None:
         if isinstance(value, tf.Tensor) and record.should_record_backprop([value]):

@@ -70,6 +70,9 @@ class TorchGradients(Gradients):
         add_and_free(live)
         return _detached(extra)
 
+    def apart(self, variables: Sequence[Variable]) -> Any:
+        return torch.no_grad()
+
     def on_gradient(self, value: Tensor, notify: Callable[[], None]) -> None:
         # By default torch records everything, so only the backward pass tells.
         if getattr(value, "grad_fn", None):

@@ -11,6 +11,7 @@ import optree
 from keras import ops
 
 from gradient_accumulator._backends import backend
+from gradient_accumulator._engine import messages
 from gradient_accumulator._engine.analysis import harness, stock
 from gradient_accumulator._engine.analysis.blocks import Network, by_blocks
 from gradient_accumulator._engine.analysis.dry_run import DryRun, dry_run
@@ -23,8 +24,15 @@ from gradient_accumulator._engine.analysis.verdicts import (
     Obstacle,
     for_summing,
 )
-from gradient_accumulator._engine.batch import are_streams, can_join, size_of
+from gradient_accumulator._engine.batch import (
+    are_streams,
+    can_join,
+    elements_of,
+    size_of,
+)
+from gradient_accumulator._engine.step import head
 from gradient_accumulator._engine.step.forward_pass import ForwardPass
+from gradient_accumulator._engine.step.head import Head
 from gradient_accumulator._engine.step.packing import pack_all
 from gradient_accumulator._engine.step.protocol import NotSummable, Step
 from gradient_accumulator._engine.window import UncutWindow, Window
@@ -46,6 +54,7 @@ class Analyzer:
         self._needs_host = needs_host
         self.probes = Probes()
         self._dry_run: DryRun | None = None
+        self._with_head: dict[Step, Step] = {}
         self._choices: list[attributes.Choices] = []
         # The ways in which a callback has switched those on and off so far.
         self._switchings: set[tuple[tuple[bool, ...], ...]] = set()
@@ -160,7 +169,7 @@ class Analyzer:
         """Raises whatever the step raises for a micro-batch."""
         step, model = self._step, self._step.model
         if self._dry_run is None:
-            self._dry_run = result = dry_run(step, self._first_round(step, window))
+            self._dry_run = result = self._lean_dry_run(step, window)
             step.note_state(result.written, result.written_by_loss)
         # Whether one of Keras's layers works along the batch may depend on its rank.
         may_probe = not (facts.is_probed or self._coupled_loss is False)
@@ -169,6 +178,7 @@ class Analyzer:
         variables = step.function(None).state if facts.spans_devices else []
         return facts._replace(
             dry_run=self._dry_run,
+            can_defer=self._dry_run.has_deferred_output or None,
             loss=step.opaque_loss_name(),
             has_opaque_loss=self._dry_run.has_opaque_loss,
             has_opaque_metrics=step.has_opaque_metrics(),
@@ -176,6 +186,27 @@ class Analyzer:
             unpooled_layers=windowed.unpooled(model),
             is_sharded=step.replicas.is_any_cut(variables),
         )
+
+    def _lean_dry_run(self, step: Step, window: UncutWindow) -> DryRun:
+        """Tries to do without large logits, which eager code would compute."""
+        batches = self._first_round(step, window)
+        if not step.has_own_step and (guess := Head.guess(step.model, _size(batches))):
+            try:
+                return dry_run(step.with_head(guess), batches)
+            except Exception as error:
+                if harness.is_final(error):
+                    raise
+        return dry_run(step, batches)
+
+    def with_deferring(self, facts: Facts, step: Step, window: UncutWindow) -> Facts:
+        """Finds out whether the step, which has a head, runs on deferred outputs."""
+        try:
+            result = dry_run(step, self._first_round(step, window))
+        except Exception as error:
+            if harness.is_final(error):
+                raise
+            return facts._replace(why_no_head=messages.why_untraceable(error))
+        return facts._replace(can_defer=result.has_deferred_output)
 
     def with_failure(self, facts: Facts, error: Exception) -> Facts:
         """The facts, given that the dry run has raised this error."""
@@ -192,7 +223,7 @@ class Analyzer:
         return window.first_round(step.micro_batch_size, step.replicas)
 
     @functools.cached_property
-    def per_device(self) -> Step:
+    def _per_device(self) -> Step:
         """The step with a replica on each device.
 
         One replica that spans jax's devices sums its gradient over them at once.
@@ -204,16 +235,32 @@ class Analyzer:
 
     def with_device_share(self, facts: Facts, window: UncutWindow) -> Facts:
         try:
-            dry_run(self.per_device, self._first_round(self.per_device, window))
+            self._lean_dry_run(self._per_device, window)
         except Exception:
             # It has run on all devices together, so it needs their shape or their mesh.
             return facts._replace(runs_per_device=False)
         # The window is cut anew, for the devices.
         return facts._replace(runs_per_device=True, is_divided=None)
 
+    @functools.cached_property
+    def _head(self) -> Head | None:
+        assert self._dry_run is not None
+        return Head.of(self._step.model, self._dry_run.width)
+
+    def step_for(self, per_device: bool, chunks_head: bool) -> Step:
+        """The same object each time, as what is compiled is kept for it."""
+        step = self._per_device if per_device else self._step
+        if chunks_head and step not in self._with_head:
+            self._with_head[step] = step.with_head(self._head)
+        return self._with_head[step] if chunks_head else step
+
     def with_window(self, facts: Facts, window: Window) -> Facts:
         facts = facts._replace(is_divided=window.is_divided)
         assert facts.dry_run is not None
+        if self._head and not facts.has_large_head:
+            size = facts.dry_run.size_per_element * _size(window.micro_batches)
+            is_large = self._step.replicas.most(round(size) >= head.LARGE)
+            facts = facts._replace(has_large_head=bool(is_large))
         is_sized = facts.may_couple or facts.obstacle
         if not (window.is_divided and (is_sized or self._coupled_loss is True)):
             return facts
@@ -247,3 +294,8 @@ class Analyzer:
         )
         draws = facts.draws_elsewhere or differs
         return facts._replace(is_replayable=not differs, draws_elsewhere=draws)
+
+
+def _size(batches: list[Any]) -> int:
+    """The most numbers that one of the batches has."""
+    return max(size_of(batch) * elements_of(batch) for batch in batches)

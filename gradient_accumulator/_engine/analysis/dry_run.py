@@ -1,6 +1,7 @@
 """Runs the step's Python code once, to find what the step is made of."""
 
 import functools
+import math
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, TypeVar
 
@@ -12,6 +13,12 @@ from gradient_accumulator._backends import backend
 from gradient_accumulator._backends.protocols import Mode
 from gradient_accumulator._engine.analysis import harness, stock
 from gradient_accumulator._engine.batch import bytes_of, elements_of, size_of
+from gradient_accumulator._engine.step.deferred import (
+    Deferred,
+    Read,
+    reading_by,
+    tensors_in,
+)
 from gradient_accumulator._engine.step.forward_pass import ForwardPass
 from gradient_accumulator._engine.step.packing import pack_all, unpack_all
 from gradient_accumulator._engine.step.protocol import Step
@@ -79,6 +86,11 @@ class DryRun(NamedTuple):
     has_hidden_output: bool = False
     # The network's layers that aren't known to treat each sample alone.
     doubtful_layers: Sequence[keras.Layer] = ()
+    # The last axis of the largest output, and that one's numbers for each element.
+    width: int = 0
+    size_per_element: float = 0
+    # Whether the step's head has given an output, which the loss has then reduced.
+    has_deferred_output: bool = False
 
     @property
     def terms_in_loss(self) -> list[TermKind]:
@@ -118,7 +130,8 @@ def dry_run(step: Step, batches: Sequence[Any]) -> DryRun:
         own = (x for x in graph.all_layers(step.model) if not stock.is_from_keras(x))
         before = attributes.SavedAttributes(own)
         try:
-            return harness.trace(step, call, batches, keeps_rng_state=False)
+            with reading_by(Read.placeholder):
+                return harness.trace(step, call, batches, keeps_rng_state=False)
         finally:
             before.restore()
 
@@ -197,6 +210,8 @@ def _watch(step: Step, batch: Any, sandbox: Sandbox) -> DryRun:
         elements = max(1, size * elements_of(batch))
         in_loss = calls.terms[len(before_loss.terms) :]
         is_opaque = step.has_opaque_loss() or any(term.is_opaque for term in in_loss)
+        outputs = tensors_in(y_pred)
+        largest = max((x.shape for x in outputs), key=_size, default=())
         return DryRun(
             calls,
             before_loss,
@@ -210,6 +225,9 @@ def _watch(step: Step, batch: Any, sandbox: Sandbox) -> DryRun:
             layer_bytes_per_element=sum(sizes) / elements,
             doubtful_layers=in_network,
             calls_network=adds_loss or any(layer.weights for layer in called),
+            width=(largest[-1] or 0) if len(largest) > 1 else 0,
+            size_per_element=_size(largest) / elements,
+            has_deferred_output=any(isinstance(x, Deferred) for x in outputs),
         )
 
     hooks = [*seen.hooks(), losses.on_loss(on_loss), *losses.on_result(on_result)]
@@ -218,7 +236,11 @@ def _watch(step: Step, batch: Any, sandbox: Sandbox) -> DryRun:
 
 
 def _bytes_in(outputs: Any) -> int:
-    return sum(map(bytes_of, filter(ops.is_tensor, keras.tree.flatten(outputs))))
+    return sum(map(bytes_of, tensors_in(outputs)))
+
+
+def _size(shape: Any) -> int:
+    return math.prod(x or 1 for x in shape)
 
 
 def _may_hide(model: keras.Model) -> bool:

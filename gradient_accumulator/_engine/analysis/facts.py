@@ -81,6 +81,13 @@ class Facts(NamedTuple):
     # Under `coupled_loss=False`, which calls of `add_loss` sum over the samples.
     summed_add_losses: tuple[bool, ...] | None = None
 
+    # Whether a micro-batch has had a large output that may come from a head.
+    has_large_head: bool = False
+    # Whether a dry run with that output deferred has gone through.
+    can_defer: bool | None = None
+    # This completes "the step ...".
+    why_no_head: str | None = None
+
     # What running earlier windows, or this one, has shown.
     loss_differs: bool = False
     # Whether the loss has failed on a window's joined outputs, or has read its padding.
@@ -150,6 +157,16 @@ class Facts(NamedTuple):
     def has_linear_totals(self) -> bool:
         """Whether the route totals, as far as is known, needs only one pass."""
         return self.totals is None or self.totals.reading.is_linear
+
+    @property
+    def may_chunk_head(self) -> bool:
+        """Whether the outputs call for a chunked head, and nothing is known against it."""
+        if not (self.dry_run and self.has_large_head) or self.can_defer is False:
+            return False
+        calls, before = self.dry_run.calls, self.dry_run.calls_before_loss
+        # The loss is traced apart from the network, without the hooks for these calls.
+        is_plain = calls._replace(terms=[]) == before._replace(terms=[])
+        return is_plain and not (self.why_no_head or self.has_own_step)
 
     def with_(self, finding: "Replan") -> "Facts":
         return self._replace(**finding.facts)

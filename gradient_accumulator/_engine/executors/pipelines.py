@@ -9,6 +9,7 @@ import numpy as np
 from gradient_accumulator._backends import backend
 from gradient_accumulator._engine.analysis.dry_run import DryRun
 from gradient_accumulator._engine.analysis.facts import Facts
+from gradient_accumulator._engine.head.objective import HeadObjective
 from gradient_accumulator._engine.route import Route
 from gradient_accumulator._engine.segments.cost import NormCost
 from gradient_accumulator._engine.segments.norm_sweeps import NormSweeps
@@ -88,7 +89,8 @@ class Pipelines:
         self._cost = cost
         self._parts: dict[Hashable, _Parts] = {}
         is_cached = first_route.name == "cache" and not first_route.falls_back
-        kind = CacheObjective if is_cached else LossObjective
+        self._summed = HeadObjective if step.head else LossObjective
+        kind = CacheObjective if is_cached else self._summed
         self.objective = (OwnStepObjective if step.has_own_step else kind)(
             step, dry_run
         )
@@ -141,4 +143,4 @@ class Pipelines:
         if route.is_checked:
             checked = CheckedObjective(step, dry_run)
             return _Parts(checked, LossCheck(checked))
-        return _Parts(LossObjective(step, dry_run))
+        return _Parts(self._summed(step, dry_run))

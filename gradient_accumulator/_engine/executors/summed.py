@@ -50,6 +50,7 @@ _FINDINGS = (
     "padding",
     "changed",
     "no totals",
+    "no head",
     "fatal",
 )
 
@@ -135,6 +136,7 @@ class SumExecutor:
         """Sums the micro-batches' gradients so that their mean is the large batch's."""
         sweeper = self._sweeper
         window = pipeline.prepare(sweeper, window)
+        pipeline.objective.start_window()
         with contextlib.ExitStack() as resources:
             plan = sweeper.start(window, resources)
             for stage in pipeline.stages:
@@ -145,7 +147,7 @@ class SumExecutor:
     def _sweep_or_replan(
         self, route: Route, facts: Facts, pipeline: Pipeline, window: Window
     ) -> WindowResult:
-        if not route.falls_back:
+        if not (route.falls_back or route.chunks_head):
             return self._sweep(pipeline, window)
         replicas = self.step.replicas
         try:
@@ -161,6 +163,8 @@ class SumExecutor:
         # This is outside the handler, whose traceback keeps the run's tensors alive.
         if finding == "changed" and not facts.is_read_anew:
             raise Replan(totals=None, is_read_anew=True)
+        if finding in ("changed", "no totals", "no head") and route.chunks_head:
+            raise Replan(totals=None, why_no_head=why)
         if finding in ("changed", "no totals"):
             raise Replan(totals=None, why_no_totals=why)
         if finding == "padding":
@@ -192,7 +196,9 @@ class SumExecutor:
         self._rollback.drop()
         self._drift.start()
         # Saving costs a call for each window, so it is done only where it may be used.
-        may_replan = route.falls_back or route.batch_norm == "levels"
+        may_replan = (
+            route.falls_back or route.chunks_head or route.batch_norm == "levels"
+        )
         may_fail = self.step.finds_size or backend.compiling.fails_late
         if may_replan or may_fail or self._may_skip or self._is_preview:
             for state in self._state:
@@ -267,6 +273,8 @@ def _finding(route: Route, error: Exception) -> str | None:
     if route.name == "totals":
         known = {CountsPadding: "padding", CodeChanged: "changed"}
         return known.get(type(error), "no totals")
+    if route.chunks_head:
+        return "no head"
     if route.name == "cache":
         # The loss may read the padding, or take only one size of batch.
         return "unjoinable"

@@ -10,12 +10,13 @@ import optree
 from keras import ops
 
 from gradient_accumulator._backends import backend
+from gradient_accumulator._engine.step.deferred import Deferred, Recipe
 from gradient_accumulator._keras import losses
 from gradient_accumulator._kernel import Tensor
 
 
 class Packed(NamedTuple):
-    """One of the first three is set. `None` is no leaf, so a tree has only tensors."""
+    """One of the first three is set, or the last. A tree of these has only tensors."""
 
     value: Tensor | None = None
     # The input of TensorFlow's own operation of that name, if that made the tensor in a
@@ -25,10 +26,14 @@ class Packed(NamedTuple):
     mask: Tensor | None = None
     # The input of Keras's softmax or sigmoid, which a cross-entropy may use instead.
     logits: Tensor | None = None
+    deferred: dict[Recipe, list[Tensor]] | None = None
 
     def unpack(self) -> Tensor:
         tensor = self.value
-        if tensor is None:
+        if self.deferred:
+            ((recipe, tensors),) = self.deferred.items()
+            tensor = recipe.unpacked(tensors)
+        elif tensor is None:
             is_softmax = self.softmax is not None
             tensor = (
                 ops.softmax(self.softmax) if is_softmax else ops.sigmoid(self.sigmoid)
@@ -44,6 +49,8 @@ class Packed(NamedTuple):
 def pack(tensor: Tensor, for_loss: bool = True) -> Packed:
     """With `for_loss`, it also keeps what only a cross-entropy would look for."""
     mask = losses.get_mask(tensor)
+    if isinstance(tensor, Deferred):
+        return Packed(mask=mask, deferred=tensor.packed())
     if not backend.buffers.carry_logits:
         return Packed(tensor, mask=mask)
     logits = losses.get_logits(tensor)

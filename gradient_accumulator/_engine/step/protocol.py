@@ -1,12 +1,14 @@
 """All that the engine knows of the model that it runs."""
 
+import copy
 from collections.abc import Callable, Sequence
-from typing import Any, Protocol
+from typing import Any, Protocol, Self
 
 import keras
 
 from gradient_accumulator._backends.protocols import Function, Grads, Mode
 from gradient_accumulator._backends.replicas import Replicas
+from gradient_accumulator._engine.step.head import Head
 from gradient_accumulator._engine.update.updater import Updater
 from gradient_accumulator._keras import Hook, Sandbox
 from gradient_accumulator._keras.updates import UpdateHandler
@@ -43,6 +45,8 @@ class Step(Protocol):
     updater: Updater
     # Whether running out of memory is met with smaller micro-batches.
     finds_size: bool
+    # The projections whose results `predict`, `loss` and `update_metrics` defer.
+    head: Head | None
 
     @property
     def mode(self) -> Mode: ...
@@ -50,6 +54,11 @@ class Step(Protocol):
     @property
     def micro_batch_size(self) -> int | None:
         """The most samples for each device at once; None for whole batches."""
+
+    def with_head(self, head: Head | None) -> Self:
+        other = copy.copy(self)
+        other.head = head
+        return other
 
     def halve_micro_batches(self, size: int) -> None:
         """Goes on with half of the `size` at which memory has run out."""

@@ -83,6 +83,12 @@ def for_loss(batch: Any) -> tuple[Any, Any, Any]:
     return x.padded if isinstance(x, Trimmed) else x, y, weight
 
 
+def for_loss_alone(batch: Any, needs_x: bool) -> tuple[Any, Any, Any]:
+    """The batch with no more of its inputs than `for_loss` and `share_of` need."""
+    x, y, weight = for_loss(batch)
+    return Trimmed({}, x if needs_x else None, share_of(batch)), y, weight
+
+
 def share_of(batch: Any) -> Tensor | None:
     # A step of the user's may take any batch, which Keras would refuse to unpack.
     x = batch[0] if isinstance(batch, tuple) else None

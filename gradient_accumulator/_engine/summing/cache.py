@@ -103,7 +103,6 @@ class OutputGradients:
         self._own_layers = [x for x in objective.layers if not stock.runs_only_keras(x)]
 
     def __call__(self, sweeper: Sweeper, window: Window, plan: Plan) -> Plan:
-        self._objective.start_window()
         if self._can_run_last_once(window, plan):
             return self._with_last_once(sweeper, window, plan)
         parts, plan = sweeper.replay(self._predict, plan)

@@ -24,10 +24,10 @@ from gradient_accumulator._engine.step.prediction import Prediction
 from gradient_accumulator._engine.step.protocol import Step
 from gradient_accumulator._engine.step.trimmed import share_of
 from gradient_accumulator._engine.summing.plan import MicroBatch
-from gradient_accumulator._keras import Sandbox, call_with, graph, losses, only_if
+from gradient_accumulator._keras import Hook, Sandbox, call_with, graph, losses, only_if
 from gradient_accumulator._keras.optimizers import scales_loss
 from gradient_accumulator._keras.variables import read, stored
-from gradient_accumulator._kernel import Logs, Moments, Tensor
+from gradient_accumulator._kernel import Logs, Moments, Tensor, Variable
 from gradient_accumulator.normalization._layers import runs_exactly
 
 T = TypeVar("T")
@@ -45,6 +45,8 @@ class Outcome(NamedTuple):
     kept: Any = None
     # The gradient for the micro-batch's boundary, if it has one.
     pulled: Any = None
+    # The user's own, if the pass has updated the metrics itself.
+    logs: Logs | None = None
 
 
 def may_overflow(step: Step) -> bool:
@@ -101,6 +103,16 @@ class Objective(ABC):
             and not (calls.add_loss_layers or is_exact_batch or self.has_window_loss)
         )
 
+    @property
+    def state(self) -> list[Variable]:
+        """All the variables that the step may use."""
+        listed = [*self.step.function(None).state, *self.dry_run.written]
+        return list({id(variable): variable for variable in listed}.values())
+
+    def start_window(self) -> None:
+        """Forgets what was kept for the window before."""
+        return
+
     @abstractmethod
     def forward(self, batch: Any) -> Any:
         """Runs the micro-batch's part of the step, only for what hooks see of it."""
@@ -139,7 +151,7 @@ class Objective(ABC):
 
         if batch.boundary is None:
             outcome = backend.gradients.add_weighted(
-                lambda _: self.shared_scalar(batch, context),
+                lambda _: self.shared_scalar(batch._replace(add=add_whole), context),
                 self.variables,
                 add_whole,
                 self.is_narrow,
@@ -147,7 +159,7 @@ class Objective(ABC):
         else:
             outcome = self._add_from_boundary(batch, context, add_whole)
         if outcome.prediction is None:
-            return outcome, {}
+            return outcome, outcome.logs or {}
         y_pred = outcome.prediction.y_pred()
         return outcome, self.update_metrics(batch.data, y_pred, outcome.loss)
 
@@ -226,18 +238,11 @@ class Objective(ABC):
 
         A `batch` of None stands for the whole window, which every replica computes.
         """
-        step, hooks = self.step, []
+        step = self.step
         if step.replicas.total == 1 and not self._has_trackers:
             return function()
         samples = context.samples if batch is None else self.samples(batch)
-        if self._has_trackers:
-            shares = (
-                samples / context.samples,
-                None if batch is None else self.kept_positions(batch, context),
-            )
-            hooks = [
-                losses.weighting_means(step.output_loss_trackers, samples, *shares)
-            ]
+        hooks = self.weighting(samples, batch, context)
         if step.replicas.total == 1:
             return call_with(hooks, function)
         # A replica that got no samples must leave no trace, and the metrics must count
@@ -248,6 +253,16 @@ class Objective(ABC):
             return call_with(hooks, function)
         with only_if(is_first, metrics) if batch is None else only_if(samples > 0):
             return call_with(hooks, function)
+
+    def weighting(
+        self, samples: Tensor, batch: Any, context: WindowContext
+    ) -> list[Hook]:
+        """The hooks of `as_part` for the metrics."""
+        if not self._has_trackers:
+            return []
+        kept = None if batch is None else self.kept_positions(batch, context)
+        trackers, share = self.step.output_loss_trackers, samples / context.samples
+        return [losses.weighting_means(trackers, samples, share, kept)]
 
     def prediction(self, y_pred: Any, seen: ForwardPass | None = None) -> Prediction:
         added: dict[int, list[Tensor]] = {}
@@ -288,24 +303,24 @@ class Objective(ABC):
             seen = ForwardPass(self.samples((data, prediction)), None, rescaling)
             hooks = seen.hooks(add_loss=False, norms=False)
             loss = call_with(hooks, self.loss, data, prediction.with_floats(floats))
-            value = self._weighted_value(loss, seen)
+            value = self.scaled(self.weighted(loss, seen))
             if self.takes_share:
                 value = value * self.share((data, prediction), context)
-            return value, self._weight(seen)
+            return value, self.weight(seen)
 
         with Sandbox():
             differentiated = backend.gradients.compute(scalar, [], prediction.floats())
         return differentiated[2], differentiated[0]
 
-    def _weighted_value(self, loss: Tensor, seen: ForwardPass) -> Tensor:
-        """The scalar whose gradient is to be added with the micro-batch's weight."""
+    def weighted(self, loss: Tensor, seen: ForwardPass) -> Tensor:
+        """Once `scaled`, its gradient is to be added with the micro-batch's weight."""
         if len(loss.shape):
             # Keras differentiates the sum of an unreduced loss, and logs its mean.
             loss = ops.cast(ops.sum(loss), self.dtype)
             loss = loss if self.weighs_by_denominator else loss * seen.inverse_share()
-        return self.scaled(loss)
+        return loss
 
-    def _weight(self, seen: ForwardPass) -> Tensor:
+    def weight(self, seen: ForwardPass) -> Tensor:
         return seen.count() if self.weighs_by_denominator else seen.samples
 
 
@@ -322,10 +337,10 @@ class LossObjective(Objective):
     ) -> tuple[Tensor, Outcome]:
         rescaling = None if self.weighs_by_denominator else context
         (y_pred, loss), seen = self.watch(self.forward, batch.data, rescaling)
-        value = seen.through_moments(self._weighted_value(loss, seen))
+        value = seen.through_moments(self.scaled(self.weighted(loss, seen)))
         loss = ops.mean(loss) if len(loss.shape) else loss
         prediction = self.prediction(y_pred)
-        return value, Outcome(self._weight(seen), seen.moments, loss, prediction)
+        return value, Outcome(self.weight(seen), seen.moments, loss, prediction)
 
 
 @final

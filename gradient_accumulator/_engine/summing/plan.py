@@ -18,6 +18,8 @@ class MicroBatch(NamedTuple):
     find_gradients: Callable[[Any], list[Tensor | None]] | None = None
     # Level by level: the `Boundary` from which it starts, in place of its inputs.
     boundary: Any = None
+    # Inside the last sweep: adds gradients to the sums, ahead of all the others.
+    add: Callable[..., None] | None = None
 
 
 class Contribution(NamedTuple):

@@ -10,7 +10,7 @@ from keras import ops
 
 from gradient_accumulator._backends.traces import Spec, Untraceable
 from gradient_accumulator._engine import messages, out_of_memory
-from gradient_accumulator._engine.analysis import harness
+from gradient_accumulator._engine.analysis import harness, traced
 from gradient_accumulator._engine.analysis.facts import Facts, Totals
 from gradient_accumulator._engine.analysis.made_up import (
     of_other_length,
@@ -23,7 +23,6 @@ from gradient_accumulator._engine.analysis.sketch import on_host
 from gradient_accumulator._engine.batch import join, size_of
 from gradient_accumulator._engine.step.protocol import Step
 from gradient_accumulator._engine.summing.objectives import CacheObjective
-from gradient_accumulator._engine.totals import traced
 from gradient_accumulator._engine.totals.objective import predicted
 from gradient_accumulator._engine.totals.program import Program
 from gradient_accumulator._engine.totals.rewiring import Rewired, bounds
@@ -45,6 +44,8 @@ def with_totals(facts: Facts, step: Step, batches: list[Any], most: int) -> Fact
             raise
         why = messages.why_untraceable(error)
     why = next(filter(None, step.replicas.exchange("the totals", why)), None)
+    if why and step.head:
+        return facts._replace(totals=None, why_no_head=why)
     return facts._replace(totals=None if why else totals, why_no_totals=why)
 
 
@@ -197,7 +198,7 @@ def with_summed_add_losses(facts: Facts, step: Step, batch: Any) -> Facts:
     This is for a step whose user vouches that it is one or the other.
     """
     assert facts.dry_run is not None
-    program = Program(CacheObjective(step, facts.dry_run), has_network=True)
+    objective = CacheObjective(step, facts.dry_run)
 
     def added(batch: Any) -> list[Tensor]:
         values: list[Tensor] = []
@@ -221,7 +222,7 @@ def with_summed_add_losses(facts: Facts, step: Step, batch: Any) -> Facts:
         return reading.is_linear and parts == {("sum", NETWORK)}
 
     try:
-        make = functools.partial(traced.trace, added, variables=program.variables)
+        make = functools.partial(traced.trace, added, variables=objective.state)
         with step.replicas.scope():
             twins = traced.Twins.of(make, traced.specs_of(batch), size_of(batch))
     except Exception as error:

@@ -11,18 +11,18 @@ from keras import ops
 from gradient_accumulator._backends import backend
 from gradient_accumulator._backends.traces import Spec, Untraceable
 from gradient_accumulator._engine import messages
-from gradient_accumulator._engine.analysis import harness
+from gradient_accumulator._engine.analysis import harness, traced
 from gradient_accumulator._engine.analysis.dry_run import DryRun
 from gradient_accumulator._engine.analysis.facts import Totals
 from gradient_accumulator._engine.analysis.reading import NETWORK
 from gradient_accumulator._engine.batch import positions_of, shows_padding, size_of
+from gradient_accumulator._engine.head.chunks import Learning
 from gradient_accumulator._engine.step.forward_pass import ForwardPass, WindowContext
 from gradient_accumulator._engine.step.prediction import Prediction
 from gradient_accumulator._engine.step.protocol import Step
 from gradient_accumulator._engine.summing.objectives import Objective, Outcome
 from gradient_accumulator._engine.summing.plan import Contribution, MicroBatch, Plan
 from gradient_accumulator._engine.summing.sweeper import Sweeper, WindowResult
-from gradient_accumulator._engine.totals import traced
 from gradient_accumulator._engine.totals.program import Program
 from gradient_accumulator._engine.totals.rewiring import Rewired, Use, bounds
 from gradient_accumulator._engine.update.sums import Sums
@@ -152,9 +152,7 @@ class TotalsObjective(Objective):
             return call_with(harness.comparable(), predicted, self, batch)
 
         try:
-            return traced.trace(
-                predict, structure.unflatten(specs), self._program.variables
-            )
+            return traced.trace(predict, structure.unflatten(specs), self.state)
         except Exception as error:
             if harness.is_fatal(error):
                 raise
@@ -206,14 +204,15 @@ class TotalsObjective(Objective):
         objective: Any = self.starting_at(batch.boundary)
 
         def run() -> Any:
-            return objective.run(batch.data, context, False, "value")[1]
+            return objective.run(batch, context, False, "value")[1]
 
         return self.as_part(batch.data, context, run)
 
     def run(
-        self, batch: Any, context: WindowContext, with_results: bool, use: Use
+        self, micro: MicroBatch, context: WindowContext, with_results: bool, use: Use
     ) -> tuple[Any, Tensor | None, Prediction | None, ForwardPass]:
         """One micro-batch's results, its parts of the totals, and its forward pass."""
+        batch = micro.data
         seen, prediction = ForwardPass(self.samples(batch), None, context), None
         if not self._program.has_network:
             y_pred, seen = self.watch(self.predict, batch, context)
@@ -231,26 +230,33 @@ class TotalsObjective(Objective):
             if with_results
             else None
         )
-        (results, drawn), parts = rewired.run(
+        learning = None
+        if with_results and self._has_loss:
+            learning = Learning.of(self, micro, context, results.scalar, seen.samples)
+        (results, drawn), parts, pushed = rewired.run(
             (wanted, [key for _, key in seeds]),
             inputs,
             context.totals,
             [] if use == "gradient" else [NETWORK],
             use,
             seen.inverse_share(),
+            learning,
         )
         assign([variable for variable, _ in seeds], drawn)
+        if with_results and self._has_loss:
+            scalar = self.scaled(results.scalar) + pushed / self.share(batch, context)
+            results = results._replace(scalar=scalar)
         return results, parts, prediction, seen
 
     def scalar(
         self, batch: MicroBatch, context: WindowContext
     ) -> tuple[Tensor, Outcome]:
         use: Use = "gradient" if self._is_ahead else "estimate"
-        results, parts, prediction, seen = self.run(batch.data, context, True, use)
+        results, parts, prediction, seen = self.run(batch, context, True, use)
         value, loss = ops.zeros((), self.dtype), None
         if results is not None:
             if self._has_loss:
-                value, loss = self.scaled(results.scalar), results.loss
+                value, loss = results.scalar, results.loss
             prediction = Prediction(
                 prediction.outputs if prediction else results.outputs, {}
             )
@@ -285,7 +291,7 @@ class TotalsObjective(Objective):
         wanted = loss, results.logs, [key for _, key in state]
 
         def run() -> tuple[Tensor | None, Logs]:
-            (loss, logs, values), _ = rewired.run(wanted, (), context.totals)
+            loss, logs, values = rewired.run(wanted, (), context.totals).values
             assign([variable for variable, _ in state], values)
             return loss, logs
 

@@ -9,17 +9,18 @@ import optree
 from keras import ops
 
 from gradient_accumulator._backends.traces import Untraceable
+from gradient_accumulator._engine.analysis import traced
 from gradient_accumulator._engine.analysis.facts import Totals
+from gradient_accumulator._engine.analysis.traced import Traced
 from gradient_accumulator._engine.batch import size_of
+from gradient_accumulator._engine.head import tracing
 from gradient_accumulator._engine.slicing.slicer import whole_batch_norm
 from gradient_accumulator._engine.step.packing import pack_all
 from gradient_accumulator._engine.step.prediction import Prediction
 from gradient_accumulator._engine.step.trimmed import for_loss
 from gradient_accumulator._engine.summing.objectives import Objective
-from gradient_accumulator._engine.totals import traced
 from gradient_accumulator._engine.totals.branches import Branches
-from gradient_accumulator._engine.totals.traced import Traced
-from gradient_accumulator._keras import Hook, attributes, call_with, calls, losses
+from gradient_accumulator._keras import Hook, call_with, calls, losses
 from gradient_accumulator._kernel import Logs, Tensor, Variable
 from gradient_accumulator.normalization import _windowed as windowed
 
@@ -48,20 +49,16 @@ class Program:
     """With `has_network` it starts from the batch, and else from the prediction.
 
     Keras's own metrics add up over micro-batches as they are, so they are left out.
+    With a chunked head they stay in, to share the loss's pass through that.
     """
 
     def __init__(self, objective: Objective, has_network: bool) -> None:
         self.objective, self.has_network = objective, has_network
         self.step = step = objective.step
-        self._own_metrics = step.opaque_metrics()
+        self._own_metrics = step.metrics() if step.head else step.opaque_metrics()
         own = set(map(id, self._own_metrics))
         others = [metric for metric in step.metrics() if id(metric) not in own]
         self.stock_metrics = [] if step.has_own_metrics else others
-
-    @property
-    def variables(self) -> list[Variable]:
-        listed = [*self.step.function(None).state, *self.objective.dry_run.written]
-        return list({id(variable): variable for variable in listed}.values())
 
     def inputs(
         self, batch: Any, predict: Callable[[], Any], kept: Tensor | None = None
@@ -110,15 +107,9 @@ class Program:
         return Results(ops.sum(loss) if len(loss.shape) else loss, mean, logs, outputs)
 
     def trace(self, specs: Any, outcomes: Sequence[bool] = ()) -> Traced:
-        metrics, before = self._own_metrics, self._held()
-
-        def run() -> Traced:
-            result = traced.trace(lambda x: self(x, outcomes), specs, self.variables)
-            if [*map(id, self._held())] != [*map(id, before)]:
-                raise Untraceable("has a metric that keeps its tensors in Python")
-            return result
-
-        return attributes.Replay(metrics)(run)
+        function = functools.partial(self, outcomes=outcomes)
+        make = functools.partial(tracing.trace, function, specs, self.objective.state)
+        return traced.holding_nothing(self._own_metrics, make)
 
     def _check_state(self, written: list[Variable]) -> None:
         """Every replica writes these variables once, when the window ends."""
@@ -129,10 +120,6 @@ class Program:
         summed = (v for v in written if v.aggregation == "sum" and id(v) not in metrics)
         if step.replicas.total > 1 and (variable := next(summed, None)) is not None:
             raise Untraceable(f"adds to {variable.path!r} on each replica")
-
-    def _held(self) -> list[Tensor]:
-        held = (x for metric in self._own_metrics for x in attributes.held(metric))
-        return list(filter(attributes.is_tensor, held))
 
     def read(self, specs: Any, samples: int, most: int) -> Totals:
         """Takes the specs of the inputs for a batch of `samples`, which may be none.

@@ -7,7 +7,7 @@ import functools
 import itertools
 import math
 from collections.abc import Callable, Collection, Iterator
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 from keras import ops
 
@@ -18,7 +18,8 @@ from gradient_accumulator._engine.analysis.reading import (
     Reading,
     Total,
 )
-from gradient_accumulator._engine.totals.traced import Traced
+from gradient_accumulator._engine.analysis.traced import Traced
+from gradient_accumulator._engine.head import chunks
 from gradient_accumulator._kernel import Tensor
 
 # What stands in for a total of the network's: the window's value; that value with the
@@ -32,6 +33,14 @@ _TOTALS, _INVERSE_SHARE = -1, -2
 def bounds(reading: Reading) -> list[int]:
     """Where each total starts in the vector, and where the last one ends."""
     return [0, *itertools.accumulate(math.prod(x.shape) for x in reading.totals)]
+
+
+class Evaluated(NamedTuple):
+    values: Any
+    # What the micro-batch adds to the totals, as a vector.
+    parts: Tensor | None
+    # As `chunks.evaluate` gives it.
+    pushed: Tensor
 
 
 class Rewired:
@@ -58,19 +67,17 @@ class Rewired:
         levels: Collection[int] = (),
         use: Use = "value",
         inverse_share: Tensor = 1.0,
-    ) -> tuple[Any, Tensor | None]:
-        """The values of `wanted`, and a vector with the micro-batch's parts.
-
-        That has zeros for the totals that aren't of these `levels`.
-        """
+        learning: chunks.Learning | None = None,
+    ) -> Evaluated:
+        """The parts have zeros for the totals that aren't of these `levels`."""
         listed = enumerate(self._reading.totals)
         keys = {i: self._part(i) for i, total in listed if total.level in levels}
         others = {_TOTALS: totals, _INVERSE_SHARE: inverse_share}
-        values, parts = self.traced.evaluate(
-            (wanted, keys), inputs, self._nodes(use), others
+        (values, parts), pushed = chunks.evaluate(
+            self.traced, (wanted, keys), inputs, self._nodes(use), others, learning
         )
         if not parts:
-            return values, None
+            return Evaluated(values, None, pushed)
         sizes = enumerate(b - a for a, b in itertools.pairwise(self._bounds))
         pieces = [
             ops.reshape(parts[i], (size,))
@@ -78,7 +85,7 @@ class Rewired:
             else ops.zeros((size,), self._dtype)
             for i, size in sizes
         ]
-        return values, ops.stop_gradient(ops.concatenate(pieces))
+        return Evaluated(values, ops.stop_gradient(ops.concatenate(pieces)), pushed)
 
     # Each total has three keys of its own, beyond those of the trace.
 
@@ -150,7 +157,9 @@ class Rewired:
             return _as(self._specs[key], total / size)
 
         yield node._replace(results=(own,))
-        yield self._size(node.operands[0], math.prod(total.shape), size)
+        yield self._size(node.operands[0], math.prod(total.shape), size)._replace(
+            kind="shape"
+        )
         yield _node(added, [own, size], self._part(position))
         yield self._stand_in(position, use)
         yield self._stand_in(of_size, use)

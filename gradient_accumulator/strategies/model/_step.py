@@ -17,6 +17,9 @@ from gradient_accumulator._engine.analysis import stock
 from gradient_accumulator._engine.batch import size_of
 from gradient_accumulator._engine.route import Options
 from gradient_accumulator._engine.step import trimmed
+from gradient_accumulator._engine.step.deferred import tensors_in
+from gradient_accumulator._engine.step.head import deferring
+from gradient_accumulator._engine.step.packing import pack_all
 from gradient_accumulator._engine.step.protocol import NotSummable, Step
 from gradient_accumulator._keras import (
     Hook,
@@ -75,7 +78,7 @@ class ModelStep(Step):
         self.store = store if needs_gradients else None
         self.trim_padding = settings.trim_padding
         self._settings, self.updater = settings, settings.updater
-        self.finds_size = settings.finds_size
+        self.finds_size, self.head = settings.finds_size, None
         self.measures_noise = needs_gradients and self.updater.monitor.measures_noise
         self.options = Options(
             settings.coupled_loss,
@@ -133,13 +136,15 @@ class ModelStep(Step):
     def predict(self, batch: Any) -> Any:
         before = list(map(current, self._dropped))
         network = functools.partial(self.model, **self._call_options)
-        y_pred = trimmed.predict(network, unpack_x_y_sample_weight(batch)[0])
+        x = unpack_x_y_sample_weight(batch)[0]
+        y_pred = deferring(self.head, trimmed.predict, network, x)
         assign(self._dropped, before)
         return y_pred
 
     def loss(self, batch: Any, y_pred: Any) -> Tensor:
         x, y, weight = trimmed.for_loss(batch)
-        return self.model.compute_loss(x, y, y_pred, weight, **self._loss_options)
+        compute = functools.partial(self.model.compute_loss, **self._loss_options)
+        return deferring(self.head, compute, x, y, y_pred, weight)
 
     def has_one_loss(self) -> bool:
         is_stock = not (self.has_own_step or self.has_own_loss)
@@ -195,13 +200,16 @@ class ModelStep(Step):
         return compiled.results_of_all(self.model.get_metrics_result)
 
     def update_metrics(self, batch: Any, y_pred: Any, loss: Tensor | None) -> Logs:
+        return deferring(self.head, self._update_metrics, batch, y_pred, loss)
+
+    def _update_metrics(self, batch: Any, y_pred: Any, loss: Tensor | None) -> Logs:
         x, y, weight = trimmed.for_loss(batch)
         self._least_ranks = [_least_rank(y_pred), _least_rank(y)]
         if self.has_own_metrics:
             # Keras tracks the loss first. Here that lasts only from the window's end.
             with Sandbox() as ahead:
                 if loss is not None:
-                    self.track_loss(loss, size_of((batch, y_pred)))
+                    self.track_loss(loss, size_of((batch, pack_all(y_pred))))
             with Sandbox(ahead.writes) as sandbox:
                 logs = self.model.compute_metrics(x, y, y_pred, sample_weight=weight)
             for variable, value in sandbox.writes:
@@ -241,8 +249,7 @@ class ModelStep(Step):
 
 
 def _least_rank(nested: Any) -> int:
-    tensors = filter(keras.ops.is_tensor, keras.tree.flatten(nested))
-    return min((len(x.shape) for x in tensors), default=2)
+    return min((len(x.shape) for x in tensors_in(nested)), default=2)
 
 
 def _training_argument(method: Callable[..., Any], training: bool) -> dict[str, bool]:

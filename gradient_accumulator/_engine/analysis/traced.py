@@ -3,8 +3,9 @@
 import functools
 import math
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
+import keras
 import optree
 from keras import ops
 
@@ -13,9 +14,11 @@ from gradient_accumulator._backends.traces import Node, Spec, Trace, Untraceable
 from gradient_accumulator._engine.analysis import reading
 from gradient_accumulator._engine.analysis.made_up import resized
 from gradient_accumulator._engine.analysis.reading import Reading
-from gradient_accumulator._keras import Sandbox, call_with, random
+from gradient_accumulator._keras import Sandbox, attributes, call_with, random
 from gradient_accumulator._keras.variables import current
 from gradient_accumulator._kernel import Tensor, Variable
+
+T = TypeVar("T")
 
 
 class Traced(NamedTuple):
@@ -113,6 +116,22 @@ class Twins(NamedTuple):
             live=[*trained, *optree.tree_leaves(live)],
             samples=self.samples,
         )
+
+
+def holding_nothing(metrics: Sequence[keras.Metric], make: Callable[[], T]) -> T:
+    """Returns the trace that `make` makes, unless one of the metrics keeps a tensor."""
+
+    def held() -> list[Tensor]:
+        values = (x for metric in metrics for x in attributes.held(metric))
+        return list(filter(attributes.is_tensor, values))
+
+    def run() -> T:
+        before, result = held(), make()
+        if [*map(id, held())] != [*map(id, before)]:
+            raise Untraceable("has a metric that keeps its tensors in Python")
+        return result
+
+    return attributes.Replay(metrics)(run)
 
 
 def trace(

@@ -1,0 +1,179 @@
+"""The chunked head gives the large batch's weights and logs, and holds no logits."""
+
+import functools
+
+import keras
+import numpy as np
+import pytest
+from keras import layers, metrics, ops
+
+from tests.shared import heads, oracle
+from tests.shared.heads import DEPTH, WORDS, model_with, texts, tied, xent
+
+pytestmark = pytest.mark.wide
+
+
+def compare(chunks, build=model_with, data=None, loss=None, **options):
+    loss = xent() if loss is None else loss or None
+    # A reading of totals is confirmed on four whole samples, which are short.
+    rows = 4 * heads.LENGTH if options.get("route") == "totals" else chunks.SIZE
+    options = {"rows": rows, **options}
+    model = oracle.compare(build=build, data=data or texts(), loss=loss, **options)
+    assert chunks.routes
+    assert all(route.chunks_head for route in chunks.routes), chunks.routes[-1].notes
+    return model
+
+
+def with_lora(model):
+    model.layers[-1].enable_lora(2)
+    return model
+
+
+def frozen_head():
+    return model_with(layers.Dense(WORDS, trainable=False))
+
+
+class Subclassed(keras.Model):
+    """It ties its head by hand, and has a bias and a temperature of its own."""
+
+    def __init__(self):
+        super().__init__()
+        self.embedding = layers.Embedding(WORDS, DEPTH, "he_normal")
+        self.embedding.build()
+        self.bias = self.add_weight((WORDS,), "normal")
+        self.warmth = self.add_weight((), "zeros")
+        self.built = True
+
+    def call(self, x):
+        table = ops.transpose(self.embedding.embeddings)
+        logits = ops.matmul(ops.tanh(self.embedding(x)), table)
+        return ops.exp(self.warmth) * logits + self.bias
+
+
+MODELS = {
+    "dense": model_with,
+    "tied": tied,
+    "untied": functools.partial(tied, tie_weights=False),
+    "soft cap": functools.partial(tied, logit_soft_cap=2.0),
+    "operations": functools.partial(tied, lambda x: 3 * ops.tanh(x / 3)),
+    "einsum": lambda: model_with(
+        layers.EinsumDense("btd,dv->btv", (None, WORDS), bias_axes="v")
+    ),
+    "frozen": frozen_head,
+    "lora": lambda: with_lora(model_with()),
+    "activation": lambda: model_with(layers.Dense(WORDS, lambda x: 2 * ops.tanh(x))),
+    "rescaling": lambda: model_with(layers.Dense(WORDS), layers.Rescaling(0.5)),
+    "time distributed": lambda: model_with(layers.TimeDistributed(layers.Dense(WORDS))),
+    "regularized": lambda: model_with(
+        layers.ActivityRegularization(l2=0.01),
+        layers.Dense(WORDS, kernel_regularizer="l2"),
+    ),
+    "subclassed": Subclassed,
+}
+
+
+@pytest.mark.parametrize("kind", MODELS)
+def test_heads(chunks, kind):
+    def compiling():
+        return {"weighted_metrics": [metrics.SparseCategoricalAccuracy()]}
+
+    compare(chunks, MODELS[kind], compiling=compiling)
+
+
+@pytest.mark.parametrize("head", ["activation", "layer"])
+def test_softmax_after_the_head(chunks, head):
+    def build():
+        if head == "layer":
+            return model_with(layers.Dense(WORDS), layers.Softmax())
+        return model_with(layers.Dense(WORDS, "softmax"))
+
+    compare(chunks, build, loss="sparse_categorical_crossentropy")
+
+
+@pytest.mark.parametrize("mask_zero", [True, False])
+@pytest.mark.parametrize("ignore_class", [0, None])
+@pytest.mark.parametrize("reduction", ["mean", "mean_with_sample_weight", "sum", None])
+def test_reductions(chunks, reduction, ignore_class, mask_zero):
+    if reduction is None and oracle.BACKEND != "tensorflow":
+        pytest.skip("only TensorFlow trains on an unreduced loss")
+    build = functools.partial(model_with, mask_zero=mask_zero)
+    loss = xent(reduction=reduction, ignore_class=ignore_class)
+    slow = functools.partial(keras.optimizers.SGD, 0.01)
+    compare(chunks, build, loss=loss, optimizer=slow)
+
+
+def test_label_smoothing(chunks):
+    x, y, weight = texts()
+    loss = keras.losses.CategoricalCrossentropy(True, label_smoothing=0.1)
+    compare(chunks, data=(x, np.eye(WORDS, dtype="f")[y], weight), loss=loss)
+
+
+def test_metrics_with_and_without_weights(chunks):
+    def compiling():
+        def some():
+            return [
+                metrics.SparseCategoricalAccuracy(),
+                metrics.SparseTopKCategoricalAccuracy(3),
+                metrics.SparseCategoricalCrossentropy(from_logits=True),
+            ]
+
+        return {"metrics": some(), "weighted_metrics": some()}
+
+    validating = functools.partial(dict, validation_data=texts(10))
+    compare(chunks, compiling=compiling, fitting=validating)
+
+
+def shifted(y, logits):
+    return heads.hand_masked(y[:, 1:], logits[:, :-1])
+
+
+def flattened(y, logits):
+    return heads.hand_masked(ops.reshape(y, (-1,)), ops.reshape(logits, (-1, WORDS)))
+
+
+def with_z_loss(y, logits):
+    z = ops.logsumexp(logits, -1)
+    return heads.per_valid_token(heads.token_losses(y, logits, True) + 0.1 * z**2, y)
+
+
+def by_one_hot(y, logits):
+    shifted = logits - ops.max(logits, -1, keepdims=True)
+    logs = shifted - ops.log(ops.sum(ops.exp(shifted), -1, keepdims=True))
+    losses = -ops.sum(ops.one_hot(ops.cast(y, "int32"), WORDS) * logs, -1)
+    return heads.per_valid_token(losses, y)
+
+
+def of_probability(y, logits):
+    """A placeholder of 1 would make this NaN where the weight is zero."""
+    return heads.per_valid_token(ops.log(1 - ops.exp(heads.log_likelihoods(y, logits))), y)
+
+
+LOSSES = {
+    "hand-masked": heads.hand_masked,
+    "by position": heads.Focal(),
+    "shifted": shifted,
+    "flattened": flattened,
+    "z-loss": with_z_loss,
+    "log of one minus": of_probability,
+    "mean of all": lambda y, logits: ops.mean(ops.square(logits - 1)),
+    "root of a total": lambda y, logits: ops.sqrt(heads.hand_masked(y, logits)),
+    "root of each sample": lambda y, logits: ops.sqrt(
+        1 + ops.sum(heads.token_losses(y, logits, True) * ops.sign(y), 1)
+    ),
+    "per batch size": lambda y, logits: heads.hand_masked(y, logits / ops.shape(y)[0]),
+}
+
+
+@pytest.mark.parametrize("kind", LOSSES)
+def test_own_losses(chunks, kind):
+    def compiling():
+        return {"metrics": [metrics.SparseCategoricalAccuracy()]}
+
+    options = {"loss": LOSSES[kind], "compiling": compiling, "route": "totals"}
+    compare(chunks, data=heads.labelled(), **options)
+
+
+@pytest.mark.parametrize("objective", [heads.distillation, heads.preference])
+def test_with_a_second_model(chunks, objective):
+    build = functools.partial(heads.WithReference, objective)
+    compare(chunks, build, heads.labelled(), loss=False, route="totals")
