@@ -74,6 +74,11 @@ def elements_of(batch: Any) -> int:
     return sum(math.prod(x or 1 for x in shape) for shape in sample_shapes(batch))
 
 
+def largest_size(batches: Sequence[Any]) -> int:
+    """The most numbers that one of the batches has."""
+    return int(max(size_of(batch) * elements_of(batch) for batch in batches))
+
+
 def bytes_of(tensor: Tensor, from_axis: int = 0) -> int:
     """A size that a trace doesn't know counts as 1, and a string as a pointer."""
     dtype = keras.backend.standardize_dtype(tensor.dtype)

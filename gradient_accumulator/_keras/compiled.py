@@ -76,6 +76,11 @@ def loss(model: keras.Model) -> Any:
     return private(model, "_compile_loss")
 
 
+def has_unbuilt_parts(model: keras.Model) -> bool:
+    """Whether the losses or the metrics given to `compile` have yet to see a batch."""
+    return any(x is not None and not x.built for x in (loss(model), metrics(model)))
+
+
 def losses(model: keras.Model) -> list[keras.Loss]:
     """The losses given to `compile`, once the model has computed one."""
     holder = loss(model)

@@ -63,6 +63,10 @@ class WindowedLoop(_Model):  # type: ignore[misc, valid-type]
         """The batch, safe from what its source does next."""
         raise NotImplementedError
 
+    def _may_chunk_head(self, batch: Any) -> bool:
+        """Whether the logits of this micro-batch may never have to exist whole."""
+        raise NotImplementedError
+
     def _has_own_data(self) -> bool:
         """Whether other processes train too, each with an iterator of its own."""
         raise NotImplementedError

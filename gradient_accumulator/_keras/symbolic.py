@@ -6,7 +6,7 @@ from typing import Any
 
 import keras
 
-from gradient_accumulator._keras.guards import imported
+from gradient_accumulator._keras.guards import imported, private
 from gradient_accumulator._keras.patching import Hook
 
 _layers, _ops = imported("layers.layer"), imported("ops")
@@ -47,6 +47,11 @@ def instead_of_shape(kind: type, handler: Callable[[Any], Any]) -> list[Hook]:
 def on_users_op(name: str, handler: Callable[..., Any]) -> Hook:
     """Sends `keras.ops.<name>` to `handler(original, ...)`, unless Keras calls it."""
     return Hook(keras.ops, name, handler)
+
+
+def op_named(name: str) -> Any:
+    """`keras.ops.<name>`, as Keras calls it."""
+    return private(_ops, name)
 
 
 def entry_of(layer: keras.Layer) -> str:

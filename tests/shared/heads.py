@@ -4,6 +4,8 @@ import keras
 import numpy as np
 from keras import layers, ops
 
+from tests.shared import oracle
+
 WORDS, DEPTH, LENGTH = 24, 4, 7
 token_losses = keras.losses.sparse_categorical_crossentropy
 
@@ -32,6 +34,10 @@ def model_with(*head, mask_zero=False):
     embedding = layers.Embedding(WORDS, DEPTH, "he_normal", mask_zero=mask_zero)
     body = [keras.Input((None,), dtype="int32"), embedding, layers.Dense(DEPTH, "tanh")]
     return keras.Sequential([*body, *(head or [layers.Dense(WORDS)])])
+
+
+def by_einsum():
+    return model_with(layers.EinsumDense("btd,dv->btv", (None, WORDS), bias_axes="v"))
 
 
 def tied(after=lambda logits: logits, **options):
@@ -89,3 +95,14 @@ def preference(y, policy, reference):
     gains = log_likelihoods(y, policy) - log_likelihoods(y, reference)
     pairs = ops.reshape(ops.sum(gains * ops.cast(y > 0, "float32"), 1), (-1, 2))
     return -ops.mean(ops.log_sigmoid(0.5 * (pairs[:, 0] - pairs[:, 1])))
+
+
+def compare(chunks, build=model_with, data=None, loss=None, **options):
+    loss = xent() if loss is None else loss or None
+    # A reading of totals is confirmed on four whole samples, which are short.
+    rows = 4 * LENGTH if options.get("route") == "totals" else chunks.SIZE
+    options = {"rows": rows, **options}
+    model = oracle.compare(build=build, data=data or texts(), loss=loss, **options)
+    assert chunks.routes
+    assert all(route.chunks_head for route in chunks.routes), chunks.routes[-1].notes
+    return model

@@ -29,17 +29,25 @@ class _TorchLoop(WindowedLoop):
         size = self._micro_batch_size()
         first_step = functools.cache(lambda: list(itertools.islice(iterator, 1)))
 
-        def build_from(rows: int | None) -> None:
-            def small(batch: Any) -> Any:
-                return optree.tree_map(lambda x: x[:rows] if np.ndim(x) else x, batch)
+        def cut(batch: Any, rows: int | None) -> Any:
+            return optree.tree_map(lambda x: x[:rows] if np.ndim(x) else x, batch)
 
+        def whole() -> Any:
+            return batch if iterator is None else first_step()[0][2][0]
+
+        def build_optimizer() -> None:
+            """A built model needs no more, as losses and metrics build themselves."""
+            if self.optimizer is not None and not self.optimizer.built:
+                self.optimizer.build(self.trainable_variables)
+
+        def build_from(rows: int | None) -> None:
             # Keras reads from the iterator only if there is anything to build.
             def small_batches() -> Iterator[Any]:
                 for first, last, batches in first_step():
-                    yield first, last, [small(batches[0])]
+                    yield first, last, [cut(batches[0], rows)]
 
             try:
-                build(None if iterator is None else small_batches(), small(batch))
+                build(None if iterator is None else small_batches(), cut(batch, rows))
                 return
             except Exception as error:
                 if rows == 1 or not TorchDevices().is_out_of_memory(error):
@@ -47,18 +55,22 @@ class _TorchLoop(WindowedLoop):
             # "auto" finds its size in training, and must get that far.
             build_from(1)
 
+        # Keras would also make up real logits, to build the metrics from.
+        model = self._looping_model()
+        is_due = compiled.has_unbuilt_parts(model) and graph.is_built(model)
+        has_batch = is_due and (iterator is None or first_step())
+        if has_batch and self._may_chunk_head(cut(whole(), size)):
+            build_optimizer()
+            return
         try:
             build_from(size)
         except KerasChanged:
             raise
         except Exception:
-            # A model for one batch size needs no more, as losses build themselves.
-            if graph.is_built(self._looping_model()):
-                if self.optimizer is not None and not self.optimizer.built:
-                    self.optimizer.build(self.trainable_variables)
-                return
-            whole = batch if iterator is None else first_step()[0][2][0]
-            if not self._builds_from_window(build, whole):
+            # The model may take only one size of batch.
+            if graph.is_built(model):
+                build_optimizer()
+            elif not self._builds_from_window(build, whole()):
                 raise
 
     def get_metrics_result(self) -> Logs:

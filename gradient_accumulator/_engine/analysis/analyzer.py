@@ -27,7 +27,7 @@ from gradient_accumulator._engine.analysis.verdicts import (
 from gradient_accumulator._engine.batch import (
     are_streams,
     can_join,
-    elements_of,
+    largest_size,
     size_of,
 )
 from gradient_accumulator._engine.step import head
@@ -190,7 +190,7 @@ class Analyzer:
     def _lean_dry_run(self, step: Step, window: UncutWindow) -> DryRun:
         """Tries to do without large logits, which eager code would compute."""
         batches = self._first_round(step, window)
-        if not step.has_own_step and (guess := Head.guess(step.model, _size(batches))):
+        if not step.has_own_step and (guess := Head.guess(step.model, batches)):
             try:
                 return dry_run(step.with_head(guess), batches)
             except Exception as error:
@@ -258,7 +258,7 @@ class Analyzer:
         facts = facts._replace(is_divided=window.is_divided)
         assert facts.dry_run is not None
         if self._head and not facts.has_large_head:
-            size = facts.dry_run.size_per_element * _size(window.micro_batches)
+            size = facts.dry_run.size_per_element * largest_size(window.micro_batches)
             is_large = self._step.replicas.most(round(size) >= head.LARGE)
             facts = facts._replace(has_large_head=bool(is_large))
         is_sized = facts.may_couple or facts.obstacle
@@ -294,8 +294,3 @@ class Analyzer:
         )
         draws = facts.draws_elsewhere or differs
         return facts._replace(is_replayable=not differs, draws_elsewhere=draws)
-
-
-def _size(batches: list[Any]) -> int:
-    """The most numbers that one of the batches has."""
-    return max(size_of(batch) * elements_of(batch) for batch in batches)

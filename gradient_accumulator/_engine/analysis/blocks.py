@@ -15,7 +15,7 @@ from keras.utils import unpack_x_y_sample_weight
 
 from gradient_accumulator._backends import backend
 from gradient_accumulator._backends.traces import Spec
-from gradient_accumulator._engine.analysis import harness, stock
+from gradient_accumulator._engine.analysis import harness, made_up, stock
 from gradient_accumulator._engine.analysis.pieces import Piece, Template, select
 from gradient_accumulator._engine.analysis.probe import probe
 from gradient_accumulator._engine.analysis.verdicts import (
@@ -27,6 +27,7 @@ from gradient_accumulator._engine.analysis.verdicts import (
 )
 from gradient_accumulator._engine.batch import size_of
 from gradient_accumulator._engine.step.forward_pass import StopPass
+from gradient_accumulator._engine.step.head import Head
 from gradient_accumulator._engine.step.protocol import Step
 from gradient_accumulator._keras import call_with, calls, graph
 from gradient_accumulator._keras.likeness import likeness
@@ -61,13 +62,22 @@ def by_blocks(
             )
         return None
 
-    try:
-        with harness.restoring(layers):
-            return harness.trace(step, walk, batches)
-    except Exception as error:
-        if harness.is_final(error):
-            raise
-        return None
+    def attempt(batches: list[Any]) -> Network | None:
+        try:
+            with harness.restoring(layers):
+                return harness.trace(step, walk, batches)
+        except Exception as error:
+            if harness.is_final(error):
+                raise
+            return None
+
+    # Eager code would compute the logits, which training is about to do without.
+    if not backend.compiling.is_traced(step.mode) and Head.guess(step.model, batches):
+        short = list(map(made_up.short_batch, batches))
+        if call_with([calls.of_any_length()], attempt, short) == Network():
+            return Network()
+        verdicts.clear()
+    return attempt(batches)
 
 
 class _Walk:

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
+import optree
 from keras import ops
 
 from gradient_accumulator._backends.traces import Spec
@@ -24,6 +25,18 @@ def shortened(specs: Sequence[Spec]) -> list[Spec]:
     if long and long[-1] <= 8 * common and common > _SHORT:
         return _with_lengths(specs, {size: _SHORT * size // common for size in long})
     return _with_lengths(specs, {size: _SHORT + i for i, size in enumerate(long)})
+
+
+def short_batch(batch: Any) -> Any:
+    """The start of each sequence. An integer may be a position, and is kept in range."""
+    leaves, structure = optree.tree_flatten(batch)
+    specs = shortened(list(map(Spec.of, leaves)))
+    cut = (
+        x[tuple(map(slice, spec.shape))] for x, spec in zip(leaves, specs, strict=True)
+    )
+    return structure.unflatten(
+        ops.minimum(x, _SHORT - 1) if "int" in ops.dtype(x) else x for x in cut
+    )
 
 
 def of_other_length(specs: Sequence[Spec]) -> list[Spec]:

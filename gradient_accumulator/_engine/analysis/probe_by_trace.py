@@ -47,11 +47,13 @@ def judge_by_trace(
     def trace(samples: int) -> _Traced:
         return _trace(piece, with_rows(specs, piece.is_row, samples))
 
-    # For a single sample, a framework may take other operations, or other axes.
-    tries = [(1, 2)] * (count < 4) + [(2, 4)]
     with harness.restoring(piece.inside()):
-        verdicts = (_read(trace(a), trace(b), (a, b)) for a, b in tries)
-        if verdict := next(filter(None, verdicts), None):
+        verdict = _read(trace(1), trace(2), (1, 2)) if count < 4 else None
+        # For a single sample, a framework may take other operations or other axes, as
+        # torch's `einsum` does. That would look like mixing.
+        if verdict in (None, MIXES):
+            verdict = _read(trace(2), trace(4), (2, 4))
+        if verdict:
             return verdict
         (first, part), (second, _) = trace(2), trace(4)
     is_inner = queries.has_inner_result(first, len(part.values))

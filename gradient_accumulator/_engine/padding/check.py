@@ -24,9 +24,12 @@ from gradient_accumulator._engine.padding import refusals
 from gradient_accumulator._engine.padding.masks import inputs_of, is_mask_name
 from gradient_accumulator._engine.padding.runs import OutputAxes, PaddingRuns, Scores
 from gradient_accumulator._engine.padding.sequences import Sequences, Stream
+from gradient_accumulator._engine.step.by_position import by_position
+from gradient_accumulator._engine.step.packing import Packed, is_packed
 from gradient_accumulator._engine.step.prediction import Prediction
 from gradient_accumulator._engine.step.trimmed import padded_back
 from gradient_accumulator._engine.summing.objectives import Objective
+from gradient_accumulator._keras import call_with
 from gradient_accumulator._kernel import Array, Tensor, is_float
 
 # A mask that subtracts 100 from a score leaves less of a gradient than this share.
@@ -94,9 +97,10 @@ class PaddingCheck:
         has_same_masks = _same_masks(whole, restored)
         del restored
         if scores is not None:
-            for fills in _fills(sample):
-                whole = whole.with_floats(list(map(_filled, whole.floats(), fills)))
-                self._compare(scores, self.runs.scores(sample.full, whole), 1e-5)
+            for guess in _guesses(sample):
+                whole, filled = _filled(whole, sample, guess)
+                self._compare(scores, self.runs.scores(sample.full, filled), 1e-5)
+                del filled
         del whole
 
         is_reached = _reaches_padding(sample, gradients)
@@ -263,26 +267,47 @@ def _cropped(flags: Array, axes: Any, sample: _Sample) -> Array:
     return flags
 
 
-def _fills(sample: _Sample) -> Iterator[Any]:
-    """Outputs for the padding, among them a right and a wrong guess of its label."""
-    sequences, floats = sample.sequences, sample.floats
-    stays = [~x for x in sample.is_padding()]
-    kept = [_entries(shape, axes, sequences.streams, stays) for shape, axes in floats]
+def _guesses(sample: _Sample) -> Iterator[tuple[int, int]]:
+    """Labels, each with a sign, so that the padding's is guessed right and wrong."""
+    sequences = sample.sequences
     labels = (sequences.fillers.get(position) for position in sequences.targets)
     numbers = [x.item() for x in labels if x is not None and x.size == 1]
-    for label, sign in itertools.product(dict.fromkeys([0, 1, *numbers]), (1, -1)):
-        fills = []
-        for (shape, axes), is_kept in zip(floats, kept, strict=True):
-            has_classes = len(shape) > 1 and len(shape) - 1 not in dict(axes)
-            classes = np.arange(shape[-1]) if has_classes else np.array(0)
-            fill = sign * (0.05 + 0.9 * (classes == label))
-            fills.append((np.asarray(~is_kept), np.asarray(fill, "float32")))
-        yield fills
+    return itertools.product(dict.fromkeys([0, 1, *numbers]), (1, -1))
 
 
-def _filled(output: Tensor, fill: tuple[Array, Array]) -> Tensor:
-    where, values = fill
-    return ops.where(where, ops.cast(values, output.dtype), output)
+def _filled(
+    whole: Prediction, sample: _Sample, guess: tuple[int, int]
+) -> tuple[Prediction, Prediction]:
+    """The prediction with the guess at its padding, and the same for the loss to read.
+
+    They differ for deferred outputs, of which the first has only the operands filled.
+    """
+    (label, sign), streams = guess, sample.sequences.streams
+    stays, floats, is_cut = [~x for x in sample.is_padding()], [], {}
+
+    def fill(output: Tensor, where: Array, classes: Array) -> Tensor:
+        values = np.asarray(sign * (0.05 + 0.9 * (classes == label)), "float32")
+        return ops.where(where, ops.cast(values, output.dtype), output)
+
+    for output, (shape, axes) in zip(whole.floats(), sample.floats, strict=True):
+        has_classes = len(shape) > 1 and len(shape) - 1 not in dict(axes)
+        where = np.asarray(~_entries(shape, axes, streams, stays))
+        floats.append(
+            fill(output, where, np.arange(shape[-1]) if has_classes else np.array(0))
+        )
+        is_cut[id(floats[-1])] = where
+
+    def fill_deferred(packed: Packed) -> Packed:
+        if not packed.deferred:
+            return packed
+        ((recipe, tensors),) = packed.deferred.items()
+        where, logits = is_cut[id(recipe.rows_among(tensors))], recipe.unpacked(tensors)
+        filled = call_with(by_position(), fill, logits, where, np.arange(recipe.width))
+        return packed._replace(deferred=filled.packed())
+
+    whole = whole.with_floats(floats)
+    outputs = optree.tree_map(fill_deferred, whole.outputs, is_leaf=is_packed)
+    return whole, whole._replace(outputs=outputs)
 
 
 def _padded_back(short: Prediction, sample: _Sample) -> Prediction:

@@ -11,10 +11,11 @@ import optree
 from keras import ops
 
 from gradient_accumulator._backends import backend
-from gradient_accumulator._engine.analysis import harness
+from gradient_accumulator._engine.analysis import harness, traced
 from gradient_accumulator._engine.analysis.made_up import opened
 from gradient_accumulator._engine.analysis.sketch import on_host
 from gradient_accumulator._engine.batch import size_of
+from gradient_accumulator._engine.head import chunks, tracing
 from gradient_accumulator._engine.step.forward_pass import ForwardPass, WindowContext
 from gradient_accumulator._engine.step.prediction import Prediction
 from gradient_accumulator._engine.summing.objectives import Objective
@@ -137,8 +138,21 @@ class PaddingRuns:
     def scores(self, batch: Any, prediction: Prediction, share: float = 1) -> Scores:
         """`share` is as in `Trimmed`."""
         left = np.array(share, "float32")
-        scores = self._run(self._scores, (), batch, prediction, left)
+        scores = self._run(
+            self._by_chunks, (self._scores, False), batch, prediction, left
+        )
         return Scores(*optree.tree_map(on_host, scores))
+
+    def _by_chunks(self, method: Any, is_scalar: bool, *inputs: Any) -> Any:
+        """`method(*inputs)`, with no whole logits. Only a scalar has a gradient."""
+        if not self._step.head:
+            return method(*inputs)
+        objective, specs = self._objective, traced.specs_of(inputs)
+        made = tracing.trace(lambda x: method(*x), specs, objective.state)
+        one = ops.ones((), objective.dtype)
+        learning = chunks.Learning(made.results, one, []) if is_scalar else None
+        results, pushed = chunks.evaluate(made, made.results, inputs, learning=learning)
+        return results + pushed if is_scalar else results
 
     def _scores(self, batch: Any, prediction: Prediction, share: Tensor) -> Scores:
         step = self._step
@@ -183,8 +197,13 @@ class PaddingRuns:
     def _counted(
         self, batch: Any, prediction: Prediction, real: list[Tensor]
     ) -> list[Tensor]:
+        def loss(*inputs: Any) -> Tensor:
+            return ops.cast(ops.sum(self._loss(*inputs)), self._objective.dtype)
+
         def scalar(floats: list[Tensor]) -> tuple[Tensor, None]:
-            return ops.sum(self._loss(batch, prediction.with_floats(floats))), None
+            return self._by_chunks(
+                loss, True, batch, prediction.with_floats(floats)
+            ), None
 
         def or_read(flags: Tensor, gradient: Tensor | None) -> Tensor:
             if gradient is None:

@@ -12,6 +12,8 @@ from keras import ops
 from keras.utils import unpack_x_y_sample_weight
 
 from gradient_accumulator._backends import backend
+from gradient_accumulator._backends.traces import Untraceable
+from gradient_accumulator._engine import messages
 from gradient_accumulator._engine.analysis.facts import Replan
 from gradient_accumulator._engine.batch import size_of
 from gradient_accumulator._engine.padding import masks, refusals
@@ -27,7 +29,7 @@ from gradient_accumulator._engine.window import Window
 from gradient_accumulator._kernel import Array
 
 # What a worker has found of its padding. All of them act on the gravest.
-CHECKED, UNCHECKABLE, REFUSED = range(3)
+CHECKED, UNCHECKABLE, UNCHUNKABLE, REFUSED = range(4)
 
 
 def bucket(length: int, size: int, is_compiled: bool) -> int:
@@ -91,7 +93,7 @@ class Trimmer:
 
         Raises, on every worker, if trimming would change the window's result.
         """
-        most, why = self._step.replicas.most, None
+        most, why, own = self._step.replicas.most, None, CHECKED
         sequences, shares = None, np.ones(1)
         try:
             if not _is_plain(window):
@@ -101,13 +103,18 @@ class Trimmer:
             if sequences := self._read(window.filled()):
                 shares = self._checked_shares(sequences, _size_of_longest(window))
         except Uncheckable as reason:
-            why = str(reason)
+            why, own = str(reason), UNCHECKABLE
+            # Only with a chunked head is the loss traced.
+            if isinstance(reason.__cause__, Untraceable):
+                why, own = messages.why_untraceable(reason), UNCHUNKABLE
         except ValueError:
             most(REFUSED)
             raise
-        verdict = most(UNCHECKABLE if why else CHECKED)
+        verdict = most(own)
         if verdict == REFUSED:
             raise ValueError(refusals.on_other_worker())
+        if verdict == UNCHUNKABLE:
+            raise Replan(totals=None, why_no_head=why or "fails on another worker")
         if verdict == UNCHECKABLE:
             raise Replan(
                 why_untrimmable=why or "another worker can't check its padding"

@@ -16,7 +16,7 @@ from gradient_accumulator._engine.step.deferred import (
     reader,
 )
 from gradient_accumulator._engine.step.formula import Formula, Function, Operand
-from gradient_accumulator._keras import symbolic
+from gradient_accumulator._keras import Hook, symbolic
 from gradient_accumulator._keras.calls import Surroundings
 from gradient_accumulator._kernel import Tensor
 
@@ -41,9 +41,13 @@ _ALONG_AXIS = _WITH_LABELS | names_in(
 _MOVES = names_in("ExpandDims Flip Repeat Roll Split Squeeze Take TakeAlongAxis")
 
 
-class ByPosition:
-    """Handles the operations of one pass."""
+def by_position() -> list[Hook]:
+    """Lets Keras's operations and layers take deferred tensors, for one pass."""
+    shape = symbolic.instead_of_shape(Deferred, lambda x: (*x.positions, x.width))
+    return [*symbolic.on_stand_in(Deferred, _Operations()), *shape]
 
+
+class _Operations:
     def __init__(self) -> None:
         # By its tensor's id, each read that may go back into a wide tensor as it is.
         self._columns: dict[int, tuple[Tensor, Formula]] = {}

@@ -5,6 +5,7 @@ model's logits.
 """
 
 import functools
+import itertools
 import math
 import re
 from collections.abc import Callable
@@ -14,10 +15,10 @@ import keras
 from keras import layers, ops
 
 from gradient_accumulator._backends import backend
-from gradient_accumulator._engine.step.by_position import ByPosition
+from gradient_accumulator._engine.batch import largest_size
+from gradient_accumulator._engine.step.by_position import by_position, formula_of
 from gradient_accumulator._engine.step.deferred import (
     Deferred,
-    Unchunkable,
     positions_in,
 )
 from gradient_accumulator._engine.step.formula import Formula, Function, Operand
@@ -27,7 +28,7 @@ from gradient_accumulator._keras.calls import (
     infers_shapes,
     is_inside_layer,
 )
-from gradient_accumulator._kernel import Tensor, is_float
+from gradient_accumulator._kernel import Tensor, Variable, is_float
 
 T = TypeVar("T")
 
@@ -35,8 +36,9 @@ T = TypeVar("T")
 LARGE = 2**22
 # A projection is wide if it gives this many times as many numbers as it takes.
 _WIDENING = 2
-# The equations of an `EinsumDense` that multiplies the last axis by a matrix.
-_BY_MATRIX = re.compile(r"(.+)(\w),\2(\w)->\1\3")
+# The equations that multiply the last axis by a matrix, and by its transpose.
+_BY_MATRIX = re.compile(r"([\w.]+)(\w),\2(\w)->\1\3")
+_BY_TRANSPOSE = re.compile(r"([\w.]+)(\w),(\w)\2->\1\3")
 
 
 class Head(NamedTuple):
@@ -56,11 +58,12 @@ class Head(NamedTuple):
         return cls(widths, width) if widths or width in _vocabularies(model) else None
 
     @classmethod
-    def guess(cls, model: keras.Model, size: int) -> "Head | None":
-        """For inputs of this many numbers, while the outputs aren't known."""
+    def guess(cls, model: keras.Model, batches: list[Any]) -> "Head | None":
+        """For these micro-batches, while their outputs aren't known."""
         widths = _projections(model).values() or _vocabularies(model)
         width = max(widths, default=0)
-        head = cls.of(model, width) if size * width >= LARGE else None
+        may_be_large = width and largest_size(batches) * width >= LARGE
+        head = cls.of(model, width) if may_be_large else None
         return head and head._replace(least_size=LARGE)
 
 
@@ -112,9 +115,8 @@ def deferring(head: Head | None, function: Callable[..., T], *args: Any) -> T:
     if head is None:
         return function(*args)
     hooks = [
-        *symbolic.on_stand_in(Deferred, ByPosition()),
-        *symbolic.instead_of_shape(Deferred, lambda x: (*x.positions, x.width)),
-        symbolic.on_users_op("matmul", functools.partial(_on_product, head)),
+        *by_position(),
+        *_Products(head).hooks(),
         symbolic.on_users_op("one_hot", functools.partial(_on_one_hot, head)),
     ]
     for layer in head.widths:
@@ -125,7 +127,8 @@ def deferring(head: Head | None, function: Callable[..., T], *args: Any) -> T:
 
 def _is_deferred(head: Head, inputs: Any, width: int) -> bool:
     """Whether a projection of these inputs to this width is wide and large."""
-    if infers_shapes([inputs], {}) or not backend.slices.is_dense(inputs):
+    is_real = ops.is_tensor(inputs) and not infers_shapes([inputs], {})
+    if not (is_real and backend.slices.is_dense(inputs)):
         return False
     *positions, depth = inputs.shape
     if not (positions and depth and is_float(inputs)):
@@ -146,14 +149,18 @@ def _on_layer(
     if is_lookup or not _is_deferred(head, inputs, width := head.widths[layer]):
         return original(inputs, *a, **k)
     layer = layer.layer if isinstance(layer, layers.TimeDistributed) else layer
-    dtype = getattr(layer, "reverse_dtype", None) or layer.compute_dtype
-    formula = Formula(_projection(layer, dtype), (Operand(inputs, has_rows=True),))
+    function = _projection(layer)
+    # A call on no positions shows the dtype, which depends on more than the policy.
+    # Only a quantizer needs one, to take its maximum.
+    rows = int(bool(layer.quantization_mode)), inputs.shape[-1]
+    dtype = ops.dtype(function.run(ops.zeros(rows, ops.dtype(inputs))))
+    formula = Formula(function, (Operand(inputs, has_rows=True),))
     logits = Deferred(formula, positions_in(inputs), width, dtype)
     # An activation of the user's must show that it treats each position alone.
     return logits if is_embedding or not layer.activation else layer.activation(logits)
 
 
-def _projection(layer: keras.Layer, dtype: str) -> Function:
+def _projection(layer: keras.Layer) -> Function:
     """The layer's own code for a matrix of positions, up to its activation."""
     call, now = getattr(type(layer), symbolic.entry_of(layer)), Surroundings.now()
     variables, hooks = layer.weights, list[Hook]()
@@ -164,28 +171,72 @@ def _projection(layer: keras.Layer, dtype: str) -> Function:
         hooks.append(symbolic.no_activation(layer))
     # An equation takes inputs of one rank only.
     is_einsum = isinstance(layer, layers.EinsumDense)
-    ones = [1] * (layer.input_spec.ndim - 2) if is_einsum else []
+    axes = tuple(range(layer.input_spec.ndim - 2)) if is_einsum else ()
 
     def run(rows: Tensor) -> Tensor:
-        rows = ops.reshape(rows, (*ones, -1, rows.shape[-1])) if ones else rows
+        rows = rows[(None,) * len(axes)] if axes else rows
         result, _ = now.run(lambda: call_with(hooks, call, layer, rows))
-        if ops.dtype(result) != dtype:
-            raise Unchunkable(f"gets logits of another dtype from {layer.name!r}")
-        return ops.reshape(result, (-1, result.shape[-1])) if ones else result
+        return ops.squeeze(result, axes) if axes else result
 
     return Function(layer, run, variables)
 
 
-def _on_product(head: Head, matmul: Any, /, x1: Any, x2: Any) -> Any:
-    """That is how a model of the user's ties its head to its embedding."""
-    is_matrix = len(getattr(x2, "shape", ())) == 2 and not infers_shapes([x2], {})
-    if not (is_matrix and x2.shape[1] and _is_deferred(head, x1, x2.shape[1])):
-        return matmul(x1, x2)
-    matrix = ops.convert_to_tensor(x2)
-    arguments = Operand(x1, has_rows=True), Operand(matrix, has_rows=False)
-    dtype = keras.backend.result_type(ops.dtype(x1), ops.dtype(matrix))
-    formula = Formula(Function("matmul", matmul), arguments)
-    return Deferred(formula, positions_in(x1), matrix.shape[1], dtype)
+class _Products:
+    """The products by which a model of the user's ties its head to its embedding."""
+
+    def __init__(self, head: Head) -> None:
+        self._head = head
+        # By its id, each transpose of a variable, with that variable.
+        self._transposes: dict[int, tuple[Tensor, Variable]] = {}
+
+    def hooks(self) -> list[Hook]:
+        handlers = {
+            "transpose": self._on_transpose,
+            "matmul": self._on_matmul,
+            "einsum": self._on_einsum,
+        }
+        return list(itertools.starmap(symbolic.on_users_op, handlers.items()))
+
+    def _on_transpose(self, transpose: Any, /, x: Any, axes: Any = None) -> Tensor:
+        result = transpose(x, axes)
+        if isinstance(x, keras.Variable) and tuple(axes or (1, 0)) == (1, 0):
+            self._transposes[id(result)] = result, x
+        return result
+
+    def _on_matmul(self, matmul: Any, /, x1: Any, x2: Any) -> Any:
+        logits = self._deferred(x1, x2, is_transposed=False)
+        return matmul(x1, x2) if logits is None else logits
+
+    def _on_einsum(
+        self, einsum: Any, /, equation: str, *operands: Any, **k: Any
+    ) -> Any:
+        is_transposed, logits = bool(_BY_TRANSPOSE.fullmatch(equation)), None
+        if (is_transposed or _BY_MATRIX.fullmatch(equation)) and not k:
+            logits = self._deferred(*operands, is_transposed=is_transposed)
+        return einsum(equation, *operands, **k) if logits is None else logits
+
+    def _deferred(
+        self, inputs: Any, matrix: Any, *, is_transposed: bool
+    ) -> Deferred | None:
+        # A variable is read chunk by chunk, so its gradient goes straight to its sum.
+        if id(matrix) in self._transposes:
+            matrix, is_transposed = self._transposes[id(matrix)][1], not is_transposed
+        is_variable = isinstance(matrix, keras.Variable)
+        if not (is_variable or ops.is_tensor(matrix)) or len(matrix.shape) != 2:
+            return None
+        width = matrix.shape[0 if is_transposed else 1]
+        if not (width and _is_deferred(self._head, inputs, width)):
+            return None
+
+        def run(rows: Tensor, matrix: Tensor) -> Tensor:
+            return matmul(rows, transpose(matrix) if is_transposed else matrix)
+
+        matmul, transpose = map(symbolic.op_named, ("matmul", "transpose"))
+        weights = formula_of(matrix) if is_variable else Operand(matrix, has_rows=False)
+        function = Function(("matmul", is_transposed), run)
+        formula = Formula(function, (Operand(inputs, has_rows=True), weights))
+        dtype = keras.backend.result_type(ops.dtype(inputs), ops.dtype(matrix))
+        return Deferred(formula, positions_in(inputs), width, dtype)
 
 
 def _on_one_hot(

@@ -65,6 +65,8 @@ def pack_all(nested: Any) -> Any:
 
 
 def unpack_all(nested: Any) -> Any:
-    return optree.tree_map(
-        Packed.unpack, nested, is_leaf=lambda x: isinstance(x, Packed)
-    )
+    return optree.tree_map(Packed.unpack, nested, is_leaf=is_packed)
+
+
+def is_packed(value: Any) -> bool:
+    return isinstance(value, Packed)

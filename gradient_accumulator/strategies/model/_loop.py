@@ -7,6 +7,7 @@ import keras
 from gradient_accumulator._backends import backend
 from gradient_accumulator._backends.replicas import Replicas
 from gradient_accumulator._engine import messages
+from gradient_accumulator._engine.step.head import Head
 from gradient_accumulator._engine.window import filled_up
 from gradient_accumulator._keras.compiled import overrides
 from gradient_accumulator._keras.optimizers import learning_rates
@@ -25,6 +26,10 @@ class EngineLoop(backend.trainer.loop):  # type: ignore[name-defined]
 
     def _keep(self, batch: Any) -> Any:
         return backend.buffers.keep(batch)
+
+    def _may_chunk_head(self, batch: Any) -> bool:
+        model = self._looping_model()
+        return not overrides(model, "train_step") and bool(Head.guess(model, [batch]))
 
     def _has_own_data(self) -> bool:
         return self._engine_replicas().are_independent

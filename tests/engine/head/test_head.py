@@ -8,20 +8,9 @@ import pytest
 from keras import layers, metrics, ops
 
 from tests.shared import heads, oracle
-from tests.shared.heads import DEPTH, WORDS, model_with, texts, tied, xent
+from tests.shared.heads import DEPTH, WORDS, compare, model_with, texts, tied, xent
 
 pytestmark = pytest.mark.wide
-
-
-def compare(chunks, build=model_with, data=None, loss=None, **options):
-    loss = xent() if loss is None else loss or None
-    # A reading of totals is confirmed on four whole samples, which are short.
-    rows = 4 * heads.LENGTH if options.get("route") == "totals" else chunks.SIZE
-    options = {"rows": rows, **options}
-    model = oracle.compare(build=build, data=data or texts(), loss=loss, **options)
-    assert chunks.routes
-    assert all(route.chunks_head for route in chunks.routes), chunks.routes[-1].notes
-    return model
 
 
 def with_lora(model):
@@ -56,9 +45,7 @@ MODELS = {
     "untied": functools.partial(tied, tie_weights=False),
     "soft cap": functools.partial(tied, logit_soft_cap=2.0),
     "operations": functools.partial(tied, lambda x: 3 * ops.tanh(x / 3)),
-    "einsum": lambda: model_with(
-        layers.EinsumDense("btd,dv->btv", (None, WORDS), bias_axes="v")
-    ),
+    "einsum": heads.by_einsum,
     "frozen": frozen_head,
     "lora": lambda: with_lora(model_with()),
     "activation": lambda: model_with(layers.Dense(WORDS, lambda x: 2 * ops.tanh(x))),
@@ -145,7 +132,9 @@ def by_one_hot(y, logits):
 
 def of_probability(y, logits):
     """A placeholder of 1 would make this NaN where the weight is zero."""
-    return heads.per_valid_token(ops.log(1 - ops.exp(heads.log_likelihoods(y, logits))), y)
+    return heads.per_valid_token(
+        ops.log(1 - ops.exp(heads.log_likelihoods(y, logits))), y
+    )
 
 
 LOSSES = {
