@@ -14,6 +14,12 @@ SUMMED = {
     **dict.fromkeys(["DistilGPT-2", "Recommender"], "model"),
 }
 PEAKS = ["model", "built-in", "large batch"]
+# The prompt's share of a text, whether texts are padded, and whether LoRA is on.
+HEAD_CASES = {
+    "LoRA, half is a prompt": (0.5, False, True),
+    "And padded, with `trim_padding`": (0.5, True, True),
+    "All weights, all positions": (0.0, False, False),
+}
 
 
 class Job(NamedTuple):
@@ -107,6 +113,13 @@ def jobs(suite: str, backends: list[str], quick: bool) -> list[Job]:
             for what in ["time", *PEAKS]
             for b in backends
             for case in ("Dice", "Hand-masked")
+        ]
+    if suite == "head":
+        return [
+            Job(b, suite, {"case": case, "what": what}, what in PEAKS, what == "time")
+            for what in ["time", *PEAKS[:2]]
+            for case in HEAD_CASES
+            for b in backends
         ]
     if suite.startswith("levels"):
         return _levels(suite, backends)[: 1 if quick else None]

@@ -196,6 +196,23 @@ def totals(rows: Rows) -> dict[str, Table]:
     return {"totals": table}
 
 
+def head(rows: Rows) -> dict[str, Table]:
+    header = ["Case", "Backend", "Distance", "Peak, MB", "Built-in", "Share"]
+    table: Table = [[*header, "Speed-up", "First update", "Time over whole logits'"]]
+    cases = len(rows) // 3
+    for index in range(cases):
+        row, *peaks = rows[index::cases]
+        ours, theirs = (x["peak"] for x in peaks)
+        cells = [row["case"], row["backend"], f"{row['distance']:.0e}"]
+        cells += [f"{ours:.0f}", f"{theirs:.0f}", f"**{ours / theirs:.2f}**"]
+        cells.append(f"**{ratios(row, 'built-in', 'model', 'seconds')[1]:.1f}×**")
+        cells.append(f"{row['first'][1] / row['first'][0]:.1f}×")
+        has_whole = "whole" in row["seconds"]
+        cost = f"{ratios(row, 'model', 'whole', 'seconds')[1]:.2f}" if has_whole else ""
+        table.append([*cells, cost])
+    return {"head": table}
+
+
 def monitor(rows: Rows) -> dict[str, Table]:
     columns = {"two": "`gradient_norm`, `clipped`", "three": "And `noise_scale`"}
     table: Table = [["Backend", "Unmonitored, ms", *columns.values()]]
@@ -301,7 +318,7 @@ SUITES = {
     f.__name__: f
     for f in (
         *(models, exactness, speed, memory, scaling, losses, slicing, padding, monitor),
-        *(totals, peaks, levels, levels_memory, levels_exactness, sweeps),
+        *(totals, head, peaks, levels, levels_memory, levels_exactness, sweeps),
         *(processes, soak),
     )
 }

@@ -1,41 +1,56 @@
-"""Fine-tunes DistilGPT-2 with LoRA on raw strings, skipping their padding.
+"""Fine-tunes DistilGPT-2 with LoRA on prompts and answers, and learns only the answers.
 
-The strings are the sentences of Python's language reference, which comes with Python.
-Keras's own accumulation and the large batch train on them too, all without dropout.
+Each prompt asks what a function of Python's standard library does, and the answer is
+the start of its docstring. The large batch and Keras's own accumulation train on them
+too, each in a process of its own and without dropout. The peak is that of the host's
+memory, above the loaded model's.
+
 Install with `pip install ".[language]"`. It downloads the model from huggingface.co,
 unless `--tiny` asks for a small untrained one.
 """
 
 import argparse
+import importlib
+import inspect
+import multiprocessing
 import re
 import string
+import threading
 import time
-from pydoc_data.topics import topics
+from collections.abc import Callable
+from concurrent.futures import ProcessPoolExecutor
+from typing import Any, NamedTuple
 
 import keras
 import keras_hub
 import numpy as np
+import psutil
 
 import gradient_accumulator as ga
 
-STEPS, MICRO_BATCH, LENGTH, HELD_OUT = 4, 8, 128, 32
-PRESET, PROMPT = "hf://distilbert/distilgpt2", "If the exception is"
+STEPS, MICRO_BATCH, LENGTH, HELD_OUT = 4, 4, 128, 16
+PRESET = "hf://distilbert/distilgpt2"
+MODULES = ["inspect", "logging", "operator", "os.path", "re", "shutil", "statistics"]
+QUESTION = "Question: what does the function {} of Python do?\nAnswer:"
 
 
-def sentences() -> list[str]:
-    """Those of the running text, without its headings, tables and indented code."""
-    paragraphs = (x for topic in topics.values() for x in topic.split("\n\n"))
-    prose = (" ".join(x.split()) for x in paragraphs if re.match(r"[A-Z].*\n[a-z]", x))
-    found = {x for text in prose for x in re.split(r"(?<=\.) (?=[A-Z])", text)}
-    whole = sorted(x for x in found if x.endswith("."))
-    return np.random.default_rng(0).permutation(whole).tolist()
+def pairs() -> list[tuple[str, str]]:
+    modules = map(importlib.import_module, MODULES)
+    answers = {
+        f"{module.__name__}.{name}": " ".join(doc.split("\n\n")[0].split())
+        for module in modules
+        for name, function in inspect.getmembers(module, inspect.isfunction)
+        if not name.startswith("_") and (doc := inspect.getdoc(function))
+    }
+    names = np.random.default_rng(0).permutation(sorted(answers))
+    return [(QUESTION.format(name), f" {answers[name]}") for name in names]
 
 
 def tiny_parts() -> tuple[keras.Model, keras.Layer]:
     symbols = ["<|endoftext|>", "Ġ", "is", *string.ascii_letters, *".,"]
     vocabulary = {symbol: index for index, symbol in enumerate(symbols)}
     tokenizer = keras_hub.models.GPT2Tokenizer(vocabulary, merges=["i s"])
-    backbone = keras_hub.models.GPT2Backbone(len(symbols), 1, 2, 16, 32, 0.0, LENGTH)
+    backbone = keras_hub.models.GPT2Backbone(2**13, 1, 2, 16, 32, 0.0, LENGTH)
     return backbone, keras_hub.models.GPT2CausalLMPreprocessor(tokenizer)
 
 
@@ -45,31 +60,30 @@ def pretrained_parts() -> tuple[keras.Model, keras.Layer]:
     return backbone, keras_hub.models.GPT2CausalLMPreprocessor.from_preset(PRESET)
 
 
-def load(run: str, options: argparse.Namespace) -> keras.Model:
-    keras.utils.set_random_seed(0)
-    backbone, preprocessor = tiny_parts() if options.tiny else pretrained_parts()
-    preprocessor.sequence_length = LENGTH
+def as_arrays(preprocessor: keras.Layer, texts: list[tuple[str, str]]) -> Any:
+    """Tokens, their successors, and a weight that is zero for prompts and padding."""
+    prepared = preprocessor(["".join(pair) for pair in texts])
+    x, y, is_real = keras.tree.map_structure(keras.ops.convert_to_numpy, prepared)
+    starts = [[len(preprocessor.tokenizer(prompt))] for prompt, _ in texts]
+    return x, y, (is_real & (np.arange(LENGTH) >= starts)).astype("float32")
+
+
+def compiled(backbone: keras.Model, run: str) -> keras.Model:
     backbone.enable_lora(8)
-    model = keras_hub.models.GPT2CausalLM(backbone, preprocessor)
-    if run == "trimmed":
+    model = keras_hub.models.GPT2CausalLM(backbone, preprocessor=None)
+    if run == "ours":
         model = ga.get_accumulator("model", model, steps=STEPS, trim_padding=True)
-    # Under Keras's own accumulation, a schedule counts batches and not updates.
-    decay_steps = options.updates * (STEPS if run == "built-in" else 1)
-    # A large epsilon keeps Adam from amplifying the rounding of a near-zero gradient.
-    optimizer = keras.optimizers.Adam(
-        keras.optimizers.schedules.CosineDecay(0.01, decay_steps),
-        epsilon=1e-3,
-        gradient_accumulation_steps=STEPS if run == "built-in" else None,
-    )
+    steps = STEPS if run == "built-in" else None
     model.compile(
-        optimizer,
+        # A large epsilon keeps Adam from amplifying the rounding of a tiny gradient.
+        keras.optimizers.Adam(0.01, epsilon=1e-3, gradient_accumulation_steps=steps),
         keras.losses.SparseCategoricalCrossentropy(
             from_logits=True, reduction="mean_with_sample_weight"
         ),
         weighted_metrics=[
-            keras.metrics.SparseCategoricalCrossentropy(from_logits=True)
+            keras.metrics.SparseCategoricalCrossentropy("entropy", from_logits=True)
         ],
-        sampler=keras_hub.samplers.TopKSampler(5, seed=0),
+        sampler="greedy",
     )
     return model
 
@@ -78,55 +92,95 @@ def weights(model: keras.Model) -> np.ndarray:
     return np.concatenate([v.numpy().ravel() for v in model.trainable_weights])
 
 
-def perplexity(model: keras.Model, texts: list[str]) -> float:
-    logs = model.evaluate(texts, batch_size=MICRO_BATCH, verbose=0, return_dict=True)
-    return float(np.exp(logs["sparse_categorical_crossentropy"]))
+def peak_of(function: Callable[[], Any]) -> float:
+    """By how many MB this process's memory grows while the function runs."""
+    memory, done = psutil.Process().memory_info, threading.Event()
+    samples = [memory().rss]
+
+    def watch() -> None:
+        while not done.wait(0.005):
+            samples.append(memory().rss)
+
+    threading.Thread(target=watch, daemon=True).start()
+    function()
+    done.set()
+    return (max(samples) - samples[0]) / 2**20
 
 
-def train(model: keras.Model, texts: list[str], batches: int) -> tuple[float, float]:
-    """Returns the seconds that it all took, and those of the median update."""
-    ends: list[float] = []
+class Result(NamedTuple):
+    change: np.ndarray
+    peak: float
+    # The seconds of each update.
+    seconds: np.ndarray
+    perplexity: float
+    answer: str
+
+
+def train(run: str, options: argparse.Namespace) -> Result:
+    keras.utils.set_random_seed(0)
+    backbone, preprocessor = tiny_parts() if options.tiny else pretrained_parts()
+    preprocessor.sequence_length, texts = LENGTH, pairs()
+    if options.tiny:
+        texts = [tuple(re.sub("[^a-zA-Z ]", "", x)[:9] for x in pair) for pair in texts]
+    x, y, weight = as_arrays(
+        preprocessor, texts[: options.updates * STEPS * MICRO_BATCH]
+    )
+    model = compiled(backbone, run)
+    start, ends = weights(model), [time.perf_counter()]
+    batches = 1 if run == "large batch" else STEPS
 
     def mark(batch: int, logs: dict[str, float]) -> None:
         if (batch + 1) % batches == 0:
             ends.append(time.perf_counter())
 
-    clock = keras.callbacks.LambdaCallback(on_train_batch_end=mark)
-    start, size = time.perf_counter(), STEPS * MICRO_BATCH // batches
-    model.fit(texts, batch_size=size, shuffle=False, verbose=0, callbacks=[clock])
-    return time.perf_counter() - start, float(np.median(np.diff([start, *ends])))
+    def fit() -> None:
+        clock = keras.callbacks.LambdaCallback(on_train_batch_end=mark)
+        size = STEPS * MICRO_BATCH // batches
+        model.fit(
+            x,
+            y,
+            size,
+            sample_weight=weight,
+            shuffle=False,
+            verbose=0,
+            callbacks=[clock],
+        )
+
+    peak = peak_of(fit)
+    x, y, weight = as_arrays(preprocessor, texts[-HELD_OUT:])
+    logs = model.evaluate(
+        x, y, MICRO_BATCH, sample_weight=weight, verbose=0, return_dict=True
+    )
+    model.preprocessor = preprocessor
+    speaks = run == "ours" and not options.tiny
+    answer = model.generate(texts[-1][0], max_length=48) if speaks else ""
+    change = weights(model) - start
+    return Result(change, peak, np.diff(ends), np.exp(logs["entropy"]), answer)
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--updates", type=int, default=6)
+    parser.add_argument("--updates", type=int, default=4)
     parser.add_argument("--tiny", action="store_true", help="only check that it runs")
-    options, texts = parser.parse_args(), sentences()
-    runs = ["large batch", "built-in", "trimmed"]
+    options, runs = parser.parse_args(), ["large batch", "built-in", "ours"]
     if options.tiny:
         options.updates, runs = 1, runs[::2]
-        texts = [re.sub("[^a-zA-Z ]", "", text)[:12] for text in texts]
-    texts, held_out = texts[:-HELD_OUT], texts[-HELD_OUT:]
-    if not 0 < options.updates <= (most := len(texts) // (STEPS * MICRO_BATCH)):
+    most = (len(pairs()) - HELD_OUT) // (STEPS * MICRO_BATCH)
+    if not 0 < options.updates <= most:
         parser.error(f"--updates must be from 1 to {most}")
-    texts = texts[: options.updates * STEPS * MICRO_BATCH]
 
-    goal = None
-    print(
-        f"{'run':12}{'distance':>10}{'seconds':>9}{'an update':>11}{'perplexity':>12}"
-    )
+    results, spawn = {}, multiprocessing.get_context("spawn")
     for run in runs:
-        model = load(run, options)
-        if goal is None:
-            print(f"{'untrained':42}{perplexity(model, held_out):12.1f}")
-        start = weights(model)
-        seconds, each = train(model, texts, 1 if run == "large batch" else STEPS)
-        change = weights(model) - start
-        goal = change if goal is None else goal
+        with ProcessPoolExecutor(1, spawn) as pool:
+            results[run] = pool.submit(train, run, options).result()
+    goal = results["large batch"].change
+    columns = "distance", "peak, MB", "seconds", "an update", "perplexity"
+    print(f"{'run':12}" + "".join(f"{name:>12}" for name in columns))
+    for run, (change, peak, seconds, perplexity, _) in results.items():
         distance = np.linalg.norm(change - goal) / np.linalg.norm(goal)
-        after = perplexity(model, held_out)
-        print(f"{run:12}{distance:10.1e}{seconds:9.0f}{each:11.1f}{after:12.1f}")
-    print(repr(model.generate(PROMPT, max_length=20 if options.tiny else 40)))
+        times = f"{seconds.sum():12.0f}{np.median(seconds):12.1f}"
+        print(f"{run:12}{distance:12.1e}{peak:12.0f}{times}{perplexity:12.1f}")
+    print(results["ours"].answer)
     if options.tiny and not distance <= 1e-5:
         raise SystemExit("That is not exact.")
 

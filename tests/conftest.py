@@ -266,7 +266,7 @@ def chunks(monkeypatch):
         return finish
 
     engine = "gradient_accumulator._engine"
-    monkeypatch.setattr(f"{engine}.step.head.LARGE", 1)
+    monkeypatch.setattr(f"{engine}.deferred.head.LARGE", 1)
     monkeypatch.setattr(f"{engine}.head.chunks.chunk_size", lambda *_: noted.SIZE)
     monkeypatch.setattr(SumExecutor, "run", noting)
     return noted

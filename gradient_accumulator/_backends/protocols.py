@@ -44,6 +44,10 @@ Save = Callable[[], Callable[[], None]]
 class Gradients(Protocol):
     """Taking gradients, and applying them."""
 
+    # A product's gradient for its matrix is a new matrix, which must then be added up.
+    # That costs little from this many rows on, for each number that a row has.
+    rows_for_a_matrix: float = 1
+
     @abstractmethod
     def compute(
         self, function: Scalar, variables: Sequence[Variable], inputs: list[Tensor]
@@ -110,6 +114,10 @@ class Gradients(Protocol):
     def project(self, values: Tensor, factors: Tensor) -> Tensor:
         """`values @ factors` for a vector, which a GPU must not round to TF32."""
         return ops.sum(values * factors, -1)
+
+    def times_transpose(self, left: Tensor, right: Tensor) -> Tensor:
+        """`left @ right.T`, with no transposed copy of `right` or of its gradient."""
+        return ops.einsum("ik,jk->ij", left, right)
 
     def push_back(self, gradients: Grads, outputs: list[Tensor], dtype: str) -> Tensor:
         """A scalar that has these gradients for the outputs. Its value is of no use."""

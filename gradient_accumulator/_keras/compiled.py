@@ -81,6 +81,10 @@ def has_unbuilt_parts(model: keras.Model) -> bool:
     return any(x is not None and not x.built for x in (loss(model), metrics(model)))
 
 
+def no_metrics(model: keras.Model) -> Hook:
+    return Hook(model, "compute_metrics", lambda *_, **__: {})
+
+
 def losses(model: keras.Model) -> list[keras.Loss]:
     """The losses given to `compile`, once the model has computed one."""
     holder = loss(model)

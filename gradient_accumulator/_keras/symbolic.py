@@ -54,6 +54,27 @@ def op_named(name: str) -> Any:
     return private(_ops, name)
 
 
+def instead_of_transposing(product: Callable[[Any, Any], Any]) -> list[Hook]:
+    """Has `product(x, y)` stand in for Keras's own `matmul(x, transpose(y))`."""
+    sources: list[Any] = [None, None]
+
+    def transpose(original: Any, x: Any, *args: Any, **kwargs: Any) -> Any:
+        result = original(x, *args, **kwargs)
+        if len(x.shape) == 2 and not (args or kwargs):
+            sources[:] = result, x
+        return result
+
+    def matmul(original: Any, x1: Any, x2: Any) -> Any:
+        is_transposed = x2 is sources[0]
+        return (
+            product(x1, _ops.convert_to_tensor(sources[1]))
+            if is_transposed
+            else original(x1, x2)
+        )
+
+    return [Hook(_ops, "transpose", transpose), Hook(_ops, "matmul", matmul)]
+
+
 def entry_of(layer: keras.Layer) -> str:
     """The name of the method that computes the layer's outputs."""
     return "quantized_call" if layer.quantization_mode else "call"

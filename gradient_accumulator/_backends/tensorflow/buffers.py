@@ -58,14 +58,14 @@ class TfBuffers(Buffers):
     def total(self, variable: Variable) -> Tensor:
         # After a scatter, TensorFlow copies the variable for each read and assignment.
         # XLA lacks the operation that stops it, and may compile any graph of a user's.
-        if hasattr(variable, _SCATTERED) and _is_never_xla():
+        if hasattr(variable, _SCATTERED) and is_never_xla():
             tf.raw_ops.DisableCopyOnRead(resource=variable.value.handle)
         return tf.convert_to_tensor(variable.value)
 
     def take(self, variable: Variable) -> Tensor:
         total = self.total(variable)
         # XLA can't change a variable's shape, and reuses its memory without help.
-        if is_distributed(variable.value) or not _is_never_xla():
+        if is_distributed(variable.value) or not is_never_xla():
             return total
         # An operation writes over its input if nothing else refers to that. So the
         # variable lets go of it first, for a value with no elements.
@@ -134,7 +134,7 @@ class TfBuffers(Buffers):
         return array.reshape(-1).view("uint8"), rebuild
 
 
-def _is_never_xla() -> bool:
+def is_never_xla() -> bool:
     if tf.executing_eagerly():
         return True
     return bool(getattr(tf.compat.v1.get_default_graph(), NEVER_XLA, False))
@@ -143,7 +143,7 @@ def _is_never_xla() -> bool:
 def _write_zeros(variable: Variable) -> Any:
     """Returns the operation that does so, or None if there is no graph."""
     handle = variable.value.handle
-    if hasattr(variable, _SCATTERED) and not _is_never_xla():
+    if hasattr(variable, _SCATTERED) and not is_never_xla():
         # Scattering the zeros saves the copy that assigning them would make.
         return tf.raw_ops.ResourceScatterUpdate(
             resource=handle,

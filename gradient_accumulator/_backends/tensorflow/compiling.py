@@ -9,7 +9,11 @@ import tensorflow as tf
 
 from gradient_accumulator._backends import protocols
 from gradient_accumulator._backends.protocols import Body, Branch, F, Function, T
-from gradient_accumulator._backends.tensorflow.buffers import NEVER_XLA, as_tensor
+from gradient_accumulator._backends.tensorflow.buffers import (
+    NEVER_XLA,
+    as_tensor,
+    is_never_xla,
+)
 from gradient_accumulator._backends.tensorflow.inlining import inlining
 from gradient_accumulator._backends.tensorflow.replicas import in_replica
 from gradient_accumulator._backends.traces import Spec
@@ -141,6 +145,10 @@ class TfCompiling(protocols.Compiling):
         return super().concrete(value) if tf.executing_eagerly() else None
 
     def _traced_repeat(self, count: Tensor, size: Any, body: Body[T], carried: T) -> T:
+        if is_never_xla():
+            # Chunks of equal size take the same time, and leave nothing to fill up.
+            size = -(-count // tf.maximum(-(-count // tf.maximum(size, 1)), 1))
+
         def run(start: Tensor, old: T) -> tuple[Tensor, T]:
             new = body(start, size, old)
             same = tf.nest.map_structure(

@@ -18,6 +18,8 @@ _tape: ContextVar[Any] = ContextVar("tape")
 
 
 class TfGradients(Gradients):
+    rows_for_a_matrix = 2
+
     def compute(
         self, function: Scalar, variables: Sequence[Variable], inputs: list[Tensor]
     ) -> tuple[Any, Grads, Grads]:
@@ -54,6 +56,10 @@ class TfGradients(Gradients):
             return super().project(values, factors)
         # This needs no array of all the products, and a CPU rounds it no further.
         return tf.tensordot(values, factors, [[-1], [0]])
+
+    def times_transpose(self, left: Tensor, right: Tensor) -> Tensor:
+        dtype = keras.backend.result_type(left.dtype, right.dtype)
+        return tf.matmul(tf.cast(left, dtype), tf.cast(right, dtype), transpose_b=True)
 
     def dense(self, gradient: Tensor) -> Tensor:
         return tf.convert_to_tensor(gradient)

@@ -20,6 +20,8 @@ _LARGE = 2**18
 
 
 class TorchGradients(Gradients):
+    rows_for_a_matrix = 0.5
+
     def compute(
         self, function: Scalar, variables: Sequence[Variable], inputs: list[Tensor]
     ) -> tuple[Any, Grads, Grads]:
@@ -85,6 +87,9 @@ class TorchGradients(Gradients):
     def project(self, values: Tensor, factors: Tensor) -> Tensor:
         # By default, torch multiplies with all digits on any device.
         return values @ factors
+
+    def times_transpose(self, left: Tensor, right: Tensor) -> Tensor:
+        return ops.matmul(left, right.T)
 
     def push_back(self, gradients: Grads, outputs: list[Tensor], dtype: str) -> Tensor:
         # Eager code computes even a value of no use, so this takes the cheapest way.

@@ -16,7 +16,7 @@ from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from gradient_accumulator._backends.protocols import Collect, Grads, Save, Trainer
 from gradient_accumulator._backends.torch.devices import TorchDevices
-from gradient_accumulator._keras import Hook, compiled, graph
+from gradient_accumulator._keras import Hook, call_with, compiled, graph
 from gradient_accumulator._keras.guards import KerasChanged
 from gradient_accumulator._keras.loop import RunBatches, WindowedLoop
 from gradient_accumulator._kernel import Logs
@@ -57,13 +57,15 @@ class _TorchLoop(WindowedLoop):
 
         # Keras would also make up real logits, to build the metrics from.
         model = self._looping_model()
-        is_due = compiled.has_unbuilt_parts(model) and graph.is_built(model)
+        is_due = compiled.has_unbuilt_parts(model) or not graph.is_built(model)
         has_batch = is_due and (iterator is None or first_step())
-        if has_batch and self._may_chunk_head(cut(whole(), size)):
+        is_wide = has_batch and self._may_chunk_head(cut(whole(), size))
+        # A graph has built all the layers that it calls.
+        if is_wide and (graph.is_readable(model) or graph.is_built(model)):
             build_optimizer()
             return
         try:
-            build_from(size)
+            call_with([compiled.no_metrics(model)] if is_wide else [], build_from, size)
         except KerasChanged:
             raise
         except Exception:

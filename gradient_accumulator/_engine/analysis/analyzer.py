@@ -30,9 +30,9 @@ from gradient_accumulator._engine.batch import (
     largest_size,
     size_of,
 )
-from gradient_accumulator._engine.step import head
+from gradient_accumulator._engine.deferred import head
+from gradient_accumulator._engine.deferred.head import Head
 from gradient_accumulator._engine.step.forward_pass import ForwardPass
-from gradient_accumulator._engine.step.head import Head
 from gradient_accumulator._engine.step.packing import pack_all
 from gradient_accumulator._engine.step.protocol import NotSummable, Step
 from gradient_accumulator._engine.window import UncutWindow, Window
@@ -255,17 +255,17 @@ class Analyzer:
         return self._with_head[step] if chunks_head else step
 
     def with_window(self, facts: Facts, window: Window) -> Facts:
-        facts = facts._replace(is_divided=window.is_divided)
-        assert facts.dry_run is not None
+        facts, sizes = facts._replace(is_divided=window.is_divided), facts.dry_run
+        assert sizes is not None
         if self._head and not facts.has_large_head:
-            size = facts.dry_run.size_per_element * largest_size(window.micro_batches)
+            size = sizes.size_per_element * largest_size(window.micro_batches)
             is_large = self._step.replicas.most(round(size) >= head.LARGE)
             facts = facts._replace(has_large_head=bool(is_large))
         is_sized = facts.may_couple or facts.obstacle
         if not (window.is_divided and (is_sized or self._coupled_loss is True)):
             return facts
         # The workers must all decide alike, but each sees only its own micro-batches.
-        own = [*facts.dry_run.bytes_for(window), not window.has_one_shape()]
+        own = [*sizes.bytes_for(window), not window.has_one_shape()]
         by_worker = self._step.replicas.gather(np.array([own], "int64"))
         outputs, layers, is_uneven = np.max(np.asarray(by_worker), 0).tolist()
         return facts._replace(

@@ -26,8 +26,8 @@ from gradient_accumulator._engine.analysis.verdicts import (
     for_summing,
 )
 from gradient_accumulator._engine.batch import size_of
+from gradient_accumulator._engine.deferred.head import Head
 from gradient_accumulator._engine.step.forward_pass import StopPass
-from gradient_accumulator._engine.step.head import Head
 from gradient_accumulator._engine.step.protocol import Step
 from gradient_accumulator._keras import call_with, calls, graph
 from gradient_accumulator._keras.likeness import likeness

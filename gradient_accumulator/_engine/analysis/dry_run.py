@@ -13,7 +13,7 @@ from gradient_accumulator._backends import backend
 from gradient_accumulator._backends.protocols import Mode
 from gradient_accumulator._engine.analysis import harness, stock
 from gradient_accumulator._engine.batch import bytes_of, elements_of, size_of
-from gradient_accumulator._engine.step.deferred import (
+from gradient_accumulator._engine.deferred.tensor import (
     Deferred,
     Read,
     reading_by,
@@ -211,7 +211,7 @@ def _watch(step: Step, batch: Any, sandbox: Sandbox) -> DryRun:
         in_loss = calls.terms[len(before_loss.terms) :]
         is_opaque = step.has_opaque_loss() or any(term.is_opaque for term in in_loss)
         outputs = tensors_in(y_pred)
-        largest = max((x.shape for x in outputs), key=_size, default=())
+        largest: Any = max((x.shape for x in outputs), key=_size, default=())
         return DryRun(
             calls,
             before_loss,
@@ -257,7 +257,7 @@ def _has_hidden_output(step: Step, batch: Any, _: Sandbox) -> bool:
             y_pred = step.predict(batch)
         cut = optree.tree_map(backend.gradients.detached, pack_all(y_pred))
         # The values of `add_loss` have ended with the first sandbox.
-        with Sandbox():
+        with Sandbox(), reading_by(Read.placeholder):
             return ops.sum(step.loss(batch, unpack_all(cut)))
 
     values = [backend.gradients.detached(current(variable)) for variable in variables]

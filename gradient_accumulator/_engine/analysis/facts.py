@@ -160,7 +160,7 @@ class Facts(NamedTuple):
 
     @property
     def may_chunk_head(self) -> bool:
-        """Whether the outputs call for a chunked head, and nothing is known against it."""
+        """Whether the outputs call for that, and nothing is known against it."""
         if not (self.dry_run and self.has_large_head) or self.can_defer is False:
             return False
         calls, before = self.dry_run.calls, self.dry_run.calls_before_loss

@@ -28,7 +28,7 @@ def shortened(specs: Sequence[Spec]) -> list[Spec]:
 
 
 def short_batch(batch: Any) -> Any:
-    """The start of each sequence. An integer may be a position, and is kept in range."""
+    """The start of each sequence. An integer may be a position, so it is clipped."""
     leaves, structure = optree.tree_flatten(batch)
     specs = shortened(list(map(Spec.of, leaves)))
     cut = (

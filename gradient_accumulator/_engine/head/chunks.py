@@ -11,10 +11,10 @@ from gradient_accumulator import _kernel
 from gradient_accumulator._backends import backend
 from gradient_accumulator._backends.traces import Node
 from gradient_accumulator._engine.analysis.traced import Traced
+from gradient_accumulator._engine.deferred.formula import Slot, compute, formulas_in
 from gradient_accumulator._engine.head.flow import Flow, Group, size_of
 from gradient_accumulator._engine.head.sizes import chunk_size
 from gradient_accumulator._engine.head.tracing import is_read
-from gradient_accumulator._engine.step.formula import Slot, compute, variables_of
 from gradient_accumulator._engine.step.forward_pass import WindowContext
 from gradient_accumulator._engine.step.prediction import Prediction
 from gradient_accumulator._engine.summing.objectives import Objective
@@ -166,7 +166,8 @@ class _Loops:
                 live.update(node.results)
         keys = dict.fromkeys(slot.index for slot in group.slots)
         floats = (x for x in keys if ops.is_tensor(self._known[x]))
-        read = set(map(id, variables_of(*group.formulas.values())))
+        inside = formulas_in(*group.formulas.values())
+        read = {id(v) for x in inside for v in x.function.variables}
         return (
             [key for key in floats if key in live and is_float(self._known[key])],
             {i: v for i, v in enumerate(variables) if id(v) in read},
@@ -253,9 +254,14 @@ class _Loops:
 
             return step(write, carried)
 
-        rows = [self._known[slot.index] for slot in group.slots if slot.has_rows]
-        size = chunk_size(size_of(flags), rows, is_trained)
+        size = chunk_size(size_of(flags), *self._sizes(group), is_trained)
         return backend.compiling.repeat(count, size, body, carried)
+
+    def _sizes(self, group: Group) -> tuple[int, int]:
+        """How many numbers the head takes for a position, and how many it gives."""
+        width = max(x.function.width for x in formulas_in(*group.formulas.values()))
+        rows = (self._known[x.index].shape[-1] for x in group.slots if x.has_rows)
+        return max((depth for depth in rows if depth < width), default=1), width
 
     def _fill(self, group: Group, flags: Tensor, real: Tensor) -> None:
         """Gives each position that isn't flagged the reads of one that is `real`.
@@ -271,7 +277,7 @@ class _Loops:
 
 
 def _at_least_one(flags: Tensor) -> Tensor:
-    """The head's weights get a gradient even if nothing counts, as in the large batch."""
+    """The head's weights get a gradient even if nothing counts, as Keras's would."""
     is_first = ops.arange(size_of(flags), dtype="int32") < 1
     return ops.where(ops.any(flags), flags, is_first)
 

@@ -7,9 +7,9 @@ from typing import Any, NamedTuple
 from keras import ops
 
 from gradient_accumulator._backends.traces import Node, Trace, names_in, needed_for
-from gradient_accumulator._engine.head.tracing import ReadNode, is_read
-from gradient_accumulator._engine.step.deferred import Unchunkable
-from gradient_accumulator._engine.step.formula import Formula, Slot, leaves_of
+from gradient_accumulator._engine.deferred.formula import Formula, Slot, leaves_of
+from gradient_accumulator._engine.deferred.tensor import Unchunkable
+from gradient_accumulator._engine.head.tracing import formula_of, is_read
 from gradient_accumulator._kernel import Tensor
 
 _TRANSPOSES = names_in("Transpose transpose permute t")
@@ -31,8 +31,8 @@ class Group(NamedTuple):
 class Flow:
     """For those of the `nodes` that lead to the `wanted` keys.
 
-    A tensor is *local* to a group if it has one entry for each of the group's positions,
-    in their order, and each entry depends on the reads of no other position.
+    A tensor is *local* to a group if it has one entry for each of the group's
+    positions, in their order, and each entry depends on no other position's reads.
 
     Attributes:
         groups: All the reads.
@@ -57,9 +57,10 @@ class Flow:
                 )
             if not trace.live.isdisjoint(node.results):
                 raise Unchunkable("draws numbers for what it has read from the logits")
-            homes = {self._local.get(x) for x in node.operands if x in self.reached}
-            if len(homes) == 1 and None not in homes and self._is_by_entry(node):
-                self._local[node.results[0]] = homes.pop()  # type: ignore[assignment]
+            taken = self.reached.intersection(node.operands)
+            home, *others = {self._local.get(key) for key in taken}
+            if home is not None and not others and self._is_by_entry(node):
+                self._local[node.results[0]] = home
             self.nodes.append(node)
             self.reached.update(node.results)
 
@@ -113,7 +114,7 @@ class Flow:
         return key < len(self._trace.specs) and self._trace.specs[key].dtype == "bool"
 
     def exits(self, wanted: list[int]) -> set[int]:
-        """The last local tensors on the way to these keys, which `counted` starts from."""
+        """The last local tensors on the way to these keys, where `counted` starts."""
         nodes = needed_for(wanted, self.nodes)
         mixed = (x for x in nodes if x.results[0] not in self._local)
         return self._local.keys() & {*wanted, *(k for x in mixed for k in x.operands)}
@@ -172,10 +173,7 @@ def _either(flags: list[Any]) -> Any:
 def _groups(reads: Iterable[Node]) -> list[Group]:
     groups: list[Group] = []
     for node in reads:
-        assert isinstance(node.run, ReadNode)
-        formula = node.run.formula.with_leaves(
-            lambda slot, keys=node.operands: Slot(keys[slot.index], slot.has_rows)  # type: ignore[misc]
-        )
+        formula = formula_of(node)
         rows = {slot for slot in leaves_of(formula) if slot.has_rows}
         joined = [x for x in groups if not rows.isdisjoint(x.slots)]
         formulas = {key: x for group in joined for key, x in group.formulas.items()}

@@ -10,9 +10,9 @@ from gradient_accumulator._backends import backend
 from gradient_accumulator._engine.analysis import traced
 from gradient_accumulator._engine.analysis.dry_run import DryRun
 from gradient_accumulator._engine.analysis.traced import Traced
+from gradient_accumulator._engine.deferred.tensor import Read, Unchunkable, reading_by
 from gradient_accumulator._engine.head import chunks, tracing
 from gradient_accumulator._engine.head.flow import Flow
-from gradient_accumulator._engine.step.deferred import Read, Unchunkable, reading_by
 from gradient_accumulator._engine.step.forward_pass import ForwardPass, WindowContext
 from gradient_accumulator._engine.step.prediction import Prediction
 from gradient_accumulator._engine.step.protocol import Step
@@ -37,11 +37,13 @@ class HeadObjective(Objective):
 
     def __init__(self, step: Step, dry_run: DryRun) -> None:
         super().__init__(step, dry_run)
-        self._is_eager = not backend.compiling.is_traced(step.mode)
+        # A compiled function has its own trace, and the user's code may keep state.
+        is_opaque = dry_run.has_opaque_loss or step.has_opaque_metrics()
+        self._keeps_traces = not (is_opaque or backend.compiling.is_traced(step.mode))
         self._traces: dict[Any, Traced] = {}
 
     def start_window(self) -> None:
-        """Eager code may change between windows, so its traces last for one."""
+        """A callback may change a loss's settings, so a trace lasts for one window."""
         self._traces.clear()
 
     def forward(self, batch: Any) -> Any:
@@ -74,7 +76,7 @@ class HeadObjective(Objective):
             made = traced.holding_nothing(self.step.opaque_metrics(), run)
             if Flow(made.trace, made.trace.nodes, [made.results.weight]).nodes:
                 raise Unchunkable("masks its loss by what it has read from the logits")
-        if self._is_eager:
+        if self._keeps_traces:
             self._traces[key] = made
         return made
 

@@ -1,26 +1,28 @@
 """Traces a loss on deferred logits. Each read of the head is one node of the trace."""
 
+import dataclasses
 import functools
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 from keras import ops
 
 from gradient_accumulator._backends.traces import Node, Spec, Trace
 from gradient_accumulator._engine.analysis import traced
 from gradient_accumulator._engine.analysis.traced import Traced
-from gradient_accumulator._engine.step.deferred import Read, reading_by
-from gradient_accumulator._engine.step.formula import (
+from gradient_accumulator._engine.deferred.formula import (
     Formula,
     Operand,
     Slot,
     compute,
     leaves_of,
 )
+from gradient_accumulator._engine.deferred.tensor import Read, reading_by
 from gradient_accumulator._kernel import Tensor, Variable
 
 
-class ReadNode(NamedTuple):
+@dataclasses.dataclass(frozen=True)
+class ReadNode:
     """The `run` of a read. Its slots count the node's operands.
 
     The first of those is a placeholder, which has the shape of the result.
@@ -35,6 +37,13 @@ class ReadNode(NamedTuple):
 
 def is_read(node: Node) -> bool:
     return isinstance(node.run, ReadNode)
+
+
+def formula_of(node: Node) -> Formula:
+    """That of a read, with keys in its slots."""
+    assert isinstance(node.run, ReadNode)
+    keys = node.operands
+    return node.run.formula.with_leaves(lambda x: Slot(keys[x.index], x.has_rows))
 
 
 def trace(

@@ -20,11 +20,11 @@ import optree
 from keras import ops
 
 from gradient_accumulator._engine.analysis import harness
+from gradient_accumulator._engine.deferred.operations import by_position
 from gradient_accumulator._engine.padding import refusals
 from gradient_accumulator._engine.padding.masks import inputs_of, is_mask_name
 from gradient_accumulator._engine.padding.runs import OutputAxes, PaddingRuns, Scores
 from gradient_accumulator._engine.padding.sequences import Sequences, Stream
-from gradient_accumulator._engine.step.by_position import by_position
 from gradient_accumulator._engine.step.packing import Packed, is_packed
 from gradient_accumulator._engine.step.prediction import Prediction
 from gradient_accumulator._engine.step.trimmed import padded_back

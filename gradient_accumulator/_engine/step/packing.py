@@ -10,7 +10,7 @@ import optree
 from keras import ops
 
 from gradient_accumulator._backends import backend
-from gradient_accumulator._engine.step.deferred import Deferred, Recipe
+from gradient_accumulator._engine.deferred.tensor import Deferred
 from gradient_accumulator._keras import losses
 from gradient_accumulator._kernel import Tensor
 
@@ -26,7 +26,8 @@ class Packed(NamedTuple):
     mask: Tensor | None = None
     # The input of Keras's softmax or sigmoid, which a cross-entropy may use instead.
     logits: Tensor | None = None
-    deferred: dict[Recipe, list[Tensor]] | None = None
+    # As `Deferred.packed` gives it.
+    deferred: Any = None
 
     def unpack(self) -> Tensor:
         tensor = self.value

@@ -8,7 +8,7 @@ import keras
 
 from gradient_accumulator._backends.protocols import Function, Grads, Mode
 from gradient_accumulator._backends.replicas import Replicas
-from gradient_accumulator._engine.step.head import Head
+from gradient_accumulator._engine.deferred.head import Head
 from gradient_accumulator._engine.update.updater import Updater
 from gradient_accumulator._keras import Hook, Sandbox
 from gradient_accumulator._keras.updates import UpdateHandler

@@ -7,7 +7,7 @@ import keras
 from gradient_accumulator._backends import backend
 from gradient_accumulator._backends.replicas import Replicas
 from gradient_accumulator._engine import messages
-from gradient_accumulator._engine.step.head import Head
+from gradient_accumulator._engine.deferred.head import Head
 from gradient_accumulator._engine.window import filled_up
 from gradient_accumulator._keras.compiled import overrides
 from gradient_accumulator._keras.optimizers import learning_rates
@@ -28,7 +28,7 @@ class EngineLoop(backend.trainer.loop):  # type: ignore[name-defined]
         return backend.buffers.keep(batch)
 
     def _may_chunk_head(self, batch: Any) -> bool:
-        model = self._looping_model()
+        model = self._engine_planners().model
         return not overrides(model, "train_step") and bool(Head.guess(model, [batch]))
 
     def _has_own_data(self) -> bool:

@@ -15,10 +15,10 @@ from gradient_accumulator._backends.replicas import Replicas
 from gradient_accumulator._engine import messages
 from gradient_accumulator._engine.analysis import stock
 from gradient_accumulator._engine.batch import size_of
+from gradient_accumulator._engine.deferred.projections import deferring
+from gradient_accumulator._engine.deferred.tensor import tensors_in
 from gradient_accumulator._engine.route import Options
 from gradient_accumulator._engine.step import trimmed
-from gradient_accumulator._engine.step.deferred import tensors_in
-from gradient_accumulator._engine.step.head import deferring
 from gradient_accumulator._engine.step.packing import pack_all
 from gradient_accumulator._engine.step.protocol import NotSummable, Step
 from gradient_accumulator._keras import (

@@ -347,3 +347,23 @@ def test_a_layer_that_pairs_samples_by_such_draws_is_not_summed(eagerly, capsys)
     model.compile("sgd", "mse", run_eagerly=eagerly)
     fit(model, DATA, 4)
     assert "mixes samples" in capsys.readouterr().out
+
+
+def test_an_einsum_in_a_layer_is_summed_one_sample_at_a_time():
+    """torch puts an axis of size 1 elsewhere than a longer one."""
+
+    class Query(keras.Layer):
+        def __init__(self):
+            super().__init__()
+            self.dense = layers.EinsumDense("btd,dhu->bthu", (None, 2, 3))
+
+        def build(self, shape):
+            self.dense.build(shape)
+
+        def call(self, x):
+            return self.dense(x)
+
+    def build():
+        return keras.Sequential([keras.Input((4, 5)), Query()])
+
+    compare(build=build, data=(normal(6, 4, 5), normal(6, 4, 2, 3)), batch_size=1)

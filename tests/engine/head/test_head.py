@@ -5,6 +5,8 @@ import functools
 import keras
 import numpy as np
 import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
 from keras import layers, metrics, ops
 
 from tests.shared import heads, oracle
@@ -137,12 +139,22 @@ def of_probability(y, logits):
     )
 
 
+def of_the_top(y, logits):
+    """It takes the best guesses, a few fixed words, and a cost for each word."""
+    best = ops.sum(ops.top_k(logits, 3)[0], -1)
+    fixed = ops.mean(ops.take(logits, [1, 5], axis=-1), -1)
+    cost = ops.matmul(ops.softmax(logits), np.linspace(0, 1, WORDS, dtype="f"))
+    return heads.per_valid_token(0.1 * best + fixed**2 + cost, y)
+
+
 LOSSES = {
     "hand-masked": heads.hand_masked,
     "by position": heads.Focal(),
     "shifted": shifted,
     "flattened": flattened,
     "z-loss": with_z_loss,
+    "one-hot": by_one_hot,
+    "top": of_the_top,
     "log of one minus": of_probability,
     "mean of all": lambda y, logits: ops.mean(ops.square(logits - 1)),
     "root of a total": lambda y, logits: ops.sqrt(heads.hand_masked(y, logits)),
@@ -166,3 +178,54 @@ def test_own_losses(chunks, kind):
 def test_with_a_second_model(chunks, objective):
     build = functools.partial(heads.WithReference, objective)
     compare(chunks, build, heads.labelled(), loss=False, route="totals")
+
+
+def rows_through_head(monkeypatch, loss, data, **compiling):
+    """In the second epoch, when all checks are done."""
+    model = oracle.accumulating(
+        "model", model_with, loss=loss, steps=3, compiling=compiling
+    )
+    oracle.fit(model, data, 4)
+    rows, call = [], layers.Dense.call
+
+    def counting(layer, inputs, **options):
+        rows.append(len(inputs) * (layer.units == WORDS))
+        return call(layer, inputs, **options)
+
+    monkeypatch.setattr(layers.Dense, "call", counting)
+    oracle.fit(model, data, 4)
+    return sum(rows)
+
+
+@pytest.mark.parametrize("kind", ["weights", "ignore_class", "by hand", "unweighted"])
+def test_only_positions_that_count_go_through_the_head(chunks, monkeypatch, kind):
+    (x, y, weight), accuracy = texts(), ["sparse_categorical_accuracy"]
+    labelled = heads.labelled()
+    loss, data, compiling = {
+        "weights": (xent(), (x, y, weight), {"weighted_metrics": accuracy}),
+        "ignore_class": (xent(ignore_class=0), labelled, {}),
+        "by hand": (with_z_loss, labelled, {}),
+        "unweighted": (xent(), (x, y, weight), {"metrics": accuracy}),
+    }[kind]
+    rows = rows_through_head(monkeypatch, loss, data, run_eagerly=True, **compiling)
+    # The micro-batch in which nothing counts takes one position.
+    assert rows == (y.size if kind == "unweighted" else np.count_nonzero(weight) + 1)
+
+
+@pytest.mark.slow
+@settings(max_examples=8)
+@given(
+    size=st.integers(1, 30),
+    length=st.integers(2, 9),
+    share=st.floats(0, 1),
+    batch_size=st.integers(1, 5),
+    is_own=st.booleans(),
+)
+def test_any_chunks_and_weights(chunks, size, length, share, batch_size, is_own):
+    chunks.SIZE = size
+    x, y, _ = texts(14, length)
+    counts = np.random.default_rng(size).random(y.shape) < share
+    counts[0, 0] = True
+    options = {"loss": with_z_loss, "route": "totals"} if is_own else {}
+    data = (x, y * counts) if is_own else (x, y, counts.astype("float32"))
+    compare(chunks, tied, data, batch_size=batch_size, rows=45, **options)

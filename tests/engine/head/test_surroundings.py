@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import types
 
 import keras
 import numpy as np
@@ -20,6 +21,7 @@ from tests.shared.heads import (
     tied,
     xent,
 )
+from tests.shared.models import Greedy
 from tests.shared.oracle import BACKEND, accumulating, fit, flat, large, only_on
 from tests.shared.sharding import assert_sums_are_cut_as
 
@@ -152,6 +154,17 @@ def test_options(chunks, options):
     compare(chunks, tied, **options)
 
 
+@pytest.mark.slow
+def test_an_automatic_size(chunks):
+    def build(room):
+        return model_with(Greedy(room), layers.Dense(WORDS))
+
+    options = {"micro_batch_size": "auto", "batch_size": 8, "rows": 8}
+    reference = functools.partial(build, 99)
+    model = compare(chunks, lambda: build(3), reference=reference, **options)
+    assert model.micro_batch_size == 2
+
+
 def test_the_noise_scale_is_that_of_whole_logits(chunks, monkeypatch):
     def measured():
         model = accumulating("model", tied, loss=xent(), steps=3, monitor="noise_scale")
@@ -159,7 +172,7 @@ def test_the_noise_scale_is_that_of_whole_logits(chunks, monkeypatch):
 
     chunked = measured()
     assert chunks.routes[-1].chunks_head
-    monkeypatch.setattr("gradient_accumulator._engine.step.head.LARGE", 2**30)
+    monkeypatch.setattr("gradient_accumulator._engine.deferred.head.LARGE", 2**30)
     assert chunked == pytest.approx(measured(), 1e-4)
     assert not chunks.routes[-1].chunks_head
 
@@ -207,7 +220,24 @@ def put_back(y, logits):
     return heads.hand_masked(y, logits * ops.sigmoid(ops.max(logits, -1))[..., None])
 
 
+class Hiding(keras.Model):
+    """Its loss reads logits that it has put aside."""
+
+    def __init__(self):
+        super().__init__()
+        self.network, self.built = model_with(), True
+        self.aside = types.SimpleNamespace()
+
+    def call(self, x):
+        self.aside.logits = self.network(x)
+        return 2 * self.aside.logits
+
+    def compute_loss(self, x, y, y_pred, sample_weight=None, training=True):
+        return heads.hand_masked(y, self.aside.logits)
+
+
 UNREADABLE = {
+    "logits put aside": {"build": Hiding, "loss": None, "route": "totals"},
     "along the sequence": {"loss": over_time, "route": "totals"},
     "a read put back": {"loss": put_back, "route": "totals"},
     "a layer after it": {

@@ -1,21 +1,23 @@
 """Turns a Keras operation on a deferred tensor into a formula, or refuses it."""
 
+import functools
 import numbers
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import keras
+import numpy as np
 import optree
 from keras import ops
 
 from gradient_accumulator._backends.traces import Spec, names_in
-from gradient_accumulator._engine.step.deferred import (
+from gradient_accumulator._engine.deferred.formula import Formula, Function, Operand
+from gradient_accumulator._engine.deferred.tensor import (
     Deferred,
     Read,
     Unchunkable,
     reader,
 )
-from gradient_accumulator._engine.step.formula import Formula, Function, Operand
 from gradient_accumulator._keras import Hook, symbolic
 from gradient_accumulator._keras.calls import Surroundings
 from gradient_accumulator._kernel import Tensor
@@ -43,8 +45,13 @@ _MOVES = names_in("ExpandDims Flip Repeat Roll Split Squeeze Take TakeAlongAxis"
 
 def by_position() -> list[Hook]:
     """Lets Keras's operations and layers take deferred tensors, for one pass."""
-    shape = symbolic.instead_of_shape(Deferred, lambda x: (*x.positions, x.width))
-    return [*symbolic.on_stand_in(Deferred, _Operations()), *shape]
+    return [
+        *symbolic.on_stand_in(Deferred, _Operations()),
+        *symbolic.instead_of_shape(Deferred, lambda x: (*x.positions, x.width)),
+        symbolic.on_users_op(
+            "is_tensor", lambda ask, x: isinstance(x, Deferred) or ask(x)
+        ),
+    ]
 
 
 class _Operations:
@@ -56,7 +63,7 @@ class _Operations:
         if type(operation) is keras.layers.Rescaling:
             return self.apply(Function(operation, operation.call), args)
         if isinstance(operation, keras.Layer):
-            return operation.call(*args, **kwargs)
+            return getattr(operation, symbolic.entry_of(operation))(*args, **kwargs)
         name, first = type(operation).__name__, args[0]
         if type(operation).__module__.startswith("keras."):
             settings = symbolic.settings_of(operation)
@@ -66,6 +73,10 @@ class _Operations:
                 return _reshaped(first, tuple(settings["newshape"])[:-1])
             if name in ("ConvertToTensor", "Cast") and _keeps_dtype(settings, first):
                 return first
+            if name == "TopK":
+                return tuple(self._top(first, operation, i) for i in range(2))
+            if name in ("Matmul", "Dot") and _takes_shared(args, 2):
+                return self._with_shared(operation, *args)
             # A tensor among the settings would be hidden from the formula.
             is_fixed = not any(map(ops.is_tensor, keras.tree.flatten(settings)))
             if name in _BY_ELEMENT and is_fixed:
@@ -84,6 +95,8 @@ class _Operations:
             along = {"axis": -1} if hasattr(operation, "axis") else {}
             on_rows = symbolic.with_settings(operation, **along)
             return self._called(on_rows, args, kwargs)
+        if not others and name == "Take" and _takes_shared(args, 1):
+            return self._with_shared(symbolic.with_settings(operation, axis=-1), *args)
         if len(others) == len(listed) and name in _MOVES and wide is args[0]:
             return _moved(wide, lambda x: operation.call(x, *args[1:], **kwargs), name)
         if len(others) < len(listed) and name in ("Sum", "Mean", "Max", "Min"):
@@ -91,6 +104,18 @@ class _Operations:
             by_position = symbolic.with_settings(operation, axis=-1, keepdims=True)
             return operation.call(self._called(by_position, args, kwargs))
         raise _refusal(operation)
+
+    def _top(self, wide: Deferred, operation: Any, index: int) -> Any:
+        """The largest entries for the index 0, and their places for 1."""
+        key = type(operation), operation.k, operation.sorted, index
+        return self.apply(Function(key, lambda x: operation.call(x)[index]), [wide])
+
+    def _with_shared(self, operation: Any, wide: Deferred, other: Any) -> Any:
+        """For a matrix or for indices, which all positions share as they are."""
+        tensor = ops.convert_to_tensor(other)
+        shared = Operand(tensor, has_rows=False), tensor
+        function = Function(type(operation), operation.call)
+        return self._result(function, wide, [self._argument(wide, wide), shared])
 
     def _indexed(self, wide: Deferred, key: Any) -> Any:
         entries = list(key) if isinstance(key, tuple) else [key]
@@ -124,15 +149,16 @@ class _Operations:
     def apply(self, function: Function, values: Sequence[Any]) -> Any:
         """The function's result: deferred if it is wide, and else a read."""
         wide = _first_deferred(values)
-        arguments, examples = zip(
-            *(self._argument(x, wide) for x in values), strict=True
-        )
+        return self._result(function, wide, [self._argument(x, wide) for x in values])
+
+    def _result(self, function: Function, wide: Deferred, pairs: list[Any]) -> Any:
+        arguments, examples = zip(*pairs, strict=True)
         formula = Formula(function, arguments)
         # One made-up position shows the result's dtype and width.
         result = Spec.of(function.run(*examples))
-        _, *rest = result.shape
-        if rest and rest != [1]:
-            return Deferred(formula, wide.positions, *rest, result.dtype)
+        rest = result.shape[1:]
+        if rest and (width := rest[0] or 1) > 1:
+            return Deferred(formula, wide.positions, width, result.dtype)
         tensor = reader.get()(Read(formula, (*wide.positions, *rest), result.dtype))
         if rest:
             self._columns[id(tensor)] = tensor, formula
@@ -181,6 +207,12 @@ def _first_deferred(nested: Any) -> Deferred:
     return next(x for x in optree.tree_leaves(nested) if isinstance(x, Deferred))
 
 
+def _takes_shared(args: Any, most_axes: int) -> bool:
+    """Whether a deferred tensor comes first, and a real one of few axes second."""
+    first, second = (isinstance(x, Deferred) for x in args)
+    return first and not second and len(np.shape(args[1])) <= most_axes
+
+
 def _keeps_dtype(settings: dict[str, Any], wide: Deferred) -> bool:
     return settings["dtype"] in (None, wide.dtype)
 
@@ -195,7 +227,11 @@ def _moved(wide: Deferred, move: Callable[[Tensor], Any], name: str) -> Any:
     if name != "Split":
         return wide.moved(move)
     count = len(move(ops.zeros((*wide.positions, 1))))
-    return [wide.moved(lambda x, i=i: move(x)[i]) for i in range(count)]
+
+    def part(index: int, rows: Tensor) -> Tensor:
+        return move(rows)[index]
+
+    return [wide.moved(functools.partial(part, i)) for i in range(count)]
 
 
 def _refusal(operation: Any) -> Unchunkable:

@@ -6,7 +6,8 @@ position, and computes every row from the same row of its arguments alone.
 """
 
 import dataclasses
-from collections.abc import Callable, Hashable, Iterator, Sequence
+import itertools
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 from keras import ops
@@ -18,10 +19,12 @@ from gradient_accumulator._kernel import Tensor, Variable
 class Function:
     """Those with equal keys give the same, so a loss and a metric share their work."""
 
-    key: Hashable
+    key: Any
     run: Callable[..., Tensor] = dataclasses.field(compare=False)
     # Those that it reads.
     variables: Sequence[Variable] = dataclasses.field(default=(), compare=False)
+    # If it makes narrow rows wide, as a head does, the width of its result.
+    width: int = 0
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -30,6 +33,8 @@ class Operand:
 
     value: Any
     has_rows: bool
+    # An operand that was made later has a higher one.
+    number: int = dataclasses.field(default_factory=itertools.count().__next__)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -76,9 +81,8 @@ def leaves_of(*formulas: Formula) -> list[Any]:
     return [x for x in parts_of(formulas) if not isinstance(x, Formula)]
 
 
-def variables_of(*formulas: Formula) -> list[Variable]:
-    inside = (x for x in parts_of(formulas) if isinstance(x, Formula))
-    return list({id(v): v for x in inside for v in x.function.variables}.values())
+def formulas_in(*formulas: Formula) -> list[Formula]:
+    return [x for x in parts_of(formulas) if isinstance(x, Formula)]
 
 
 def compute(

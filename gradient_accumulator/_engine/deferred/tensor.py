@@ -1,8 +1,8 @@
 """A wide tensor that is not computed, and what becomes of one when it is reduced.
 
-It is a `KerasTensor`, so that `keras.ops` and Keras's layers take it. What they do to it
-goes into its formula, until an operation leaves a single number for each position, as a
-cross-entropy does. That narrow result is a *read* of the head, and is a real tensor.
+It is a `KerasTensor`, so that `keras.ops` and Keras's layers take it. What they do to
+it goes into its formula, until an operation leaves a single number for each position,
+as a cross-entropy does. That narrow result is a *read* of the head, and a real tensor.
 """
 
 import contextlib
@@ -16,7 +16,7 @@ import keras
 from keras import ops
 
 from gradient_accumulator._backends.traces import Untraceable
-from gradient_accumulator._engine.step.formula import (
+from gradient_accumulator._engine.deferred.formula import (
     Formula,
     Operand,
     Slot,
@@ -132,7 +132,15 @@ reader: ContextVar[Callable[[Read], Tensor]] = ContextVar("reader", default=Read
 
 @contextlib.contextmanager
 def reading_by(function: Callable[[Read], Tensor]) -> Iterator[None]:
-    token = reader.set(function)
+    """Deferred tensors must be made inside the block, or come into it packed."""
+    first = Operand(None, has_rows=False).number
+
+    def checked(read: Read) -> Tensor:
+        if any(operand.number < first for operand in leaves_of(read.formula)):
+            raise Unchunkable("reads logits that the model doesn't return")
+        return function(read)
+
+    token = reader.set(checked)
     try:
         yield
     finally:
