@@ -117,7 +117,7 @@ class Gradients(Protocol):
 
     def times_transpose(self, left: Tensor, right: Tensor) -> Tensor:
         """`left @ right.T`, with no transposed copy of `right` or of its gradient."""
-        return ops.einsum("ik,jk->ij", left, right)
+        return ops.tensordot(left, right, ([1], [1]))
 
     def push_back(self, gradients: Grads, outputs: list[Tensor], dtype: str) -> Tensor:
         """A scalar that has these gradients for the outputs. Its value is of no use."""

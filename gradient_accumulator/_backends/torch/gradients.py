@@ -5,6 +5,7 @@ import functools
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
+import keras
 import optree
 import torch
 from keras import ops
@@ -89,7 +90,8 @@ class TorchGradients(Gradients):
         return values @ factors
 
     def times_transpose(self, left: Tensor, right: Tensor) -> Tensor:
-        return ops.matmul(left, right.T)
+        dtype = keras.backend.result_type(left.dtype, right.dtype)
+        return ops.cast(left, dtype) @ ops.cast(right, dtype).T
 
     def push_back(self, gradients: Grads, outputs: list[Tensor], dtype: str) -> Tensor:
         # Eager code computes even a value of no use, so this takes the cheapest way.

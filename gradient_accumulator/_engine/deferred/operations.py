@@ -37,7 +37,7 @@ _WITH_LABELS = names_in("SparseCategoricalCrossentropy InTopK")
 _ALONG_AXIS = _WITH_LABELS | names_in(
     "All Amax Amin Any Argmax Argmin CategoricalCrossentropy Concatenate Cumsum "
     "LogSoftmax Logsumexp Max Mean Min Normalize Prod Softmax Sort Sparsemax Std Sum "
-    "TakeAlongAxis Var"
+    "Squeeze TakeAlongAxis Var"
 )
 # Along any other axis, these only pick or rearrange positions.
 _MOVES = names_in("ExpandDims Flip Repeat Roll Split Squeeze Take TakeAlongAxis")
@@ -46,7 +46,7 @@ _MOVES = names_in("ExpandDims Flip Repeat Roll Split Squeeze Take TakeAlongAxis"
 def by_position() -> list[Hook]:
     """Lets Keras's operations and layers take deferred tensors, for one pass."""
     return [
-        *symbolic.on_stand_in(Deferred, _Operations()),
+        *symbolic.on_stand_in(Deferred, _operation),
         *symbolic.instead_of_shape(Deferred, lambda x: (*x.positions, x.width)),
         symbolic.on_users_op(
             "is_tensor", lambda ask, x: isinstance(x, Deferred) or ask(x)
@@ -54,143 +54,144 @@ def by_position() -> list[Hook]:
     ]
 
 
-class _Operations:
-    def __init__(self) -> None:
-        # By its tensor's id, each read that may go back into a wide tensor as it is.
-        self._columns: dict[int, tuple[Tensor, Formula]] = {}
+def _operation(operation: Any, args: Any, kwargs: Any) -> Any:
+    if type(operation) is keras.layers.Rescaling:
+        return _applied(Function(operation, operation.call), args)
+    if isinstance(operation, keras.Layer):
+        return getattr(operation, symbolic.entry_of(operation))(*args, **kwargs)
+    name, first = type(operation).__name__, args[0]
+    if type(operation).__module__.startswith("keras."):
+        settings = symbolic.settings_of(operation)
+        if name == "GetItem":
+            return _indexed(*args)
+        if name == "Reshape" and tuple(settings["newshape"])[-1] == first.width:
+            return _reshaped(first, tuple(settings["newshape"])[:-1])
+        if name in ("ConvertToTensor", "Cast") and _keeps_dtype(settings, first):
+            return first
+        if name == "TopK":
+            return tuple(_top(first, operation, i) for i in range(2))
+        if name in ("Matmul", "Dot") and _takes_shared(args, 2):
+            return _with_shared(operation, *args)
+        # A tensor among the settings would be hidden from the formula.
+        is_fixed = not any(map(ops.is_tensor, keras.tree.flatten(settings)))
+        if name in _BY_ELEMENT and is_fixed:
+            return _called(operation, args, kwargs)
+        if name in _ALONG_AXIS | _MOVES and is_fixed:
+            return _along_axis(operation, args, kwargs)
+    raise _refusal(operation)
 
-    def __call__(self, operation: Any, args: Any, kwargs: Any) -> Any:
-        if type(operation) is keras.layers.Rescaling:
-            return self.apply(Function(operation, operation.call), args)
-        if isinstance(operation, keras.Layer):
-            return getattr(operation, symbolic.entry_of(operation))(*args, **kwargs)
-        name, first = type(operation).__name__, args[0]
-        if type(operation).__module__.startswith("keras."):
-            settings = symbolic.settings_of(operation)
-            if name == "GetItem":
-                return self._indexed(*args)
-            if name == "Reshape" and tuple(settings["newshape"])[-1] == first.width:
-                return _reshaped(first, tuple(settings["newshape"])[:-1])
-            if name in ("ConvertToTensor", "Cast") and _keeps_dtype(settings, first):
-                return first
-            if name == "TopK":
-                return tuple(self._top(first, operation, i) for i in range(2))
-            if name in ("Matmul", "Dot") and _takes_shared(args, 2):
-                return self._with_shared(operation, *args)
-            # A tensor among the settings would be hidden from the formula.
-            is_fixed = not any(map(ops.is_tensor, keras.tree.flatten(settings)))
-            if name in _BY_ELEMENT and is_fixed:
-                return self._called(operation, args, kwargs)
-            if name in _ALONG_AXIS | _MOVES and is_fixed:
-                return self._along_axis(operation, args, kwargs)
-        raise _refusal(operation)
 
-    def _along_axis(self, operation: Any, args: Any, kwargs: Any) -> Any:
-        name, axis = type(operation).__name__, getattr(operation, "axis", -1)
-        wide = _first_deferred(args)
-        rank = len(wide.shape) + (name == "ExpandDims")
-        listed = range(rank) if axis is None else keras.tree.flatten(axis)
-        others = sorted({x % rank for x in listed} - {rank - 1})
-        if not others and name in _ALONG_AXIS:
-            along = {"axis": -1} if hasattr(operation, "axis") else {}
-            on_rows = symbolic.with_settings(operation, **along)
-            return self._called(on_rows, args, kwargs)
-        if not others and name == "Take" and _takes_shared(args, 1):
-            return self._with_shared(symbolic.with_settings(operation, axis=-1), *args)
-        if len(others) == len(listed) and name in _MOVES and wide is args[0]:
-            return _moved(wide, lambda x: operation.call(x, *args[1:], **kwargs), name)
-        if len(others) < len(listed) and name in ("Sum", "Mean", "Max", "Min"):
-            # What is left of the reduction is narrow.
-            by_position = symbolic.with_settings(operation, axis=-1, keepdims=True)
-            return operation.call(self._called(by_position, args, kwargs))
-        raise _refusal(operation)
+def _along_axis(operation: Any, args: Any, kwargs: Any) -> Any:
+    name, axis = type(operation).__name__, getattr(operation, "axis", -1)
+    wide = _first_deferred(args)
+    rank = len(wide.shape) + (name == "ExpandDims")
+    listed = range(rank) if axis is None else keras.tree.flatten(axis)
+    others = sorted({x % rank for x in listed} - {rank - 1})
+    if not others and name in _ALONG_AXIS:
+        along = {"axis": -1} if hasattr(operation, "axis") else {}
+        on_rows = symbolic.with_settings(operation, **along)
+        result = _called(on_rows, args, kwargs)
+        # A label's entry is a read. Any other column is about to be broadcast.
+        is_picked = name == "TakeAlongAxis" and result.width == 1
+        return ops.expand_dims(result[..., 0], -1) if is_picked else result
+    if not others and name == "Take" and _takes_shared(args, 1):
+        return _with_shared(symbolic.with_settings(operation, axis=-1), *args)
+    if len(others) == len(listed) and name in _MOVES and wide is args[0]:
+        return _moved(wide, lambda x: operation.call(x, *args[1:], **kwargs), name)
+    if len(others) < len(listed) and name in ("Sum", "Mean", "Max", "Min"):
+        # What is left of the reduction is narrow.
+        on_rows = symbolic.with_settings(operation, axis=-1, keepdims=False)
+        read = _called(on_rows, args, kwargs)
+        return operation.call(ops.expand_dims(read, -1))
+    raise _refusal(operation)
 
-    def _top(self, wide: Deferred, operation: Any, index: int) -> Any:
-        """The largest entries for the index 0, and their places for 1."""
-        key = type(operation), operation.k, operation.sorted, index
-        return self.apply(Function(key, lambda x: operation.call(x)[index]), [wide])
 
-    def _with_shared(self, operation: Any, wide: Deferred, other: Any) -> Any:
-        """For a matrix or for indices, which all positions share as they are."""
-        tensor = ops.convert_to_tensor(other)
-        shared = Operand(tensor, has_rows=False), tensor
-        function = Function(type(operation), operation.call)
-        return self._result(function, wide, [self._argument(wide, wide), shared])
+def _top(wide: Deferred, operation: Any, index: int) -> Any:
+    """The largest entries for the index 0, and their places for 1."""
+    key = type(operation), operation.k, operation.sorted, index
+    return _applied(Function(key, lambda x: operation.call(x)[index]), [wide])
 
-    def _indexed(self, wide: Deferred, key: Any) -> Any:
-        entries = list(key) if isinstance(key, tuple) else [key]
-        is_basic = (isinstance(x, int | slice | None) or x is ... for x in entries)
-        if not all(is_basic) or entries[-1:] == [None]:
-            raise Unchunkable("indexes the logits by a tensor, or adds an axis to them")
-        used = sum(x is not None and x is not ... for x in entries)
-        at = entries.index(...) if ... in entries else len(entries)
-        entries[at : at + 1] = [slice(None)] * (len(wide.shape) - used)
-        *leading, last = entries
-        if any(x != slice(None) for x in leading):
-            wide = wide.moved(lambda rows: rows[tuple(leading)])
-        if last == slice(None):
-            return wide
-        return self.apply(Function(repr(last), lambda x: x[:, last]), [wide])
 
-    def _called(self, operation: Any, args: Any, kwargs: Any) -> Any:
-        leaves, structure = optree.tree_flatten((args, kwargs))
-        has_labels = type(operation).__name__ in _WITH_LABELS
+def _with_shared(operation: Any, wide: Deferred, other: Any) -> Any:
+    """For a matrix or for indices, which all positions share as they are."""
+    tensor = ops.convert_to_tensor(other)
+    shared = Operand(tensor, has_rows=False), tensor
+    function = Function(type(operation), operation.call)
+    return _result(function, wide, [_argument(wide, wide), shared])
 
-        def run(*values: Any) -> Tensor:
-            values = (values[0][:, 0], *values[1:]) if has_labels else values
-            args, kwargs = structure.unflatten(values)
-            return operation.call(*args, **kwargs)
 
-        if has_labels and len(leaves[0].shape) < len(_first_deferred(args).shape):
-            leaves[0] = ops.expand_dims(leaves[0], -1)
-        key = type(operation), repr(symbolic.settings_of(operation)), structure
-        return self.apply(Function(key, run), leaves)
+def _indexed(wide: Deferred, key: Any) -> Any:
+    entries = list(key) if isinstance(key, tuple) else [key]
+    is_basic = (isinstance(x, int | slice | None) or x is ... for x in entries)
+    if not all(is_basic) or entries[-1:] == [None]:
+        raise Unchunkable("indexes the logits by a tensor, or adds an axis to them")
+    used = sum(x is not None and x is not ... for x in entries)
+    at = entries.index(...) if ... in entries else len(entries)
+    entries[at : at + 1] = [slice(None)] * (len(wide.shape) - used)
+    *leading, last = entries
+    if any(x != slice(None) for x in leading):
+        wide = wide.moved(lambda rows: rows[tuple(leading)])
+    if last == slice(None):
+        return wide
+    return _applied(Function(repr(last), lambda x: x[:, last]), [wide])
 
-    def apply(self, function: Function, values: Sequence[Any]) -> Any:
-        """The function's result: deferred if it is wide, and else a read."""
-        wide = _first_deferred(values)
-        return self._result(function, wide, [self._argument(x, wide) for x in values])
 
-    def _result(self, function: Function, wide: Deferred, pairs: list[Any]) -> Any:
-        arguments, examples = zip(*pairs, strict=True)
-        formula = Formula(function, arguments)
-        # One made-up position shows the result's dtype and width.
-        result = Spec.of(function.run(*examples))
-        rest = result.shape[1:]
-        if rest and (width := rest[0] or 1) > 1:
-            return Deferred(formula, wide.positions, width, result.dtype)
-        tensor = reader.get()(Read(formula, (*wide.positions, *rest), result.dtype))
-        if rest:
-            self._columns[id(tensor)] = tensor, formula
-        return tensor
+def _called(operation: Any, args: Any, kwargs: Any) -> Any:
+    leaves, structure = optree.tree_flatten((args, kwargs))
+    has_labels = type(operation).__name__ in _WITH_LABELS
 
-    def _argument(self, value: Any, wide: Deferred) -> tuple[Any, Any]:
-        """What goes into the formula, and an example of that for one position."""
-        if isinstance(value, Deferred):
-            if value.shape[:-1] != wide.shape[:-1]:
-                raise Unchunkable("combines logits of different shapes")
-            return value.formula, ops.zeros((1, value.width), value.dtype)
-        if isinstance(value, numbers.Number):
-            return Operand(value, has_rows=False), value
-        if isinstance(value, keras.Variable) and len(value.shape) < 2:
-            return formula_of(value), ops.convert_to_tensor(value)
-        tensor = ops.convert_to_tensor(value)
-        *leading, width = tuple(tensor.shape) or (1,)
-        pairs = zip(leading[::-1], wide.shape[-2::-1], strict=False)
-        is_larger = any(a not in (1, b, None) and b is not None for a, b in pairs)
-        if is_larger or len(leading) >= len(wide.shape) or width is None:
-            raise Unchunkable("broadcasts the logits to a larger shape")
-        if not leading:
-            return Operand(tensor, has_rows=False), tensor
-        example = ops.zeros((1, width), ops.dtype(tensor))
-        if tuple(leading) == wide.shape[:-1] and id(value) in self._columns:
-            return self._columns[id(value)][1], example
-        if all(size == 1 for size in leading) and width > 1:
-            return Operand(ops.reshape(tensor, (width,)), has_rows=False), example
-        # A size that a graph doesn't know may turn out to be 1.
-        if tuple(leading) != wide.shape[:-1] or None in leading:
-            tensor = ops.broadcast_to(tensor, (*wide.positions, width))
-        return Operand(tensor, has_rows=True), example
+    def run(*values: Any) -> Tensor:
+        values = (values[0][:, 0], *values[1:]) if has_labels else values
+        args, kwargs = structure.unflatten(values)
+        return operation.call(*args, **kwargs)
+
+    if has_labels and len(leaves[0].shape) < len(_first_deferred(args).shape):
+        leaves[0] = ops.expand_dims(leaves[0], -1)
+    key = type(operation), repr(symbolic.settings_of(operation)), structure
+    return _applied(Function(key, run), leaves)
+
+
+def _applied(function: Function, values: Sequence[Any]) -> Any:
+    """The function's result: deferred if it keeps the last axis, and else a read."""
+    wide = _first_deferred(values)
+    return _result(function, wide, [_argument(x, wide) for x in values])
+
+
+def _result(function: Function, wide: Deferred, pairs: list[Any]) -> Any:
+    arguments, examples = zip(*pairs, strict=True)
+    formula = Formula(function, arguments)
+    # One made-up position shows the result's dtype and width.
+    result = Spec.of(function.run(*examples))
+    if result.shape[1:]:
+        return Deferred(formula, wide.positions, result.shape[1] or 1, result.dtype)
+    return reader.get()(Read(formula, wide.positions, result.dtype))
+
+
+def _argument(value: Any, wide: Deferred) -> tuple[Any, Any]:
+    """What goes into the formula, and an example of that for one position."""
+    if isinstance(value, Deferred):
+        if value.shape[:-1] != wide.shape[:-1]:
+            raise Unchunkable("combines logits of different shapes")
+        return value.formula, ops.zeros((1, value.width), value.dtype)
+    if isinstance(value, numbers.Number):
+        return Operand(value, has_rows=False), value
+    if isinstance(value, keras.Variable) and len(value.shape) < 2:
+        return formula_of(value), ops.convert_to_tensor(value)
+    tensor = ops.convert_to_tensor(value)
+    *leading, width = tuple(tensor.shape) or (1,)
+    pairs = zip(leading[::-1], wide.shape[-2::-1], strict=False)
+    is_larger = any(a not in (1, b, None) and b is not None for a, b in pairs)
+    if is_larger or len(leading) >= len(wide.shape) or width is None:
+        raise Unchunkable("broadcasts the logits to a larger shape")
+    if not leading:
+        return Operand(tensor, has_rows=False), tensor
+    example = ops.zeros((1, width), ops.dtype(tensor))
+    if all(size == 1 for size in leading) and width > 1:
+        return Operand(ops.reshape(tensor, (width,)), has_rows=False), example
+    # A size that a graph doesn't know may turn out to be 1.
+    if tuple(leading) != wide.shape[:-1] or None in leading:
+        tensor = ops.broadcast_to(tensor, (*wide.positions, width))
+    return Operand(tensor, has_rows=True), example
 
 
 def formula_of(variable: keras.Variable) -> Formula:

@@ -88,17 +88,16 @@ def _on_layer(
 
 def _projection(layer: keras.Layer, width: int) -> Function:
     """The layer's own code for a matrix of positions, up to its activation."""
-    call, now = getattr(type(layer), symbolic.entry_of(layer)), Surroundings.now()
-    variables = layer.weights
+    variables, now = layer.weights, Surroundings.now()
     if is_embedding := isinstance(layer, layers.ReversibleEmbedding):
-        call = functools.partial(call, reverse=True)
         variables = [v for v in variables if layer.tie_weights or "reverse" in v.name]
     # An equation takes inputs of one rank only.
     is_einsum = isinstance(layer, layers.EinsumDense)
     axes = tuple(range(layer.input_spec.ndim - 2)) if is_einsum else ()
 
     def run(rows: Tensor) -> Tensor:
-        hooks = []
+        call, hooks = getattr(type(layer), symbolic.entry_of(layer)), []
+        call = functools.partial(call, reverse=True) if is_embedding else call
         if is_embedding and not layer.quantization_mode:
             hooks = symbolic.instead_of_transposing(backend.gradients.times_transpose)
         elif not is_embedding and layer.activation:

@@ -1,7 +1,7 @@
 """A wide tensor that is not computed, and what becomes of one when it is reduced.
 
 It is a `KerasTensor`, so that `keras.ops` and Keras's layers take it. What they do to
-it goes into its formula, until an operation leaves a single number for each position,
+it goes into its formula, until an operation takes the last axis away,
 as a cross-entropy does. That narrow result is a *read* of the head, and a real tensor.
 """
 
@@ -111,7 +111,7 @@ def positions_in(rows: Tensor) -> tuple[Any, ...]:
 
 
 class Read(NamedTuple):
-    """A narrow result. Its `shape` is the positions', perhaps with an axis of 1."""
+    """A result with one number for each position."""
 
     formula: Formula
     shape: tuple[Any, ...]

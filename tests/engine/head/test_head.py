@@ -5,7 +5,7 @@ import functools
 import keras
 import numpy as np
 import pytest
-from hypothesis import given, settings
+from hypothesis import Phase, given, settings
 from hypothesis import strategies as st
 from keras import layers, metrics, ops
 
@@ -213,7 +213,7 @@ def test_only_positions_that_count_go_through_the_head(chunks, monkeypatch, kind
 
 
 @pytest.mark.slow
-@settings(max_examples=8)
+@settings(max_examples=8, phases=[Phase.generate])
 @given(
     size=st.integers(1, 30),
     length=st.integers(2, 9),
