@@ -10,6 +10,7 @@ from collections.abc import Iterable
 from pathlib import Path
 
 from benchmarks.figures import Rows, by_run, is_exact, ratios
+from benchmarks.jobs import HEAD_CASES, PEAKS
 from benchmarks.report import markdown
 
 RESULTS = Path(__file__).parent / "results"
@@ -76,7 +77,15 @@ def _features() -> dict[str, str]:
     slicing = (ratios(row, "sliced", "inexact", "seconds")[1] for row in timed)
     timed = [row for row in rows("losses") if "seconds" in row]
     checking = (ratios(row, "mean", "stock", "seconds")[1] for row in timed)
+    tuned = [row for row in rows("head") if row["case"] == next(iter(HEAD_CASES))]
+    timed, ours, theirs = (
+        [x for x in tuned if x["what"] == y] for y in ("time", *PEAKS[:2])
+    )
+    shares = (a["peak"] / b["peak"] for a, b in zip(ours, theirs, strict=True))
+    speeds = [ratios(row, "built-in", "model", "seconds")[1] for row in timed]
     return {
+        "head-share": span(shares, ".2f"),
+        "head-speed": span(speeds, ".1f"),
         "memory-steps": str(rows("memory")[0]["steps"]),
         "memory-saving": span(savings, ".0f"),
         "trimming": span(gains, ".1f"),

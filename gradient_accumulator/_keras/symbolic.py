@@ -9,7 +9,8 @@ import keras
 from gradient_accumulator._keras.guards import imported, private
 from gradient_accumulator._keras.patching import Hook
 
-_layers, _ops = imported("layers.layer"), imported("ops")
+_layers = imported("layers.layer")
+_ops = imported("ops")
 
 
 def on_stand_in(
