@@ -160,7 +160,7 @@ def train(run: str, options: argparse.Namespace) -> Result:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--updates", type=int, default=4)
+    parser.add_argument("--updates", type=int, default=6)
     parser.add_argument("--tiny", action="store_true", help="only check that it runs")
     options, runs = parser.parse_args(), ["large batch", "built-in", "ours"]
     if options.tiny:
@@ -174,11 +174,11 @@ def main() -> None:
         with ProcessPoolExecutor(1, spawn) as pool:
             results[run] = pool.submit(train, run, options).result()
     goal = results["large batch"].change
-    columns = "distance", "peak, MB", "seconds", "an update", "perplexity"
+    columns = "distance", "peak, MB", "seconds", "last update", "perplexity"
     print(f"{'run':12}" + "".join(f"{name:>12}" for name in columns))
     for run, (change, peak, seconds, perplexity, _) in results.items():
         distance = np.linalg.norm(change - goal) / np.linalg.norm(goal)
-        times = f"{seconds.sum():12.0f}{np.median(seconds):12.1f}"
+        times = f"{seconds.sum():12.0f}{seconds[-1]:12.1f}"
         print(f"{run:12}{distance:12.1e}{peak:12.0f}{times}{perplexity:12.1f}")
     print(results["ours"].answer)
     if options.tiny and not distance <= 1e-5:

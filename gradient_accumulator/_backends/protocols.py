@@ -75,6 +75,10 @@ class Gradients(Protocol):
         The block may take gradients of its own. Its tensors must come in `detached`.
         """
 
+    def is_recording(self) -> bool:
+        """Whether the running code has left the recording for gradients on."""
+        return True
+
     def depends(
         self, function: Callable[[list[Tensor]], Tensor], inputs: list[Tensor]
     ) -> bool:

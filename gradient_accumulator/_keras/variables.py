@@ -85,6 +85,11 @@ def current(variable: Variable) -> Tensor:
     return _value_in(_current_scope(), variable)
 
 
+def scope() -> Any:
+    """The open scope, which may give the variables other values."""
+    return _current_scope()
+
+
 def on_assign(handler: Callable[[Variable], None]) -> Hook:
     """Calls `handler(variable)` before each of Keras's ways to assign to it."""
 

@@ -76,6 +76,9 @@ class TorchGradients(Gradients):
     def apart(self, variables: Sequence[Variable]) -> Any:
         return torch.no_grad()
 
+    def is_recording(self) -> bool:
+        return bool(torch.is_grad_enabled())
+
     def on_gradient(self, value: Tensor, notify: Callable[[], None]) -> None:
         # By default torch records everything, so only the backward pass tells.
         if getattr(value, "grad_fn", None):

@@ -16,6 +16,7 @@ from gradient_accumulator._engine.deferred.tensor import (
     Deferred,
     Read,
     Unchunkable,
+    guard,
     reader,
 )
 from gradient_accumulator._keras import Hook, symbolic
@@ -164,6 +165,7 @@ def _result(function: Function, wide: Deferred, pairs: list[Any]) -> Any:
     result = Spec.of(function.run(*examples))
     if result.shape[1:]:
         return Deferred(formula, wide.positions, result.shape[1] or 1, result.dtype)
+    guard.get()()
     return reader.get()(Read(formula, wide.positions, result.dtype))
 
 

@@ -16,6 +16,8 @@ from gradient_accumulator._engine.deferred.head import BY_MATRIX, WIDENING, Head
 from gradient_accumulator._engine.deferred.operations import by_position, formula_of
 from gradient_accumulator._engine.deferred.tensor import (
     Deferred,
+    Unchunkable,
+    guard,
     positions_in,
 )
 from gradient_accumulator._keras import Hook, call_with, symbolic
@@ -24,6 +26,7 @@ from gradient_accumulator._keras.calls import (
     infers_shapes,
     is_inside_layer,
 )
+from gradient_accumulator._keras.variables import current, scope
 from gradient_accumulator._kernel import Tensor, Variable, is_float
 
 T = TypeVar("T")
@@ -44,7 +47,28 @@ def deferring(head: Head | None, function: Callable[..., T], *args: Any) -> T:
     for layer in head.widths:
         on_call = functools.partial(_on_layer, head, layer)
         hooks.append(symbolic.instead_of_call(layer, on_call))
-    return call_with(hooks, function, *args)
+    at_first = _circumstances(head)
+
+    def check() -> None:
+        if _circumstances(head) != at_first:
+            raise Unchunkable("makes logits with other weights, or without gradients")
+
+    token = guard.set(check)
+    try:
+        return call_with(hooks, function, *args)
+    finally:
+        guard.reset(token)
+
+
+def _circumstances(head: Head) -> list[Any]:
+    """A formula runs later, when these will be as they were at first."""
+    weights = (current(v) for layer in head.widths for v in layer.weights)
+    return [
+        backend.gradients.is_recording(),
+        backend.devices.is_autocasting(),
+        *map(id, (scope(), *weights)),
+        *(getattr(layer, "lora_enabled", None) for layer in head.widths),
+    ]
 
 
 def _is_real(value: Any) -> bool:

@@ -30,6 +30,10 @@ class Unchunkable(Untraceable):
     """Says why the logits must exist whole. It completes "the step ..."."""
 
 
+# Is called for each tensor that is deferred or read, and raises if that would be wrong.
+guard: ContextVar[Callable[[], None]] = ContextVar("guard", default=lambda: None)
+
+
 class Deferred(keras.KerasTensor):
     """`positions` has the sizes of all axes but the last. A graph's may be tensors."""
 
@@ -39,6 +43,7 @@ class Deferred(keras.KerasTensor):
         known = (size if isinstance(size, int) else None for size in positions)
         super().__init__((*known, width), dtype, name="deferred")
         self.formula, self.positions, self.width = formula, positions, width
+        guard.get()()
 
     @property
     def __jax_array__(self) -> Any:

@@ -131,6 +131,7 @@ class _Loops:
             if counted.shape[0] == 0:
                 continue
             sources = self._sources(group)
+            # A group that learns gets its reads in its backward loop, if it can.
             if is_learned := any(sources) and not used.isdisjoint(group.formulas):
                 learned = _at_least_one(learned)
                 counted = ops.logical_or(counted, learned)
@@ -140,6 +141,7 @@ class _Loops:
                 self._forward(group, counted)
                 self._fill(group, counted, counted)
             elif flow.exits(wanted) != in_loss:
+                # A metric may count positions that the loss doesn't.
                 self._forward(group, ops.logical_and(counted, ops.logical_not(learned)))
         gradients = []
         for group, counted, learned, sources in later:

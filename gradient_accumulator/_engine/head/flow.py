@@ -48,8 +48,12 @@ class Flow:
             key: number for number, x in enumerate(self.groups) for key in x.formulas
         }
         self.reached = set(self._local)
+        # The keys whose very shape may depend on a read, as if that were a mask.
+        picked: set[int] = set()
         for node in needed:
-            if node.kind == "shape" or self.reached.isdisjoint(node.operands):
+            is_picked = not picked.isdisjoint(node.operands)
+            is_shape = node.kind == "shape" and not is_picked
+            if is_shape or self.reached.isdisjoint(node.operands):
                 continue
             if is_read(node):
                 raise Unchunkable(
@@ -61,8 +65,15 @@ class Flow:
             home, *others = {self._local.get(key) for key in taken}
             if home is not None and not others and self._is_by_entry(node):
                 self._local[node.results[0]] = home
+            elif is_picked or self._may_pick(node):
+                picked.update(node.results)
             self.nodes.append(node)
             self.reached.update(node.results)
+
+    def _may_pick(self, node: Node) -> bool:
+        specs = self._trace.specs
+        is_open = any(None in specs[x].shape for x in node.results if x < len(specs))
+        return is_open and node.kind in ("move", "scatter", "range", "other")
 
     def _is_by_entry(self, node: Node) -> bool:
         specs = self._trace.specs

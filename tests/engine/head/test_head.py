@@ -69,6 +69,7 @@ def test_heads(chunks, kind):
     compare(chunks, MODELS[kind], compiling=compiling)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("head", ["activation", "layer"])
 def test_softmax_after_the_head(chunks, head):
     def build():
@@ -91,6 +92,7 @@ def test_reductions(chunks, reduction, ignore_class, mask_zero):
     compare(chunks, build, loss=loss, optimizer=slow)
 
 
+@pytest.mark.slow
 def test_label_smoothing(chunks):
     x, y, weight = texts()
     loss = keras.losses.CategoricalCrossentropy(True, label_smoothing=0.1)
@@ -174,6 +176,7 @@ def test_own_losses(chunks, kind):
     compare(chunks, data=heads.labelled(), **options)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("objective", [heads.distillation, heads.preference])
 def test_with_a_second_model(chunks, objective):
     build = functools.partial(heads.WithReference, objective)

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import sys
 import types
 
 import keras
@@ -25,7 +26,7 @@ from tests.shared.models import Greedy
 from tests.shared.oracle import BACKEND, accumulating, fit, flat, large, only_on
 from tests.shared.sharding import assert_sums_are_cut_as
 
-pytestmark = pytest.mark.wide
+pytestmark = pytest.mark.slow
 
 MASKED = functools.partial(model_with, mask_zero=True)
 OWN_LOSSES = pytest.mark.parametrize("is_own", [False, True])
@@ -154,7 +155,6 @@ def test_options(chunks, options):
     compare(chunks, tied, **options)
 
 
-@pytest.mark.slow
 def test_an_automatic_size(chunks):
     def build(room):
         return model_with(Greedy(room), layers.Dense(WORDS))
@@ -234,6 +234,47 @@ class Hiding(keras.Model):
 
     def compute_loss(self, x, y, y_pred, sample_weight=None, training=True):
         return heads.hand_masked(y, self.aside.logits)
+
+
+class OwnReference(keras.Model):
+    """Its teacher is its own network, with other weights or with no gradient."""
+
+    def __init__(self, by_weights):
+        super().__init__()
+        self.network, self.by_weights, self.built = model_with(), by_weights, True
+
+    def call(self, x):
+        return self.network(x)
+
+    def compute_loss(self, x, y, y_pred, sample_weight=None, training=True):
+        if self.by_weights:
+            halves = [ops.stop_gradient(v / 2) for v in self.network.weights]
+            teacher, _ = self.network.stateless_call(halves, [], x)
+        else:
+            with sys.modules["torch"].no_grad():
+                teacher = self.network(ops.flip(x, 1))
+        return heads.distillation(y, y_pred, teacher)
+
+
+@pytest.mark.parametrize("by_weights", [True, False])
+def test_a_head_that_runs_in_other_circumstances(chunks, no_budget, by_weights):
+    if not by_weights and BACKEND != "torch":
+        pytest.skip("only torch switches gradients off")
+    build = functools.partial(OwnReference, by_weights)
+    oracle.compare(
+        build=build, data=heads.labelled(), loss=None, route="totals", rows=28
+    )
+    assert not any(route.chunks_head for route in chunks.routes)
+
+
+@only_on("tensorflow", "torch", because="jax has no shapes that depend on values")
+def test_a_mean_over_the_positions_that_their_losses_pick(chunks, no_budget):
+    def hard_tokens(y, logits):
+        losses = heads.token_losses(y, logits, True)
+        return ops.mean(losses[losses > 3])
+
+    options = {"data": texts()[:2], "route": "totals", "rows": 28}
+    oracle.compare(build=model_with, loss=hard_tokens, **options)
 
 
 UNREADABLE = {
