@@ -9,7 +9,12 @@ from keras import layers, ops
 
 import gradient_accumulator as ga
 from gradient_accumulator._engine import choose
+from gradient_accumulator._engine.deferred import head
+from gradient_accumulator.strategies.model._wrapped import accumulation_of
 from tests.shared import own_losses
+from tests.shared.heads import hand_masked, tied, xent
+from tests.shared.heads import labelled as labelled_texts
+from tests.shared.heads import texts as weighted_texts
 from tests.shared.models import SPARSE, OwnLoss, Penalty, labelled, segmenter, two_heads
 from tests.shared.oracle import (
     accumulating,
@@ -79,6 +84,7 @@ class Case(NamedTuple):
     # The bytes up to which its outputs count as small.
     budget: int = choose.BUDGET
     callbacks: object = None
+    chunks_head: bool = False
 
     def _fit(self, model, batches, validation):
         options = {"validation_data": Batches(validation), "callbacks": self.callbacks}
@@ -90,8 +96,13 @@ class Case(NamedTuple):
         model = accumulating(self.strategy, *given, steps=STEPS, **dict(self.options))
         # The chief has nothing at all to validate on.
         validation = shares[1][:STEPS] if index else []
-        with mock.patch.object(choose, "BUDGET", self.budget):
+        with (
+            mock.patch.object(choose, "BUDGET", self.budget),
+            mock.patch.object(head, "LARGE", 1 if self.chunks_head else head.LARGE),
+        ):
             logs = self._fit(model, shares[index], validation)
+        if self.chunks_head:
+            assert accumulation_of(model).planners.route().chunks_head
         return flat(model), flat(innermost(model.optimizer).variables), logs
 
     def reference(self):
@@ -183,6 +194,8 @@ CASES = {
     "totals_of_data": Case(
         tagger, own_losses.text, own_losses.per_valid_token, budget=0
     ),
+    "head": Case(tied, weighted_texts, xent(), chunks_head=True),
+    "head_with_totals": Case(tied, labelled_texts, hand_masked, chunks_head=True),
     "exact_batch": Case(
         convolutional, labelled, "dice", options=options(normalization="exact_batch")
     ),
