@@ -190,7 +190,13 @@ class Analyzer:
     def _lean_dry_run(self, step: Step, window: UncutWindow) -> DryRun:
         """Tries to do without large logits, which eager code would compute."""
         batches = self._first_round(step, window)
-        if not step.has_own_step and (guess := Head.guess(step.model, batches)):
+        # A variable that is made in a trace of TensorFlow's is lost if that fails.
+        may_fail = backend.trainer.builds_ahead or step.mode == "eager"
+        if (
+            may_fail
+            and not step.has_own_step
+            and (guess := Head.guess(step.model, batches))
+        ):
             try:
                 return dry_run(step.with_head(guess), batches)
             except Exception as error:

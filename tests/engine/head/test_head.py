@@ -69,6 +69,14 @@ def test_heads(chunks, kind):
     compare(chunks, MODELS[kind], compiling=compiling)
 
 
+def test_a_model_that_its_first_window_builds(chunks):
+    def build():
+        embedding = layers.Embedding(WORDS, DEPTH, "he_normal")
+        return keras.Sequential([embedding, layers.Dense(WORDS)])
+
+    compare(chunks, build)
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("head", ["activation", "layer"])
 def test_softmax_after_the_head(chunks, head):
