@@ -180,7 +180,7 @@ def main() -> None:
         distance = np.linalg.norm(change - goal) / np.linalg.norm(goal)
         times = f"{seconds.sum():12.0f}{seconds[-1]:12.1f}"
         print(f"{run:12}{distance:12.1e}{peak:12.0f}{times}{perplexity:12.1f}")
-    print(results["ours"].answer)
+    print(repr(results["ours"].answer.strip()))
     if options.tiny and not distance <= 1e-5:
         raise SystemExit("That is not exact.")
 
