@@ -25,9 +25,9 @@ BY_MATRIX = re.compile(r"([\w.]+)(\w),\2(\w)->\1\3")
 class Head(NamedTuple):
     """Which projections to defer."""
 
-    # The layers whose calls are, with the width of each.
+    # The layers whose calls are deferred, with the width of each.
     widths: dict[keras.Layer, int]
-    # A product with a matrix, in the user's own code, is if it has this many columns.
+    # A product with a matrix in the user's own code is deferred from this width on.
     least_width: int
     # A call whose result has fewer numbers runs as it is.
     least_size: int = 0
@@ -57,7 +57,8 @@ def _projections(model: keras.Model) -> dict[keras.Layer, int]:
     """The layers that may be a head, with the width of each."""
     every = graph.all_layers(model)
     dense = (x for x in every if isinstance(x, layers.Dense) and x.built)
-    depths = {layer: layer.input_spec.axes[-1] for layer in dense}
+    # A subclass with its own `build` may not say how many numbers it takes.
+    depths = {x: getattr(x.input_spec, "axes", {}).get(-1, 0) for x in dense}
     # What a dense layer takes as its input is no head's output.
     return {
         layer: width

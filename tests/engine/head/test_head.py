@@ -240,3 +240,17 @@ def test_any_chunks_and_weights(chunks, size, length, share, batch_size, is_own)
     options = {"loss": with_z_loss, "route": "totals"} if is_own else {}
     data = (x, y * counts) if is_own else (x, y, counts.astype("float32"))
     compare(chunks, tied, data, batch_size=batch_size, rows=45, **options)
+
+
+def test_a_dense_layer_with_its_own_build_trains_as_ever():
+    class Scaled(layers.Dense):
+        def build(self, shape):
+            self.scale = self.add_weight((), "ones")
+
+        def call(self, x):
+            return self.scale * x
+
+        def compute_output_shape(self, shape):
+            return shape
+
+    oracle.compare(build=lambda: oracle.mlp(Scaled(4)))
