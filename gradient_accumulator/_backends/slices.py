@@ -62,6 +62,10 @@ class Slices(ABC):
     ) -> Tensors:
         """The results, recorded as a function of the inputs with that gradient."""
 
+    def is_symbolic(self, tensor: Tensor) -> bool:
+        """Whether it has no value yet, so that a compiler orders the work on it."""
+        return False
+
     @abstractmethod
     def is_recorded(self, tensor: Tensor) -> bool:
         """Whether a gradient may be taken through what is now done with the tensor."""
@@ -111,6 +115,12 @@ class Slices(ABC):
     def through_hooks(self, variable: Variable, gradient: Tensor) -> Tensor:
         """A weight's gradient from `vjp`, once the user's hooks on it have run."""
         return gradient
+
+    def as_written(self, old: Tensor, new: Tensor) -> Tensor:
+        """What a layer reads back from a weight that it has normalized in place."""
+        if not (self.assign_cuts_gradients and is_float(new)):
+            return new
+        return ops.stop_gradient(new) + (old - ops.stop_gradient(old))
 
     @abstractmethod
     def snapshot(self, value: Tensor, may_change: bool) -> Tensor:
@@ -184,6 +194,14 @@ class Slices(ABC):
         """Gives each slice, by its rows' numbers, the same draws from the framework."""
         return lambda numbers: nullcontext()
 
+    def as_now(self) -> Callable[[], AbstractContextManager[Any]]:
+        """Makes contexts with the framework's present RNG state and precision."""
+        return nullcontext
+
+    def on_lasting_draw(self, notify: Callable[[], None]) -> list[Hook]:
+        """Tells of each draw from the framework that `as_now` can't repeat."""
+        return []
+
     def aside(self) -> AbstractContextManager[Any]:
         """A context that leaves the framework's generator as it was, if it can."""
         return nullcontext()
@@ -196,6 +214,10 @@ class Slices(ABC):
     def own_variables(self, layer: keras.Layer) -> list[Any]:
         """The framework's variables that the layer holds without Keras knowing."""
         return []
+
+    def stamp(self, variable: Any) -> Any:
+        """For one of `own_variables`. Two are equal only if no write came between."""
+        return object()
 
     def put_back(self, variable: Any, value: Tensor) -> None:
         """Assigns to one of Keras's variables, or to one of the framework's."""

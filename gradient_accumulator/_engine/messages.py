@@ -48,6 +48,23 @@ def whole_logits(why: str) -> str:
     return f"The head isn't chunked, so its outputs exist whole: the step {why}."
 
 
+def remat(
+    network: keras.Layer, segments: int, has_bags: bool, why_once: str | None
+) -> str:
+    line = f"remat: {network.name!r} runs in {segments} segment{'s' * (segments != 1)}"
+    line += ", and its bags in slices." if has_bags else "."
+    return line + (
+        f" {why_once}, so its own code isn't recomputed." if why_once else ""
+    )
+
+
+def remat_by_layers(network: keras.Layer, why: BaseException) -> str:
+    return (
+        f"remat: the layers that {network.name!r} calls are recomputed one by one, and "
+        f"its own code not at all: {why}."
+    )
+
+
 def crossing_devices(why: str) -> str:
     return f"Gradients cross the devices after each micro-batch, as {why}."
 
@@ -414,7 +431,7 @@ def rematerialized_graph() -> str:
 
 def second_pass_differs(name: str) -> str:
     return (
-        f"{name!r} runs in slices, and again for its gradient, but gave other results "
+        f"{name!r} runs again for its gradient, but gave other results "
         "the second time. Something that it reads has been written in place since, "
         "such as an array or a buffer. Pass that value as an argument of the call, or "
         "keep it in a variable from `add_weight`."

@@ -82,4 +82,4 @@ def _if_too_large(size: int) -> str:
 def _smaller(size: int) -> str:
     if size > 1:
         return f'pass a `micro_batch_size` below {size}, or "auto"'
-    return "use mixed precision, smaller inputs, `keras.RematScope`, or a smaller model"
+    return "use `remat=True`, mixed precision, smaller inputs, or a smaller model"

@@ -55,16 +55,24 @@ class Planner:
         self._tell = functools.cache(tell)
         is_default = step.training and step.batch_norm_mode is None
         self._cost = NormCost(step.model, tell, is_default)
-        self._analyzer = Analyzer(step, options.coupled_loss, needs_host)
-        self._summed: SumExecutor | None = None
+        self._needs_host = needs_host
+        self._start_anew()
         self._loan = DeviceLoan()
         self._recent: deque[tuple[Facts, Route]] = deque(maxlen=4)
         self._has_described = not step.needs_gradients
         self._has_announced = False
         self._expects_trimming = bool(step.trim_padding)
-        # What the windows so far have shown, and the route of the latest attempt.
-        self._facts: Facts | None = None
+        # That of the latest attempt.
         self.route: Route | None = None
+
+    def _start_anew(self) -> None:
+        """Forgets all that was found or compiled for the step as it has been."""
+        coupled_loss = self._options.coupled_loss
+        self._analyzer = Analyzer(self._step, coupled_loss, self._needs_host)
+        self._summed: SumExecutor | None = None
+        vars(self).pop("_sliced", None)
+        # What the windows so far have shown.
+        self._facts: Facts | None = None
 
     def run(self, window: UncutWindow) -> Logs:
         """Makes the update that the window's batches would make as one large batch."""
@@ -306,12 +314,16 @@ class Planner:
         return window.cut(step.micro_batch_size, step.replicas)
 
     def _halve(self, window: UncutWindow, error: Exception, is_for_layer: bool) -> None:
-        """Raises the error of a full memory, unless the size may shrink."""
+        """Raises the error of a full memory, unless the step may need less."""
         step = self._step
         whole = math.ceil(
             max(map(size_of, window.shares(step.replicas))) / step.replicas.width
         )
         largest = min(whole, step.micro_batch_size or whole)
+        if largest <= 1 and step.finds_size and step.remat is None:
+            step.start_recomputing()
+            self._start_anew()
+            return
         if largest <= 1 or not step.finds_size:
             note = out_of_memory.running(self.route, largest, is_for_layer)
             out_of_memory.explain(error, note)

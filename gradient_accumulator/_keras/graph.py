@@ -1,6 +1,7 @@
 """Reads the graph of layers in a model."""
 
-from collections.abc import Callable, Sequence
+import functools
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple
 
 import keras
@@ -18,6 +19,12 @@ describes_graph = imported("models.model:functional_init_arguments")
 def all_layers(layer: keras.Layer) -> list[keras.Layer]:
     """The layer and everything inside it."""
     return list(private(layer, "_flatten_layers")())
+
+
+def layers_in(operation: Any) -> list[keras.Layer]:
+    """`all_layers`, also for a bare operation or a `Stretch`."""
+    outer = operation.operations if isinstance(operation, Stretch) else [operation]
+    return [x for y in outer if isinstance(y, keras.Layer) for x in all_layers(y)]
 
 
 def is_built(layer: keras.Layer) -> bool:
@@ -181,12 +188,34 @@ class Stretch:
     name = "a part of a graph"
 
     def __init__(self, nodes: list[Node], takes: list[int], gives: list[int]) -> None:
-        self._nodes, self._takes, self._gives = nodes, takes, gives
+        self._nodes, self.takes, self.gives = nodes, takes, gives
+
+    @classmethod
+    def leading(
+        cls, length: int, nodes: list[Node], values: Iterable[int], wanted: list[int]
+    ) -> "Stretch":
+        """So many of the nodes that are still to run, as `on_graph` describes them."""
+        inside, later = nodes[:length], nodes[length:]
+        made = [key for node in inside for key in node.outputs]
+        needed = {*wanted, *(key for node in later for key in node.inputs)}
+        used = {key for node in inside for key in node.inputs}
+        # A result that nothing uses is kept as well, or the probe would never see it.
+        gives = [key for key in made if key in needed or key not in used]
+        return cls(inside, [key for key in values if key in used], gives)
+
+    @property
+    def key(self) -> tuple[int, ...]:
+        """The same for all stretches of the same nodes."""
+        return tuple(key for node in self._nodes for key in node.outputs)
+
+    @property
+    def layers(self) -> list[keras.Layer]:
+        return [x for x in self.operations if isinstance(x, keras.Layer)]
 
     def __call__(self, inputs: Sequence[Any]) -> list[Any]:
-        values = dict(zip(self._takes, inputs, strict=True))
-        self.run(self._nodes, values, self._gives)
-        return [values[key] for key in self._gives]
+        values = dict(zip(self.takes, inputs, strict=True))
+        self.run(self._nodes, values, self.gives)
+        return [values[key] for key in self.gives]
 
     def run(self, nodes: list[Node], values: dict[int, Any], wanted: list[int]) -> None:
         for node in nodes:
@@ -223,6 +252,15 @@ def operations(layer: keras.Layer) -> list[Any]:
     graphs = (x for x in layers if isinstance(x, Functional))
     bare = (x for graph in graphs for x in graph.operations)
     return [*layers, *(x for x in bare if not isinstance(x, keras.Layer))]
+
+
+def on_time_distributed(handler: Callable[..., Any]) -> Hook:
+    """Has `handler(layer, call, (args, kwargs))` stand in for that layer's `call`."""
+
+    def call(original: Any, layer: keras.Layer, /, *args: Any, **kwargs: Any) -> Any:
+        return handler(layer, functools.partial(original, layer), (args, kwargs))
+
+    return Hook(keras.layers.TimeDistributed, "call", call)
 
 
 def on_lookup(handler: Callable[[Any, Any], Any]) -> Hook:

@@ -55,27 +55,31 @@ class _Patch(NamedTuple):
 
 _lock = threading.RLock()
 _patches: dict[_Key, _Patch] = {}
-_handlers: ContextVar[dict[_Key, Callable[..., Any]]] = ContextVar("handlers")
+_hooks: ContextVar[dict[_Key, Hook]] = ContextVar("hooks")
 
 
 def call_with(hooks: Iterable[Hook], function: Callable[..., T], *args: Any) -> T:
     """Returns `function(*args)`, run with these hooks in place."""
     by_key = {(id(hook.owner), hook.name): hook for hook in hooks}
     not_run = {key for key, hook in by_key.items() if hook.must_run}
-    outer, user = _handlers.get({}), object()
+    outer, user = _hooks.get({}), object()
 
     def handle(key: _Key, /, *args: Any, **kwargs: Any) -> Any:
         not_run.discard(key)
         return by_key[key].handler(*args, **kwargs)
 
+    noting = {
+        k: by_key[k]._replace(handler=functools.partial(handle, k)) for k in not_run
+    }
+
     def undo() -> None:
-        _handlers.set(outer)
+        _hooks.set(outer)
         for key in by_key:
             _remove(key, user)
 
     try:
         try:
-            _handlers.set(outer | {k: functools.partial(handle, k) for k in by_key})
+            _hooks.set(outer | by_key | noting)
             for key, hook in by_key.items():
                 _install(key, hook, user)
             result = function(*args)
@@ -108,7 +112,12 @@ def defining(base: type, name: str) -> set[type]:
 
 
 def is_hooked(owner: Any, name: str) -> bool:
-    return (id(owner), name) in _handlers.get({})
+    return (id(owner), name) in _hooks.get({})
+
+
+def in_place() -> list[Hook]:
+    """The hooks that the running code has, for code that must run alike later."""
+    return [hook._replace(must_run=False) for hook in _hooks.get({}).values()]
 
 
 def original(owner: Any, name: str) -> Any:
@@ -125,14 +134,13 @@ def _install(key: _Key, hook: Hook, user: object) -> None:
             _patches[key].users.add(user)
             return
         function = private(owner, name)
-        fallback = hook.handler if hook.all_threads else None
+        fallback = hook if hook.all_threads else None
 
         @functools.wraps(function)
         def dispatch(*args: Any, **kwargs: Any) -> Any:
-            handler = _handlers.get({}).get(key, fallback)
-            if handler is None:
+            if (present := _hooks.get({}).get(key, fallback)) is None:
                 return function(*args, **kwargs)
-            return handler(function, *args, **kwargs)
+            return present.handler(function, *args, **kwargs)
 
         # The patch is recorded before it is made, so `_remove` can always undo it.
         previous = [vars(owner)[name]] if name in vars(owner) else []

@@ -44,6 +44,7 @@ def get_accumulator(
     skip_nonfinite: bool = ...,
     trim_padding: bool | Callable[[Any], Any] = ...,
     monitor: MonitorLike = ...,
+    remat: bool = ...,
 ) -> M: ...
 @overload
 def get_accumulator(
@@ -63,6 +64,7 @@ def get_accumulator(
     *,
     micro_batch_size: int,
     normalization: NormalizationLike | None = ...,
+    remat: bool = ...,
 ) -> L: ...
 @overload
 def get_accumulator(

@@ -5,7 +5,7 @@ from typing import Any
 import keras
 from keras.layers import BatchNormalization as BatchNorm
 
-from gradient_accumulator._checks import Warner, check_integer, check_steps
+from gradient_accumulator._checks import Warner, check_flag, check_integer, check_steps
 from gradient_accumulator._keras.graph import all_layers
 from gradient_accumulator.normalization import (
     NormalizationLike,
@@ -32,11 +32,17 @@ def layer_strategy(
     steps: int = 1,
     micro_batch_size: int | None = None,
     normalization: NormalizationLike | None = None,
+    remat: bool = False,
 ) -> keras.Layer:
     steps = check_steps(steps)
     chosen = None if normalization is None else get_normalization(normalization)
+    if check_flag("remat", remat) and micro_batch_size is None:
+        raise ValueError(
+            "`remat` is for a sliced layer, so it needs `micro_batch_size` too. "
+            "Received: remat=True, micro_batch_size=None."
+        )
     if micro_batch_size is not None:
-        return _slice(target, steps, micro_batch_size, chosen)
+        return _slice(target, steps, micro_batch_size, chosen, remat)
     chosen = chosen or get_normalization("batch")
     if chosen.mode == "exact_batch":
         raise ValueError(_NEEDS_WINDOW)
@@ -65,7 +71,7 @@ def _convert(target: Any, steps: int, chosen: Normalization) -> Any:
 
 
 def _slice(
-    target: Any, steps: int, size: Any, chosen: Normalization | None
+    target: Any, steps: int, size: Any, chosen: Normalization | None, remat: bool
 ) -> keras.Layer:
     hint = 'Only the model strategy takes "auto".' if isinstance(size, str) else ""
     size = check_integer("micro_batch_size", size, hint=hint)
@@ -89,5 +95,5 @@ def _slice(
     if chosen:
         target, chosen = install(target, chosen, steps)
     if in_place := run_in_place(target, chosen):
-        return sliced(target, size, in_place.mode, in_place.store)
-    return sliced(target, size, None)
+        return sliced(target, size, in_place.mode, in_place.store, remat)
+    return sliced(target, size, None, remat=remat)

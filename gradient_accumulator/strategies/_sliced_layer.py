@@ -8,6 +8,8 @@ import keras
 
 from gradient_accumulator._engine.analysis.probes import Probes
 from gradient_accumulator._engine.segments.cost import NormCost
+from gradient_accumulator._engine.segments.remat import Remat
+from gradient_accumulator._engine.slicing.bags import BagSlicer
 from gradient_accumulator._engine.slicing.leveled_call import Levels
 from gradient_accumulator._engine.slicing.slicer import Slicer, switched_off
 from gradient_accumulator._keras import batch_norm, calls, graph, loop
@@ -50,8 +52,8 @@ class SlicedLayer:
         call = super().call  # type: ignore[misc]
         if calls.infers_shapes(args, kwargs) or self._is_watched():
             return call(*args, **kwargs)
-        most = None if switched_off.get() else size
-        slicer = Slicer(most, mode, probes, levels.cost, levels=levels)
+        most, own = (None, None) if switched_off.get() else (size, levels)
+        slicer = Slicer(most, mode, probes, levels.cost, levels=own)
         outputs = slicer.run(slicer.call, network, call, (args, kwargs))
         for name, obstacle in slicer.whole.items():
             if obstacle.is_unproven:
@@ -79,6 +81,7 @@ class SlicedLayer:
             "normalization": mode,
             "store": levels.store,
             "is_chosen": mode is not None,
+            **({"remat": True} if levels.remat else {}),
         }
 
     @classmethod
@@ -90,12 +93,20 @@ class SlicedLayer:
         if mode == "batch" and "is_chosen" not in config:
             # 1.1.0 wrote this for its default too, so it may be no one's choice.
             return sliced(network, size, None)
-        return sliced(network, size, mode, config.get("store", "auto"))
+        return sliced(
+            network, size, mode, config.get("store", "auto"), config.get("remat", False)
+        )
 
     def __reduce__(self) -> Any:
         # The class is made at run time, so a pickle can't name it.
         size, mode, *_, levels = slicing_of(self)
-        return sliced, (self.without_accumulation(), size, mode, levels.store)
+        return sliced, (
+            self.without_accumulation(),
+            size,
+            mode,
+            levels.store,
+            bool(levels.remat),
+        )
 
 
 @functools.cache
@@ -116,11 +127,13 @@ def sliced(
     size: int,
     batch_norm_mode: str | None,
     store: str | None = "auto",
+    remat: bool = False,
 ) -> keras.Layer:
     base: type = type(network)
     layer = over_same_state(_sliced_class(base), network)
     # The cache has each message told only once.
     tell = functools.cache(loop.tell)
     levels = Levels(store, NormCost(network, tell, batch_norm_mode is None))
+    levels.remat = Remat(BagSlicer(batch_norm_mode), tell) if remat else None
     _views.bind(layer, network, _Slicing(size, batch_norm_mode, Probes(), tell, levels))
     return layer

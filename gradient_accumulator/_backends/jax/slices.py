@@ -53,21 +53,28 @@ class JaxSlices(slices.Slices):
     def with_gradient(
         self, results: Tensors, inputs: Tensors, backward: Backward
     ) -> Tensors:
+        # jax may run these rules after the trace of a loop's body has ended. So they
+        # get every tensor as an argument, and none from a closure.
         @jax.custom_vjp
-        def call(sources: dict[int, Tensor]) -> Tensors:
+        def call(results: Tensors, inputs: Tensors) -> Tensors:
             return results
 
-        def pull(sources: dict[int, Tensor], gradients: Tensors) -> Any:
-            all_inputs = [sources.get(i, x) for i, x in enumerate(others)]
-            input_gradients = backward(
-                gradients, [i in sources for i in range(len(all_inputs))], all_inputs
-            )
-            return ({i: input_gradients[i] for i in sources},)
+        def push(results: Any, inputs: Any) -> Any:
+            wanted = {i: None for i, x in present(inputs) if x.perturbed}
+            results, inputs = (each(lambda x: x.value, xs) for xs in (results, inputs))
+            return call(results, inputs), (inputs, wanted)
 
-        sources = {i: x for i, x in present(inputs) if self.is_recorded(x)}
-        others = [None if i in sources else x for i, x in enumerate(inputs)]
-        call.defvjp(lambda sources: (call(sources), sources), pull)
-        return list(call(sources))
+        def pull(saved: Any, gradients: Tensors) -> Any:
+            (inputs, wanted), zero = saved, jax.custom_derivatives.SymbolicZero
+            gradients = [None if isinstance(g, zero) else g for g in gradients]
+            flags = [i in wanted for i in range(len(inputs))]
+            return None, backward(gradients, flags, inputs)
+
+        call.defvjp(push, pull, symbolic_zeros=True)
+        return list(call(results, inputs))
+
+    def is_symbolic(self, tensor: Tensor) -> bool:
+        return self.is_recorded(self.constant(tensor))
 
     def is_recorded(self, tensor: Tensor) -> bool:
         return isinstance(tensor, jax.core.Tracer)
@@ -79,9 +86,7 @@ class JaxSlices(slices.Slices):
         return jax.extend.core.get_opaque_trace_state()
 
     def can_host_drive(self, tensors: Sequence[Tensor]) -> bool:
-        return not (
-            _is_jitted() or any(self.is_recorded(self.constant(x)) for x in tensors)
-        )
+        return not (_is_jitted() or any(map(self.is_symbolic, tensors)))
 
     def vjp(
         self,

@@ -92,6 +92,9 @@ class TfSlices(slices.TapedSlices):
         new = {i: reporting(i, x) for i, x in zip(targets, made, strict=True)}
         return [new.get(i, result) for i, result in enumerate(results)]
 
+    def is_symbolic(self, tensor: Tensor) -> bool:
+        return bool(tf.is_symbolic_tensor(tensor))
+
     def is_recorded(self, tensor: Tensor) -> bool:
         is_plain = isinstance(tensor, tf.Tensor) and is_float(tensor)
         return is_plain and bool(record.should_record_backprop([tensor]))
@@ -210,6 +213,13 @@ class TfSlices(slices.TapedSlices):
             ),
         ]
         return call_with(hooks, run)
+
+    def on_lasting_draw(self, notify: Callable[[], None]) -> list[Hook]:
+        def note(_: str, get_seed: Any, *args: Any, **kwargs: Any) -> Any:
+            notify()
+            return get_seed(*args, **kwargs)
+
+        return [calls.on_function(random_seed, "get_seed", note)]
 
     def is_tapped(self, layer: keras.Layer) -> bool:
         held = (x for x in attributes.tensors(layer) if isinstance(x, tf.Tensor))

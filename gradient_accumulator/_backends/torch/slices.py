@@ -226,6 +226,20 @@ class TorchSlices(slices.TapedSlices):
         base = int(torch.randint(2**62, (), device="cpu"))
         return lambda numbers: devices.seeded(base + int(numbers[0]))
 
+    def as_now(self) -> Callable[[], Any]:
+        states, autocasts = devices.rng_states(), devices.autocasts()
+
+        @contextlib.contextmanager
+        def again() -> Iterator[None]:
+            with contextlib.ExitStack() as stack:
+                stack.callback(devices.set_rng_states, devices.rng_states())
+                devices.set_rng_states(states)
+                for autocast in autocasts:
+                    stack.enter_context(autocast())
+                yield
+
+        return again
+
     def aside(self) -> Any:
         return devices.seeded(0)
 
@@ -237,6 +251,9 @@ class TorchSlices(slices.TapedSlices):
         # One on the meta device is left from building the layer, and has no value.
         real = (x for x in tensors if self.is_dense(x) and not x.is_meta)
         return [x for x in real if 0 not in x.stride()]
+
+    def stamp(self, variable: Any) -> Any:
+        return self.version(variable)
 
     def put_back(self, variable: Any, value: Tensor) -> None:
         if isinstance(variable, keras.Variable):

@@ -74,6 +74,7 @@ class Analyzer:
             is_stateless=backend.trainer.is_stateless,
             has_stateful_rnn=any(map(stock.is_stateful, graph.all_layers(step.model))),
             needs_host=self._needs_host,
+            has_remat=step.remat is not None,
         )
         if step.has_own_step or step.has_own_test or self._coupled_loss is False:
             return facts
@@ -285,7 +286,8 @@ class Analyzer:
 
         def outputs(batch: Any) -> list[Tensor]:
             samples = ops.cast(size_of(batch), "float32")
-            hooks = ForwardPass(samples, step.batch_norm_mode).hooks()
+            seen = ForwardPass(samples, step.batch_norm_mode)
+            hooks = [*seen.hooks(), *step.remat_hooks(batch, seen)]
             tensors = optree.tree_leaves(
                 pack_all(call_with(hooks, step.predict, batch))
             )

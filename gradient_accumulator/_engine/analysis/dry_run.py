@@ -120,7 +120,7 @@ def dry_run(step: Step, batches: Sequence[Any]) -> DryRun:
     check_hooks(backend.buffers.carry_logits)
     # A sandbox forbids some ways of creating a variable, so this comes first.
     can_predict = type(step.model).call is not keras.Model.call
-    if can_predict and backend.compiling.is_traced(step.mode):
+    if can_predict and _is_traced(step):
         build_model(step, batches, step.mode)
 
     def trace(inspect: Callable[[Step, Any, Sandbox], T]) -> T:
@@ -197,7 +197,10 @@ def _watch(step: Step, batch: Any, sandbox: Sandbox) -> DryRun:
             sizes.append(_bytes_in(outputs))
 
         watching = graph.on_output(on_output)
-        y_pred = call_with([watching], step.predict, batch)
+        # These hooks take the place of the first. A trace has no need to save memory.
+        lean = [] if _is_traced(step) else step.remat_hooks(batch, seen)
+        y_pred = call_with([watching, *lean], step.predict, batch)
+        doubtful += [step.model] if lean else []
         before_loss, in_network = calls_so_far(), list(doubtful)
         called.clear()
         by_loss: list[Variable] = []
@@ -235,6 +238,10 @@ def _watch(step: Step, batch: Any, sandbox: Sandbox) -> DryRun:
     return call_with(hooks, own_step if step.has_own_step else stock_step)
 
 
+def _is_traced(step: Step) -> bool:
+    return backend.compiling.is_traced(step.mode)
+
+
 def _bytes_in(outputs: Any) -> int:
     return sum(map(bytes_of, tensors_in(outputs)))
 
@@ -254,7 +261,8 @@ def _has_hidden_output(step: Step, batch: Any, _: Sandbox) -> bool:
 
     def loss(values: list[Tensor]) -> Tensor:
         with Sandbox(zip(variables, values, strict=True)):
-            y_pred = step.predict(batch)
+            lean = [] if _is_traced(step) else step.remat_hooks(batch)
+            y_pred = call_with(lean, step.predict, batch)
         cut = optree.tree_map(backend.gradients.detached, pack_all(y_pred))
         # The values of `add_loss` have ended with the first sandbox.
         with Sandbox(), reading_by(Read.placeholder):

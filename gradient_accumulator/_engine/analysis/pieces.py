@@ -119,6 +119,11 @@ class Piece(NamedTuple):
             tuple((x, x.trainable, attributes.switches(x)) for x in self.inside()),
         )
 
+    def constants(self) -> list[Any]:
+        """The floats among its arguments, of which `key` has only a part."""
+        leaves = [*self.arguments.leaves, *self.surroundings.settings.values()]
+        return [x for x in leaves if isinstance(x, float | np.floating)]
+
     def inside(self) -> list[keras.Layer]:
         """Its layers, and all the layers in those."""
         return [x for layer in self.layers for x in graph.all_layers(layer)]

@@ -34,6 +34,16 @@ class Unchunkable(Untraceable):
 guard: ContextVar[Callable[[], None]] = ContextVar("guard", default=lambda: None)
 
 
+@contextlib.contextmanager
+def unguarded() -> Iterator[None]:
+    """A block for a run whose deferred tensors are never computed."""
+    token = guard.set(lambda: None)
+    try:
+        yield
+    finally:
+        guard.reset(token)
+
+
 class Deferred(keras.KerasTensor):
     """`positions` has the sizes of all axes but the last. A graph's may be tensors."""
 

@@ -56,7 +56,9 @@ class SliceExecutor:
         is_traced = backend.compiling.is_traced(step.mode)
         self._can_uncompile = is_traced
         self._levels = [
-            Levels(step.store, cost, step.mode, can_uncompile=is_traced)
+            Levels(
+                step.store, cost, step.mode, can_uncompile=is_traced, remat=step.remat
+            )
             for _ in range(step.replicas.local)
         ]
         self._shows_inner_results = False

@@ -75,7 +75,8 @@ class PaddingRuns:
 
     def _forward(self, batch: Any) -> Prediction:
         seen = ForwardPass(self._objective.samples(batch), "frozen")
-        y_pred = call_with(seen.hooks(), self._step.predict, batch)
+        hooks = [*seen.hooks(), *self._step.remat_hooks(batch)]
+        y_pred = call_with(hooks, self._step.predict, batch)
         return self._objective.prediction(y_pred, seen)
 
     def shapes(self, batch: Any) -> list[tuple[int, ...]]:

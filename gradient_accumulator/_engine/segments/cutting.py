@@ -1,13 +1,17 @@
-"""Cuts a forward pass into segments, between which the whole window must wait.
+"""Cuts a forward pass into segments, each of which can run, and run again, alone.
 
-A segment begins with batch norm calls whose moments are known, and runs as far as it
-can: up to the inputs of the next ones, which it measures. A layer that hides batch
-norm has a segment to itself, so that the sweeps which it needs repeat nothing else.
+For exact batch norm, the whole window waits between them. A segment then begins with
+batch norm calls whose moments are known, and runs as far as it can: up to the inputs of
+the next ones, which it measures. A layer that hides batch norm has a segment to itself,
+so that the sweeps which it needs repeat nothing else.
+
+For `remat`, the cuts are where `sizing` says, beside any for batch norm.
 """
 
 import contextlib
 import dataclasses
 import functools
+import itertools
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from typing import Any
 
@@ -18,6 +22,7 @@ from gradient_accumulator._backends import backend
 from gradient_accumulator._backends.protocols import Recorder
 from gradient_accumulator._engine import messages
 from gradient_accumulator._engine.analysis.recordable import recorder_for
+from gradient_accumulator._engine.segments import sizing
 from gradient_accumulator._engine.segments.program import Call, Program, Unreadable
 from gradient_accumulator._engine.segments.values import (
     OTHER,
@@ -26,7 +31,7 @@ from gradient_accumulator._engine.segments.values import (
     value_of,
 )
 from gradient_accumulator._engine.step.forward_pass import StopPass
-from gradient_accumulator._keras import batch_norm, call_with, calls, losses
+from gradient_accumulator._keras import Hook, batch_norm, call_with, calls, losses
 from gradient_accumulator._kernel import Tensor, Variable
 
 # For calls of batch norm, the inputs and the mask that each got.
@@ -64,6 +69,15 @@ class Segment:
                 read.update(call.inputs)
         return frozenset({x.outputs[0] for x in self.calls if x.is_product} - read)
 
+    @functools.cached_property
+    def unknown(self) -> frozenset[int]:
+        """The keys of all that a run `for_gradient` may leave without its value."""
+        keys = set(self.unread)
+        for call in self.calls:
+            if not keys.isdisjoint(call.inputs):
+                keys.update(call.outputs)
+        return frozenset(keys)
+
     def recorder(self) -> Recorder | None:
         """A new one, unless the segment's Python code must run for each micro-batch."""
         if self.hidden or self.is_random:
@@ -78,6 +92,18 @@ class Segment:
         Those that are made `for_gradient` alone may have any values.
         """
         return _run(self.calls, boundary, (), self.unread if for_gradient else ())
+
+    def run_in_order(self, values: Values, for_gradient: bool = False) -> Values:
+        """Returns what it gives. The calls draw in turn; batch norm is the caller's."""
+        caller = _Caller(values, self.unread if for_gradient else ())
+        values = dict(values)
+
+        def run() -> None:
+            for call in self.calls:
+                values.update(caller(call, values))
+
+        call_with(caller.hooks(self.calls), run)
+        return {key: values[key] for key in self.gives}
 
     def run_up_to(self, boundary: Boundary, norms: Collection[int]) -> Seen:
         """Stops each layer that hides one of these calls, when it gets there."""
@@ -95,34 +121,58 @@ class Segment:
         return seen | (_run(others, Boundary(values, {}), norms)[1] if others else {})
 
 
-def cut(program: Program) -> list[Segment]:
-    """The last segment hides no batch norm, and gives the network's outputs."""
+def cut(program: Program, by_size: bool = False) -> list[Segment]:
+    """At the batch norm calls. The last segment hides none, and gives the outputs."""
     # A layer that hides batch norm has an odd stage, and any other call an even one.
     stages: dict[int, int] = {}
     run_at: dict[int, list[Call]] = {}
-    measured_at: dict[int, list[Call]] = {}
     for call in program.calls:
         ready = max((stages.get(key, 0) for key in call.inputs), default=0)
         if call.hides_norms:
             stage = ready + 1 + ready % 2
-        elif call.is_norm:
-            stage = ready + 2 - ready % 2
-            measured_at.setdefault(ready, []).append(call)
         else:
-            stage = ready + ready % 2
+            stage = ready + 2 - ready % 2 if call.is_norm else ready + ready % 2
         run_at.setdefault(stage, []).append(call)
         stages.update(dict.fromkeys([*call.outputs, *call.losses], stage))
+    run_at.setdefault(0, [])
     run_at.setdefault(max(run_at) + max(run_at) % 2, [])
+    parts = [run_at[stage] for stage in sorted(run_at)]
+    segments = _segments(program, sizing.split(program, parts) if by_size else parts)
+    passed = (key for x in segments for key in x.takes if key in stages)
+    if any(program.sizes[key] is None for key in passed):
+        raise Unreadable("something other than a dense tensor passes a batch norm")
+    return [x for x in segments if x.calls or x.measured or x is segments[-1]]
+
+
+def cut_in_order(program: Program) -> list[Segment]:
+    """By size alone. A call that can't run again has a segment with no other kind."""
+    kinds = itertools.groupby(program.calls, functools.partial(runs_once, program))
+    parts = sizing.split(program, [list(own) for _, own in kinds])
+    return _segments(program, parts, measures=False)
+
+
+def runs_once(program: Program, call: Call) -> bool:
+    sizes = (program.sizes[key] for key in (*call.inputs, *call.outputs))
+    # A large layer that couldn't be taken apart has its own inner calls recomputed.
+    return bool(call.why_once or call.why_whole or call.is_bag or None in sizes)
+
+
+def _segments(
+    program: Program, parts: list[list[Call]], measures: bool = True
+) -> list[Segment]:
+    places = {key: i for i, own in enumerate(parts) for x in own for key in x.outputs}
+    measured_at: dict[int, list[Call]] = {}
+    for call in (x for x in program.calls if x.is_norm and measures):
+        ready = max(places.get(key, 0) for key in call.inputs)
+        measured_at.setdefault(ready, []).append(call)
     segments: list[Segment] = []
     needed = {*program.outputs, *program.adders}
-    for stage in sorted(run_at, reverse=True):
-        own, measured = run_at[stage], measured_at.get(stage, [])
+    for place, own in reversed(list(enumerate(parts))):
+        measured = measured_at.get(place, [])
         made = {key for call in own for key in (*call.outputs, *call.losses)}
         used = {key for call in (*own, *measured) for key in call.inputs}
         # The last segment also takes the outputs that earlier ones have made.
         takes, gives = (used if segments else used | needed) - made, needed & made
-        if any(program.sizes[key] is None for key in takes if key in stages):
-            raise Unreadable("something other than a dense tensor passes a batch norm")
         needed |= takes
         segments.insert(0, _segment(own, measured, takes, gives))
     return segments
@@ -169,8 +219,8 @@ def _run(
     unread: Collection[int] = (),
 ) -> tuple[Values, Seen]:
     seen: Seen = {}
-    added: list[Tensor] = []
     numbers: Iterator[int] = iter(())
+    caller = _Caller(boundary.values, unread)
 
     def on_norm(layer: keras.Layer, inputs: Tensor, mask: Any) -> Tensor:
         if (index := next(numbers, None)) is None:
@@ -183,36 +233,57 @@ def _run(
             layer, inputs, mask, window_moments[1], window_moments[2]
         )
 
-    def on_add_loss(layer: keras.Layer, value: Tensor) -> Tensor:
-        added.append(ops.convert_to_tensor(value))
-        return value
-
     def run(call: Call, values: Values) -> Values:
         nonlocal numbers
         numbers = iter(call.norms)
-        added.clear()
-        if call.is_product and call.outputs[0] in unread:
-            with backend.gradients.without_products():
-                return call(values)
         with contextlib.suppress(StopPass):
-            made = call(_copied(values, call, boundary) if call.is_custom else values)
-            if next(numbers, None) is not None or len(added) != len(call.losses):
+            made = caller(call, values)
+            if next(numbers, None) is not None:
                 raise ValueError(messages.irregular_calls(call.operation))
-            return made | dict(zip(call.losses, map(value_of, added), strict=True))
+            return made
         return {}
 
-    hooks = [batch_norm.on_training_call(on_norm), calls.no_remat()]
-    if any(call.losses or call.is_custom for call in chosen):
-        hooks.append(losses.on_add_loss(on_add_loss))
+    hooks = [batch_norm.on_training_call(on_norm), *caller.hooks(chosen)]
     return call_with(hooks, run_calls, chosen, boundary.values, run), seen
 
 
-def _copied(values: Values, call: Call, boundary: Boundary) -> Values:
-    """The call's inputs, with copies of the stored ones if it could write to those."""
-    copies = {key: values[key] for key in call.inputs}
-    for key in copies.keys() & boundary.values.keys():
-        copies[key] = {
-            name: x if name == OTHER else backend.slices.snapshot(x, True)
-            for name, x in copies[key].items()
-        }
-    return copies
+class _Caller:
+    """Makes a segment's calls. What one gives to `add_loss` is among its results.
+
+    Args:
+        stored: The keys of the tensors that will be needed again, as they are.
+        unread: As in `Segment`.
+    """
+
+    def __init__(self, stored: Collection[int], unread: Collection[int]) -> None:
+        self._stored, self._unread = set(stored), unread
+        self._added: list[Tensor] = []
+
+    def hooks(self, chosen: Sequence[Call]) -> list[Hook]:
+        if not any(call.losses or call.is_custom for call in chosen):
+            return [calls.no_remat()]
+        return [calls.no_remat(), losses.on_add_loss(self._on_add_loss)]
+
+    def _on_add_loss(self, layer: keras.Layer, value: Tensor) -> Tensor:
+        self._added.append(ops.convert_to_tensor(value))
+        return value
+
+    def __call__(self, call: Call, values: Values) -> Values:
+        self._added.clear()
+        if call.is_product and call.outputs[0] in self._unread:
+            with backend.gradients.without_products():
+                return call(values)
+        made = call(self._copied(values, call) if call.is_custom else values)
+        if len(self._added) != len(call.losses):
+            raise ValueError(messages.irregular_calls(call.operation))
+        return made | dict(zip(call.losses, map(value_of, self._added), strict=True))
+
+    def _copied(self, values: Values, call: Call) -> Values:
+        """The call's inputs, with copies of the stored ones, which it may write to."""
+        copies = {key: values[key] for key in call.inputs}
+        for key in copies.keys() & self._stored:
+            copies[key] = {
+                name: x if name == OTHER else backend.slices.snapshot(x, True)
+                for name, x in copies[key].items()
+            }
+        return copies

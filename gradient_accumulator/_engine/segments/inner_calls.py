@@ -48,6 +48,8 @@ class Form(NamedTuple):
         template, tensors = Template.of(nested)
         if not all(map(backend.slices.is_dense, tensors)):
             raise Untraceable("handles a sparse or a ragged tensor")
+        if calls.infers_shapes(template.leaves):
+            raise Untraceable("has a chunked head")
         return cls(template, list(map(Spec.of, tensors))), tensors
 
 

@@ -25,7 +25,7 @@ class StaleReading(Exception):
 class Network:
     """Reads the network for a micro-batch's `inputs`, whose samples are in `batch`.
 
-    `like` and `target` go to `Passes`.
+    `like` and `target` go to `Passes`. `is_lean` is set for `remat`.
     """
 
     def __init__(
@@ -36,14 +36,18 @@ class Network:
         store: Any,
         like: Function,
         target: Target | None = None,
+        is_lean: bool = False,
     ) -> None:
         self.shapes = Shapes(read(inputs), inputs, like.mode)
         self.program = program = self.shapes.program
-        self.segments = cut(program)
+        self.segments = cut(program, by_size=is_lean)
         self.passes = Passes(program, like, target)
-        self.space = Space(program, self.segments, store, like.replicas.workers)
+        self.space = Space(
+            program, self.segments, store, like.replicas.workers, is_lean
+        )
         trained = self.passes.trained(*self.segments) if target else []
         self.merging = Merging(program, self.segments, sum(map(bytes_of, trained)))
+        self.merging.is_on &= not is_lean
         self._is_eager = not backend.compiling.is_traced(like.mode)
         self._may_be_stale, self._readers = False, self._readers_now()
         self._samples = max(1, size_of(batch))

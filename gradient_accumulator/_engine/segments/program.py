@@ -1,11 +1,12 @@
 """A network's forward pass as a flat list of calls, which can run apart."""
 
-from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Callable, Collection, Sequence
+from typing import Any, NamedTuple, Protocol
 
 import keras
 
 from gradient_accumulator._engine.segments.values import Value, Values
+from gradient_accumulator._keras.graph import Node
 from gradient_accumulator._kernel import Variable
 
 
@@ -47,6 +48,12 @@ class Call(NamedTuple):
     scratch: int | None = 0
     # If it hides batch norm, this completes "it ...".
     why_whole: str | None = None
+    # The bytes of the results of the layers that it calls.
+    inner: int = 0
+    # If it must not run a second time, this completes "it ...".
+    why_once: str | None = None
+    # Whether it takes a bag's rows in slices, and so recomputes those by itself.
+    is_bag: bool = False
 
     @property
     def hides_norms(self) -> bool:
@@ -55,6 +62,28 @@ class Call(NamedTuple):
     def __call__(self, values: Values) -> Values:
         results = self.run([values[key] for key in self.inputs])
         return dict(zip(self.outputs, results, strict=False))
+
+
+class Bags(Protocol):
+    """Finds the calls on rows that a sample has folded into the batch axis."""
+
+    def around(self, operation: Any, tensors: list[Any]) -> Callable[..., Any] | None:
+        """If this call is one, a function `(run, tensors)` that makes it in slices."""
+
+    def joined(
+        self, nodes: list[Node], values: dict[int, Any], wanted: list[int]
+    ) -> list[Node]:
+        """A graph's nodes that are still to run, with any leading such calls as one."""
+
+
+class Detail(NamedTuple):
+    """How `remat` has a network read: all of its graphs are taken apart."""
+
+    # The ids of the other layers to take apart.
+    opened: Collection[int]
+    bags: Bags
+    # Whether the calls will run in their own order, where some may run only once.
+    is_in_order: bool
 
 
 class Program(NamedTuple):

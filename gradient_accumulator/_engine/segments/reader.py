@@ -3,7 +3,8 @@
 Keras itself runs the pass while this looks on. So each call is noted with just the
 `training`, the masks and the precision that Keras gives it, however the layers are
 nested. A layer with batch norm inside is taken apart: a graph by its nodes, and any
-other as `opening` describes. The rest are one call each, whatever is inside them.
+other as `opening` describes. So are those that a `Detail` asks for. The rest are one
+call each, whatever is inside them.
 """
 
 import contextlib
@@ -21,8 +22,14 @@ from gradient_accumulator._checks import Refusal
 from gradient_accumulator._engine import messages
 from gradient_accumulator._engine.analysis import stock
 from gradient_accumulator._engine.batch import bytes_of
+from gradient_accumulator._engine.segments.effects import Effects
 from gradient_accumulator._engine.segments.opening import Opened, Step
-from gradient_accumulator._engine.segments.program import Call, Program, Unreadable
+from gradient_accumulator._engine.segments.program import (
+    Call,
+    Detail,
+    Program,
+    Unreadable,
+)
 from gradient_accumulator._engine.segments.values import (
     OTHER,
     Value,
@@ -50,16 +57,18 @@ Run = Callable[[list[Any]], Any]
 Results = tuple[list[int], Any]
 
 
-def read_program(network: Any, run: Run, inputs: list[Value]) -> Program:
+def read_program(
+    network: Any, run: Run, inputs: list[Value], detail: Detail | None = None
+) -> Program:
     """Watches `run(inputs)`, which calls `network`. It changes no state.
 
     The key after those of the inputs is left free, for `shapes` to use.
     """
-    reader = _Reader([*inputs, {}])
+    reader = _Reader([*inputs, {}], detail)
     hooks = [
         batch_norm.on_training_call(reader.on_norm),
         losses.on_add_loss(reader.on_add_loss),
-        calls.instead_of_remat(reader.on_remat),
+        calls.no_remat() if detail else calls.instead_of_remat(reader.on_remat),
     ]
     keys, tensors = list(range(len(inputs))), list(map(restored, inputs))
     read = reader.graph if graph.is_readable(network) else reader.opened
@@ -84,7 +93,8 @@ def read_program(network: Any, run: Run, inputs: list[Value]) -> Program:
 class _Reader:
     """It frees each tensor after its last use, so it needs little memory."""
 
-    def __init__(self, inputs: list[Value]) -> None:
+    def __init__(self, inputs: list[Value], detail: Detail | None) -> None:
+        self._detail, self._is_in_order = detail, bool(detail and detail.is_in_order)
         # A tensor's key is its place in these three lists.
         self.sizes: list[int | None] = []
         self._masks: list[Tensor | None] = []
@@ -155,7 +165,13 @@ class _Reader:
         return Call(operation, on_values, keys, [])
 
     def _any(self, operation: Any, run: Run, keys: list[int], tensors: Any) -> Results:
-        if not _holds_norm(operation):
+        detail = self._detail
+        if in_slices := detail and detail.bags.around(operation, tensors):
+            run = functools.partial(in_slices, run)
+            results = self._whole(operation, run, keys, tensors)
+            self.calls[-1] = self.calls[-1]._replace(is_bag=True)
+            return results
+        if not self._opens(operation):
             return self._whole(operation, run, keys, tensors)
         if graph.is_readable(operation):
             return self.graph(operation, run, keys, tensors)
@@ -167,6 +183,13 @@ class _Reader:
         self.calls[-1] = self.calls[-1]._replace(why_whole=reason)
         return results
 
+    def _opens(self, operation: Any) -> bool:
+        if detail := self._detail:
+            is_graph = graph.is_readable(operation)
+            if is_graph or id(operation) in detail.opened:
+                return True
+        return not self._is_in_order and _holds_norm(operation)
+
     def graph(self, network: Any, run: Run, keys: list[int], tensors: Any) -> Results:
         enter = functools.partial(_enter, network, run)
         entry = self._begin(network, enter, keys, tensors)
@@ -175,7 +198,10 @@ class _Reader:
         def inside(nodes: list[graph.Node], values: Any, wanted: list[int]) -> None:
             local = {name: self._note(value_of(x)) for name, x in values.items()}
             self.calls.append(entry._replace(outputs=list(local.values())))
-            for node, used_up in zip(nodes, _last_uses(nodes, wanted), strict=True):
+            while nodes:
+                if self._detail:
+                    nodes = self._detail.bags.joined(nodes, values, wanted)
+                node, *nodes = nodes
                 made, outputs = self._any(
                     node.operation,
                     functools.partial(_run_node, node),
@@ -184,7 +210,8 @@ class _Reader:
                 )
                 local.update(zip(node.outputs, made, strict=False))
                 values.update(zip(node.outputs, outputs, strict=False))
-                values.update(dict.fromkeys(used_up))
+                needed = {*wanted, *(name for x in nodes for name in x.inputs)}
+                values.update(dict.fromkeys(set(node.inputs) - needed))
             results.update({i: (local[x], values[x]) for i, x in enumerate(wanted)})
 
         result = call_with(graph.on_graph(network, inside), run, tensors)
@@ -201,7 +228,7 @@ class _Reader:
             has_norms = len(self.norms) > before
         finally:
             del self.norms[before:]
-        if not has_norms:
+        if not (has_norms or self._detail):
             raise Untraceable("calls no batch norm in training mode")
         self.refreshes.append(opened.refresh)
         # The code has run once, and its own steps know of any write that it made.
@@ -261,26 +288,22 @@ class _Reader:
         """With a `kind`, as in `Step`, none of the layer's own code runs."""
         call = self._begin(operation, run, keys, tensors)
         is_layer = isinstance(operation, keras.Layer) and not kind
-        layers = graph.all_layers(operation) if is_layer else []
+        layers = [] if kind else graph.layers_in(operation)
         custom = [x for x in layers if not stock.runs_only_keras(x)]
-        held = [x for layer in custom for x in attributes.tensors(layer)]
+        effects = Effects(custom)
         norms, adders, inner = len(self.norms), len(self.adders), list[int]()
 
         def measure(layer: keras.Layer, _: Any, outputs: Any) -> None:
             made = tree.flatten(outputs) if layer is not operation else ()
             inner.extend(map(bytes_of, filter(attributes.is_tensor, made)))
 
+        hooks = [graph.on_output(measure)]
+        hooks += effects.hooks() if self._is_in_order else []
         with WatchedSandbox(()) as sandbox:
-            outputs = call_with([graph.on_output(measure)], run, tensors)
-        after = (x for layer in custom for x in attributes.tensors(layer))
-        if not {*map(id, after)} <= {*map(id, held)}:
-            raise Unreadable(f"{operation.name!r} keeps a tensor as an attribute")
-        for norm in self.norms[:norms]:
-            if any(id(v) in sandbox.reads for v in batch_norm.moving_statistics(norm)):
-                raise Refusal(messages.reads_moved_statistics(norm))
+            outputs = call_with(hooks, run, tensors)
         written = [variable for variable, _ in sandbox.writes]
-        if not all(map(random.is_seed, written)):
-            raise Unreadable(f"{operation.name!r} moves some state at each call")
+        if not self._is_in_order:
+            self._check_any_order(operation, effects, sandbox, self.norms[:norms])
         owners = [*layers[:1], *self.norms[norms:]]
         variables = [*sandbox.reads.values(), *(v for x in owners for v in x.variables)]
         may_draw = bool(custom) or any(map(random.has_generator, layers))
@@ -298,10 +321,25 @@ class _Reader:
             is_sum=is_layer and stock.is_sum(operation),
             is_product=is_layer and stock.is_product(operation),
             scratch=sum(inner) if all(map(stock.is_light, layers)) else None,
+            inner=sum(inner),
+            why_once=effects.why_once() if self._is_in_order else None,
         )
         self.calls.append(call)
         self._unmasked = None
         return call.outputs, outputs
+
+    @staticmethod
+    def _check_any_order(
+        operation: Any, effects: Effects, sandbox: WatchedSandbox, earlier: list[Any]
+    ) -> None:
+        """Level by level, a whole window makes one call before it makes the next."""
+        if effects.keeps_attribute():
+            raise Unreadable(f"{operation.name!r} keeps a tensor as an attribute")
+        for norm in earlier:
+            if any(id(v) in sandbox.reads for v in batch_norm.moving_statistics(norm)):
+                raise Refusal(messages.reads_moved_statistics(norm))
+        if not all(random.is_seed(variable) for variable, _ in sandbox.writes):
+            raise Unreadable(f"{operation.name!r} moves some state at each call")
 
 
 def _version(value: Value) -> int:
@@ -321,8 +359,8 @@ def _holds_norm(operation: Any) -> bool:
     return any(isinstance(x, BatchNorm) and x.trainable for x in layers)
 
 
-def _last_uses(nodes: Sequence[Any], wanted: Collection[int]) -> list[list[int]]:
-    """For each node, the names of the tensors that nothing needs after it."""
+def _last_uses(nodes: Sequence[Step], wanted: Collection[int]) -> list[list[int]]:
+    """For each step, the names of the tensors that nothing needs after it."""
     last = {name: index for index, node in enumerate(nodes) for name in node.inputs}
     return [
         [name for name in node.inputs if last[name] == index and name not in wanted]

@@ -21,6 +21,8 @@ from gradient_accumulator._engine.segments.store_file import StoreError
 # micro-batch's activations there, or this many bytes if that is more. A segment needs
 # much less than the network, which makes up for it.
 _IN_MEMORY, _LEAST_IN_MEMORY = 1 / 4, 4 * 2**20
+# With `remat`, one micro-batch's activations don't fit, so they count as this share.
+_LEAN = 1 / 4
 # It leaves the other part of the host's free memory and disk space to everyone else.
 _OF_HOST = 1 / 2
 
@@ -65,10 +67,16 @@ class Space:
     """
 
     def __init__(
-        self, program: Program, segments: list[Segment], store: str, workers: int = 1
+        self,
+        program: Program,
+        segments: list[Segment],
+        store: str,
+        workers: int = 1,
+        is_lean: bool = False,
     ) -> None:
         self._segments, self._store, self._workers = segments, store, workers
         self._sizes = {key: size or 0 for key, size in program.sizes.items()}
+        self._activations = sum(self._sizes.values()) * (_LEAN if is_lean else 1)
         self._peaks: dict[int, tuple[list[list[Segment]], int]] = {}
         # The least space that has run out, though the disk had seemed to have it.
         self._too_much = math.inf
@@ -109,7 +117,7 @@ class Space:
             except OSError as error:
                 raise StoreError.at(self._store, error) from error
             return Layout([], 0, 0, self._store), free
-        activations = sum(self._sizes.values()) * largest
+        activations = self._activations * largest
         share = _OF_HOST / host.processes(self._workers)
         if backend.devices.has_own_memory():
             device = device_loan.borrow(activations)

@@ -8,7 +8,7 @@ So the loss is weighted, checked or coupled just as it is without batch norm.
 import contextlib
 import functools
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, cast
 
 import keras
 import numpy as np
@@ -18,7 +18,7 @@ from gradient_accumulator._backends import backend
 from gradient_accumulator._engine import messages
 from gradient_accumulator._engine.analysis import harness
 from gradient_accumulator._engine.analysis.facts import Replan
-from gradient_accumulator._engine.batch import bytes_of
+from gradient_accumulator._engine.batch import bytes_of, size_of
 from gradient_accumulator._engine.segments.cost import NormCost
 from gradient_accumulator._engine.segments.network import Network, StaleReading
 from gradient_accumulator._engine.segments.passes import Target
@@ -83,7 +83,13 @@ class LevelByLevel:
             target, like = Target(sweeper.sums, positions), step.function(None)
             first = [{OTHER: batches[0]}]
             self._network = Network(
-                self._read, first, batches[0], step.store, like, target
+                self._read,
+                first,
+                batches[0],
+                step.store,
+                like,
+                target,
+                bool(step.remat),
             )
         network, count = self._network, 1
         if may_merge and network.merging.is_on and window.can_be_merged():
@@ -152,7 +158,10 @@ class LevelByLevel:
             return step.predict(*inputs)
 
         def read(batch: Any, _: Sandbox) -> Program:
-            return read_program(step.model, predict, [{OTHER: batch}])
+            arguments = step.model, predict, [{OTHER: batch}]
+            if step.remat is None:
+                return read_program(*arguments)
+            return cast(Program, step.remat.read(*arguments, size_of(batch)))
 
         program = harness.trace(step, read, [inputs[0][OTHER]] * step.replicas.local)
         layers = self._objective.calls.pooled_layers

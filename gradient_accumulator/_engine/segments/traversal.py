@@ -111,13 +111,19 @@ class Traversal:
         """
         by_variable: dict[int, Tensor | None] = {}
         self.moments.settle_gradients()
+        # These keys have a gradient to pass on. A frozen beginning gives none of them.
+        live, trained = set(wanted), set[Segment]()
+        for segment in (x for group in self._layout.groups for x in group):
+            if self._passes.trained(segment) or not live.isdisjoint(segment.takes):
+                live.update(segment.gives)
+                trained.add(segment)
         for group in reversed(self._layout.groups):
             chosen = list(filter(segments.__contains__, group))
-            for segment in chosen:
+            for segment in chosen if trained.intersection(chosen) else ():
                 if any((0, key) not in self._store for key in segment.gives):
                     self._forward(segment)
-            for segment in reversed(chosen):
-                self._backward(segment, wanted, by_variable)
+            for segment in filter(trained.__contains__, reversed(chosen)):
+                self._backward(segment, live, by_variable)
         return by_variable, [added(parts) for _, parts in self._loaded((), wanted)]
 
     def _forward(self, segment: Segment) -> None:
@@ -152,7 +158,7 @@ class Traversal:
             self.moments.pool(measured)
 
     def _backward(
-        self, segment: Segment, wanted: Collection[int], by_variable: dict[int, Any]
+        self, segment: Segment, live: Collection[int], by_variable: dict[int, Any]
     ) -> None:
         passes, ids = self._passes, list(map(id, segment.variables))
         # Each of these sweeps gets one more level right, from the deepest down.
@@ -161,8 +167,7 @@ class Traversal:
             for result, (weight, _) in zip(results, self._weight_pairs, strict=True):
                 self.moments.add_gradients(result.gradient.moments, weight)
             self.moments.settle_gradients()
-        sources = len(self._inputs[0])
-        keys = [key for key in segment.takes if key >= sources or key in wanted]
+        keys = [key for key in segment.takes if key in live]
         results = self._sweep(passes.backward(segment, keys), segment, True)
         for index, (gradient, parts) in enumerate(results):
             self._drop(index, segment.gives)

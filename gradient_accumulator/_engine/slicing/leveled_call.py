@@ -10,7 +10,7 @@ import dataclasses
 import functools
 import itertools
 from collections.abc import Callable, Hashable
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import keras
 import numpy as np
@@ -31,17 +31,18 @@ from gradient_accumulator._backends.slices import (
 from gradient_accumulator._engine.analysis.facts import Replan
 from gradient_accumulator._engine.analysis.pieces import Piece, Template, select
 from gradient_accumulator._engine.analysis.verdicts import Traits
-from gradient_accumulator._engine.batch import cut
+from gradient_accumulator._engine.batch import cut, size_of
 from gradient_accumulator._engine.segments.cost import NormCost
 from gradient_accumulator._engine.segments.cutting import Segment, run_calls
 from gradient_accumulator._engine.segments.network import Network, StaleReading
-from gradient_accumulator._engine.segments.program import Call, Unreadable
+from gradient_accumulator._engine.segments.program import Call, Program, Unreadable
 from gradient_accumulator._engine.segments.reader import read_program
 from gradient_accumulator._engine.segments.shapes import Read
 from gradient_accumulator._engine.segments.store_file import StoreError
 from gradient_accumulator._engine.segments.traversal import Traversal
 from gradient_accumulator._engine.segments.values import Boundary, Value, value_of
 from gradient_accumulator._engine.slicing.sliced_call import SlicedCall
+from gradient_accumulator._engine.step.protocol import Recomputing
 from gradient_accumulator._keras import attributes, batch_norm, call_with, calls, graph
 from gradient_accumulator._keras.random import shifted
 from gradient_accumulator._keras.variables import Sandbox, assign
@@ -66,6 +67,7 @@ class Levels:
     mode: Mode = "eager"
     # Whether the step is being traced, and could run uncompiled instead.
     can_uncompile: bool = False
+    remat: Recomputing | None = None
     known: dict[Hashable, _Known | str] = dataclasses.field(default_factory=dict)
 
 
@@ -81,7 +83,7 @@ class LeveledCall(SlicedCall):
         size: int,
         keep: Callable[[int], None],
     ) -> None:
-        super().__init__(piece, traits, size, "exact_batch", keep)
+        super().__init__(piece, traits, size, "exact_batch", keep, remat=levels.remat)
         self._shared, self._key = levels, key
         self._inputs = [
             *self._piece.tensors,
@@ -187,9 +189,7 @@ class LeveledCall(SlicedCall):
     def _prepared(self, slices: Any, rows: list[Any]) -> tuple[_Known, int]:
         """The network, and how many slices it is ready to take at a time."""
         piece, known = self._piece._replace(tensors=[]), self._shared.known
-        constants = [*piece.arguments.leaves, *piece.surroundings.settings.values()]
-        constants = [x for x in constants if isinstance(x, float | np.floating)]
-        entry = known.get(self._key)
+        constants, entry = piece.constants(), known.get(self._key)
         if isinstance(entry, str):
             raise Unreadable(entry)
         try:
@@ -330,9 +330,16 @@ def _read(
         after[:] = [surroundings]
         return outputs
 
-    read = functools.partial(read_program, piece.network, run)
+    def read(inputs: list[Value]) -> Program:
+        if levels.remat is None:
+            return read_program(piece.network, run, inputs)
+        samples = size_of(select(inputs, piece.is_row, True))
+        return cast(Program, levels.remat.read(piece.network, run, inputs, samples))
+
     like = Function(run, levels.mode, Replicas(), [])
-    network = Network(read, inputs, rows, levels.store, like)
+    network = Network(
+        read, inputs, rows, levels.store, like, is_lean=bool(levels.remat)
+    )
     # A second derivative makes the calls in their own order, and must draw the same.
     by_level = [call for segment in network.segments for call in segment.calls]
     if _draws(by_level) != _draws(network.program.calls):

@@ -36,8 +36,9 @@ from gradient_accumulator._engine.analysis.recordable import recorder_for
 from gradient_accumulator._engine.analysis.verdicts import Traits
 from gradient_accumulator._engine.batch import bytes_of
 from gradient_accumulator._engine.segments.cost import NormCost, Swept
-from gradient_accumulator._engine.slicing.second_pass import SecondPassCheck
+from gradient_accumulator._engine.segments.second_pass import SecondPassCheck
 from gradient_accumulator._engine.step.forward_pass import StopPass
+from gradient_accumulator._engine.step.protocol import Recomputing
 from gradient_accumulator._keras import (
     attributes,
     batch_norm,
@@ -58,7 +59,8 @@ class Outdated(BaseException):
 class SlicedCall:
     """One call. `keep` learns the bytes of its results before they are made.
 
-    With the `draws` of an earlier call, it repeats that one's random numbers.
+    With the `draws` of an earlier call, it repeats that one's random numbers. With
+    `remat`, each slice runs in segments.
     """
 
     def __init__(
@@ -69,7 +71,9 @@ class SlicedCall:
         batch_norm_mode: str | None,
         keep: Callable[[int], None],
         draws: Any = None,
+        remat: Recomputing | None = None,
     ) -> None:
+        self._remat = remat
         self._piece, self._traits, self._size = piece, traits, size
         self._mode, self._keep = batch_norm_mode, keep
         self._norms = [] if batch_norm_mode == "frozen" else traits.norms
@@ -153,7 +157,10 @@ class SlicedCall:
         ]
         rows.append(ops.arange(count_of(rows), dtype="int32"))
         body = functools.partial(self._slice, list(known), wanted, is_last)
-        apply = recorder_for([piece.network], self._values.values()) or operator.call
+        recorder = not self._remat and recorder_for(
+            [piece.network], self._values.values()
+        )
+        apply = recorder or operator.call
 
         def as_at_first(tensors: tuple[Tensors, Tensors]) -> tuple[Tensors, Tensors]:
             run = functools.partial(self._context.copy().run, body, *tensors)
@@ -196,9 +203,9 @@ class SlicedCall:
             hooks.append(calls.no_remat())
         pairs = [(v, values[id(v)]) for v in self._traits.variables]
         outputs = None
-        with WatchedSandbox(pairs, _written) as sandbox:
+        with WatchedSandbox(pairs, backend.slices.as_written) as sandbox:
             with contextlib.suppress(StopPass):
-                outputs = call_with(hooks, self._piece.run, inputs)
+                outputs = call_with(hooks, self._run, inputs, norms)
             writes = [current(v) for v in self._traits.written]
         if self._is_forward and (added or self._is_unforeseen(sandbox, norms, is_last)):
             raise Outdated
@@ -207,6 +214,14 @@ class SlicedCall:
             return moments, []
         joined, once = self._results(*outputs, writes, rows[-1])
         return [*joined, *moments], once
+
+    def _run(self, inputs: Tensors, norms: "_Norms") -> tuple[Any, calls.Surroundings]:
+        if (remat := self._remat) is None:
+            return self._piece.run(inputs)
+        piece = self._piece._replace(tensors=inputs)
+        samples = count_of(select(inputs, piece.is_row, True))
+        own = None if self._mode == "frozen" else norms
+        return piece.surroundings.run(lambda: remat.run(piece, samples, own))
 
     def _is_unforeseen(
         self, sandbox: WatchedSandbox, norms: Any, is_last: bool
@@ -255,20 +270,37 @@ class _Norms:
     def __call__(self, layer: keras.Layer, inputs: Tensor, mask: Any) -> Tensor:
         if self._mode == "frozen":
             return batch_norm.stock_call(layer, inputs, mask, training=False)
-        index = len(self.layers)
-        self.layers.append(layer)
-        if index in self._window_moments:
-            return batch_norm.normalize(
-                layer, inputs, mask, *self._window_moments[index]
-            )
+        outputs, own = self.normalize(layer, inputs, mask, self.known(1).get(0))
+        self.note(layer, own)
+        return outputs
+
+    # The next three are those of `Norms`.
+
+    def known(self, count: int) -> dict[int, tuple[Tensor, Tensor]]:
+        ahead = {i - len(self.layers): x for i, x in self._window_moments.items()}
+        return {i: ahead[i] for i in range(count) if i in ahead}
+
+    @staticmethod
+    def normalize(
+        layer: keras.Layer, inputs: Tensor, mask: Any, known: Any
+    ) -> tuple[Tensor, Moments]:
+        if known is not None:
+            outputs = batch_norm.normalize(layer, inputs, mask, *known)
+            return outputs, Moments(known[0], *known)
         own = _kernel.moments(inputs, layer.axis, mask)
         # That took the mean for a constant. This term is zero, and so is its gradient,
         # but it puts right the second derivative, which a gradient penalty sees.
         drift = ops.square(own.mean - ops.stop_gradient(own.mean))
-        own = self.moments[index] = own._replace(variance=own.variance - drift)
+        own = own._replace(variance=own.variance - drift)
+        return batch_norm.normalize(layer, inputs, mask, own.mean, own.variance), own
+
+    def note(self, layer: keras.Layer, own: Moments) -> None:
+        index = len(self.layers)
+        self.layers.append(layer)
+        if index not in self._window_moments:
+            self.moments[index] = own
         if index == self._stop_at:
             raise StopPass
-        return batch_norm.normalize(layer, inputs, mask, own.mean, own.variance)
 
 
 def _by_row(moments: Moments, numbers: Tensor) -> Tensor:
@@ -284,13 +316,6 @@ def _pooled(indices: list[int], by_row: Tensors) -> dict[int, Moments]:
 
     parts = (Moments(*ops.unstack(rows, 3, axis=1)) for rows in by_row)
     return {i: _kernel.pool(x, total) for i, x in zip(indices, parts, strict=True)}
-
-
-def _written(old: Tensor, new: Tensor) -> Tensor:
-    """What a layer reads back from a weight that it has normalized in place."""
-    if not (backend.slices.assign_cuts_gradients and _kernel.is_float(new)):
-        return new
-    return ops.stop_gradient(new) + (old - ops.stop_gradient(old))
 
 
 def _as_integer(tensor: Tensor) -> Tensor:

@@ -32,6 +32,7 @@ from gradient_accumulator._engine.analysis.verdicts import (
 )
 from gradient_accumulator._engine.batch import bytes_of
 from gradient_accumulator._engine.segments.cost import NormCost
+from gradient_accumulator._engine.slicing.bags import MOST_VIEWS, rows_in_slice
 from gradient_accumulator._engine.slicing.leveled_call import (
     LeveledCall,
     Levels,
@@ -50,10 +51,6 @@ from gradient_accumulator.normalization._layers import runs_exactly
 
 T = TypeVar("T")
 
-# A step may join a few views of each sample, and these still go through a network in
-# slices of the given size. More rows than that are tokens, so their slices are larger.
-_MOST_VIEWS = 4
-
 # The layers on either side of it can still be sliced. A sliced layer tells of this.
 _SYNCHRONIZED = Obstacle("pools its statistics over the replicas", is_unproven=True)
 
@@ -71,7 +68,7 @@ class Slicer:
         probes: What earlier calls have found out. This one adds to it.
         cost: Learns what exact batch norm is about to cost.
         samples: The window's size, if that is known.
-        levels: Lets "exact_batch" go level by level.
+        levels: Lets "exact_batch" go level by level, and has any `remat`.
         on_inner_gradient: Gets a network's name, if the code in `run` takes a gradient
             at a result from which its slices have made another. With None, no network
             that has such results is sliced as one.
@@ -92,7 +89,7 @@ class Slicer:
         self._inner: dict[int, tuple[weakref.ref[Any], str]] = {}
         self._size, self._mode, self._probes = size, batch_norm_mode, probes
         self._cost, self._samples = cost, samples
-        self.kept = 0
+        self.kept, self._remat = 0, levels and levels.remat
         may_be_exact = batch_norm_mode in (None, "exact_batch")
         self._levels = levels if may_be_exact and levels and levels.store else None
         # A call refers to this slicer, and must be freed as soon as its outputs are.
@@ -102,7 +99,7 @@ class Slicer:
 
     def run(self, function: Callable[..., T], *args: Any) -> T:
         hooks = whole_batch_norm(self._mode)
-        if self._size is not None:
+        if self._size is not None or self._remat:
             hooks += [*calls.on_call(self.call), *backend.slices.for_loops()]
             hooks += backend.slices.on_sources(self._check_sources)
         return call_with([*hooks, *backend.slices.inlining()], function, *args)
@@ -125,6 +122,9 @@ class Slicer:
             return call(*call_arguments[0], **call_arguments[1])
 
         piece = self._piece(id(layer), layer, [layer], function, arguments)
+        if piece is None and self._remat:
+            # The call is no larger than a slice, and so needs only the segments.
+            return self._remat.call(layer, call, arguments, self._samples)
         if piece is None or _gains_nothing(layer):
             return function(arguments)
         if graph.has_inner_output(layer):
@@ -193,9 +193,13 @@ class Slicer:
     def _call_of(self, piece: Piece, traits: Traits) -> SlicedCall:
         rows = self._rows(piece)
         if not self._is_exact(traits.norms):
-            return SlicedCall(piece, traits, rows, self._mode, self._keep)
+            return SlicedCall(
+                piece, traits, rows, self._mode, self._keep, remat=self._remat
+            )
         if self._levels is None or len(traits.norms) < LEAST_NORMS:
-            swept = SlicedCall(piece, traits, rows, "exact_batch", self._keep)
+            swept = SlicedCall(
+                piece, traits, rows, "exact_batch", self._keep, remat=self._remat
+            )
             swept.report_sweeps(self._cost)
             return swept
         # As in a compiled step, each call in the step's code is compiled on its own.
@@ -210,8 +214,13 @@ class Slicer:
         first = select(piece.tensors, piece.is_row, True)[0]
         if not (self._samples and first.shape[0]):
             return self._size
-        most = _MOST_VIEWS * math.ceil(self._samples / self._size)
-        return max(self._size, math.ceil(int(first.shape[0]) / most))
+        # A few views of each sample still go through a network in slices of the given
+        # size. More rows than that are tokens or a bag's, so their slices are larger.
+        most = MOST_VIEWS * math.ceil(self._samples / self._size)
+        size = max(self._size, math.ceil(int(first.shape[0]) / most))
+        if self._remat and first.shape[0] > MOST_VIEWS * self._samples:
+            return min(size, rows_in_slice(select(piece.tensors, piece.is_row, True)))
+        return size
 
     def _keep(self, size: int) -> None:
         self.kept += size
@@ -242,17 +251,10 @@ class Slicer:
         self, nodes: list[Node], values: dict[int, Any], wanted: list[int], length: int
     ) -> tuple[Piece | None, list[int]]:
         """The first `length` nodes as a piece, and the keys of what it gives."""
-        inside, later = nodes[:length], nodes[length:]
-        made = [key for node in inside for key in node.outputs]
-        needed = {*wanted, *(key for node in later for key in node.inputs)}
-        used = {key for node in inside for key in node.inputs}
-        # A result that nothing uses is kept as well, or the probe would never see it.
-        gives = [key for key in made if key in needed or key not in used]
-        takes = [key for key in values if key in used]
-        stretch = graph.Stretch(inside, takes, gives)
-        layers = [x.operation for x in inside if isinstance(x.operation, keras.Layer)]
-        inputs = [values[key] for key in takes]
-        return self._piece(tuple(made), stretch, layers, stretch, inputs), gives
+        stretch = graph.Stretch.leading(length, nodes, values, wanted)
+        inputs = [values[key] for key in stretch.takes]
+        piece = self._piece(stretch.key, stretch, stretch.layers, stretch, inputs)
+        return piece, stretch.gives
 
 
 def whole_batch_norm(mode: str | None) -> list[Hook]:

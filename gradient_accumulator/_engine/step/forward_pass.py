@@ -207,21 +207,39 @@ class ForwardPass:
     def _on_norm(self, layer: keras.Layer, inputs: Tensor, mask: Any) -> Tensor:
         if self._mode == "frozen":
             return batch_norm.stock_call(layer, inputs, mask, training=False)
+        outputs, own = self.normalize(layer, inputs, mask, self.known(1).get(0))
+        self.note(layer, own)
+        return outputs
+
+    # The next three are those of `Norms`.
+
+    def known(self, count: int) -> dict[int, tuple[Tensor, Tensor]]:
+        window, start = (
+            self._context and self._context.moments,
+            self._position().moments,
+        )
+        ahead = (window or [])[start : start + count]
+        return {i: (x.mean, x.variance) for i, x in enumerate(ahead)}
+
+    @staticmethod
+    def normalize(
+        layer: keras.Layer, inputs: Tensor, mask: Any, known: Any
+    ) -> tuple[Tensor, Moments]:
+        if known is None:
+            return _layers.normalize_by_own_moments(layer, inputs, mask)
+        own = _kernel.moments(inputs, layer.axis, mask)
+        return batch_norm.normalize(layer, inputs, mask, *known), own
+
+    def note(self, layer: keras.Layer, own: Moments) -> None:
         index = self._position().moments
+        used = self.known(1).get(0) or map(ops.stop_gradient, own[1:])
         if self._start is not None:
             self.repeats.append(index)
         self.pooled_layers.append(layer)
-        if self._context is None or self._context.moments is None:
-            outputs, moments = _layers.normalize_by_own_moments(layer, inputs, mask)
-            self.moments.append(moments)
-            self._moves.append((layer, *map(ops.stop_gradient, moments[1:])))
-            return outputs
-        self.moments.append(_kernel.moments(inputs, layer.axis, mask))
+        self.moments.append(own)
         if index == self._stop_at:
             raise StopPass
-        _, mean, variance = self._context.moments[index]
-        self._moves.append((layer, mean, variance))
-        return batch_norm.normalize(layer, inputs, mask, mean, variance)
+        self._moves.append((layer, *used))
 
     def _on_inference(self, layer: keras.Layer, inputs: Tensor, mask: Any) -> Tensor:
         """Keras 3.16 runs a rematerialized graph again without its `training`.

@@ -8,15 +8,43 @@ import keras
 
 from gradient_accumulator._backends.protocols import Function, Grads, Mode
 from gradient_accumulator._backends.replicas import Replicas
+from gradient_accumulator._engine.batch import size_of
 from gradient_accumulator._engine.deferred.head import Head
 from gradient_accumulator._engine.update.updater import Updater
 from gradient_accumulator._keras import Hook, Sandbox
 from gradient_accumulator._keras.updates import UpdateHandler
-from gradient_accumulator._kernel import Logs, Tensor, Variable
+from gradient_accumulator._kernel import Logs, Moments, Tensor, Variable
 
 
 class NotSummable(ValueError):
     """Says why a step of the user's can't be run on each micro-batch."""
+
+
+class Norms(Protocol):
+    """Sees to the calls of batch norm in one pass, in parts that can run apart."""
+
+    def known(self, count: int) -> dict[int, tuple[Tensor, Tensor]]:
+        """The window's mean and variance, for any of the next calls that has them."""
+
+    def normalize(
+        self, layer: keras.Layer, inputs: Tensor, mask: Any, known: Any
+    ) -> tuple[Tensor, Moments]:
+        """A call's outputs, and the moments of its inputs. It changes nothing."""
+
+    def note(self, layer: keras.Layer, own: Moments) -> None:
+        """Learns of the next call, and those moments."""
+
+
+class Recomputing(Protocol):
+    """What `remat=True` adds to a step. `Remat` describes these methods."""
+
+    def hooks(self, samples: Any, norms: Norms | None, variant: Any) -> list[Hook]: ...
+
+    def call(self, layer: Any, call: Any, arguments: Any, samples: Any) -> Any: ...
+
+    def run(self, piece: Any, samples: Any, norms: Norms | None) -> Any: ...
+
+    def read(self, network: Any, run: Any, inputs: Any, samples: Any) -> Any: ...
 
 
 class Step(Protocol):
@@ -55,6 +83,16 @@ class Step(Protocol):
     def micro_batch_size(self) -> int | None:
         """The most samples for each device at once; None for whole batches."""
 
+    @property
+    def remat(self) -> Recomputing | None: ...
+
+    def remat_hooks(self, batch: Any, norms: Norms | None = None) -> list[Hook]:
+        """Has the step's networks run in segments on this batch, if they are to."""
+        if self.remat is None:
+            return []
+        norms = None if self.batch_norm_mode == "frozen" else norms
+        return self.remat.hooks(size_of(batch), norms, self.head and self.head[1:])
+
     def with_head(self, head: Head | None) -> Self:
         other = copy.copy(self)
         other.head = head
@@ -62,6 +100,9 @@ class Step(Protocol):
 
     def halve_micro_batches(self, size: int) -> None:
         """Goes on with half of the `size` at which memory has run out."""
+
+    def start_recomputing(self) -> None:
+        """Goes on with `remat`, as memory has run out for a single sample."""
 
     def note_state(
         self, written: Sequence[Variable], written_by_loss: Sequence[Variable]

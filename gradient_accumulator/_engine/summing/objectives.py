@@ -76,6 +76,7 @@ class Objective(ABC):
         # Runs the network on a batch; and the end of it, from a micro-batch's boundary.
         self.predict: Callable[[Any], Any] = step.predict
         self.resume: Any = None
+        self.is_from_inputs = True
         self.variables = dry_run.trainable if step.needs_gradients else []
         dtypes = (variable.dtype for variable in step.model.trainable_variables)
         self.dtype = _kernel.sum_dtype(*dtypes)
@@ -201,7 +202,7 @@ class Objective(ABC):
         if boundary is None:
             return self
         other = copy.copy(self)
-        other.predict = lambda _: self.resume(boundary)
+        other.predict, other.is_from_inputs = lambda _: self.resume(boundary), False
         return other
 
     def samples(self, batch: Any) -> Tensor:
@@ -218,6 +219,8 @@ class Objective(ABC):
         seen = ForwardPass(self.samples(batch), mode, context, share=share_of(batch))
         norms = self._has_norms or mode == "frozen"
         hooks = seen.hooks(bool(self.calls.add_loss_layers), norms)
+        if self.is_from_inputs:
+            hooks += self.step.remat_hooks(batch, seen)
         self.repeats = seen.repeats
         result = call_with(hooks, function, batch)
         # Eager code may start to train a batch norm, which no stage has prepared for.
@@ -381,7 +384,8 @@ class CacheObjective(Objective):
         self.predict = step.predict
         written = set(map(id, self.dry_run.written))
         # A recording would hide writes and calls of batch norm from the sweeper.
-        if self.calls.pooled_layers or not written.isdisjoint(map(id, variables)):
+        has_writes = not written.isdisjoint(map(id, variables))
+        if self.calls.pooled_layers or has_writes or step.remat:
             return
         if recorder := recorder_for([step.model], stored(variables)):
 

@@ -24,7 +24,7 @@ from gradient_accumulator._engine.summing.plan import Contribution, MicroBatch, 
 from gradient_accumulator._engine.update.noise import Spread
 from gradient_accumulator._engine.update.sums import Pairs, PooledMoments, Sums
 from gradient_accumulator._engine.window import Window
-from gradient_accumulator._keras import batch_norm, losses
+from gradient_accumulator._keras import batch_norm, call_with, losses
 from gradient_accumulator._keras.variables import Sandbox
 from gradient_accumulator._kernel import Logs, Tensor, Variable
 
@@ -256,8 +256,11 @@ class Sweeper:
                 squares.append(self.sums.square(gradients, weight))
             added.update(self.sums.add(gradients, weight, may_be_zero, counts=0))
 
+        # The loop over a bag's slices is differentiated after the forward pass's hooks.
+        hooks = backend.slices.for_loops() if self._step.remat else []
+        run = functools.partial(objective.add_gradients, batch, context, add)
         outcome, logs = objective.as_part(
-            batch.data, context, lambda: objective.add_gradients(batch, context, add)
+            batch.data, context, lambda: call_with(hooks, run)
         )
         if objective.calls.add_loss_layers:
             losses.clear_added_losses(self._step.model)

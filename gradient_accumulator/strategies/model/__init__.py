@@ -26,6 +26,7 @@ def model_strategy(
     skip_nonfinite: bool = False,
     trim_padding: bool | Callable[[Any], Any] = False,
     monitor: MonitorLike = None,
+    remat: bool = False,
 ) -> keras.Model:
     if not isinstance(target, keras.Model):
         raise TypeError(
@@ -42,5 +43,6 @@ def model_strategy(
         skip_nonfinite,
         trim_padding,
         monitor,
+        remat,
     )
     return accumulate(target, settings)

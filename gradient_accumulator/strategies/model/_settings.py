@@ -7,7 +7,7 @@ from typing import Any, Literal
 
 import keras
 
-from gradient_accumulator._checks import check_integer
+from gradient_accumulator._checks import check_flag, check_integer
 from gradient_accumulator._engine.update import noise
 from gradient_accumulator._engine.update.monitor import MonitorLike
 from gradient_accumulator._engine.update.updater import Updater
@@ -34,6 +34,7 @@ class Settings:
         skip_nonfinite: bool = False,
         trim_padding: bool | Callable[[Any], Any] = False,
         monitor: MonitorLike = None,
+        remat: bool = False,
     ) -> None:
         self.schedule = Schedule(steps, STEPS_HINT)
         self.size, self.finds_size = checked_size(micro_batch_size)
@@ -49,6 +50,8 @@ class Settings:
                 f"samples' lengths. Received: trim_padding={trim_padding!r}."
             )
         self.trim_padding = trim_padding
+        # The option, and whether "auto" has turned to it.
+        self.remat, self.needs_remat = check_flag("remat", remat), False
         self.normalization = (
             None if normalization is None else get_normalization(normalization)
         )
@@ -96,6 +99,7 @@ class Settings:
             "coupled_loss": self.coupled_loss,
             **self.updater.get_config(),
             **self._trimming_config(),
+            **({"remat": True} if self.remat else {}),
         }
 
     def _trimming_config(self) -> dict[str, Any]:

@@ -18,6 +18,8 @@ from gradient_accumulator._engine.batch import size_of
 from gradient_accumulator._engine.deferred.projections import deferring
 from gradient_accumulator._engine.deferred.tensor import tensors_in
 from gradient_accumulator._engine.route import Options
+from gradient_accumulator._engine.segments.remat import Remat
+from gradient_accumulator._engine.slicing.bags import BagSlicer
 from gradient_accumulator._engine.step import trimmed
 from gradient_accumulator._engine.step.packing import pack_all
 from gradient_accumulator._engine.step.protocol import NotSummable, Step
@@ -26,6 +28,7 @@ from gradient_accumulator._keras import (
     Sandbox,
     call_with,
     compiled,
+    graph,
     loop,
     optimizers,
     updates,
@@ -33,6 +36,7 @@ from gradient_accumulator._keras import (
 from gradient_accumulator._keras.patching import defining
 from gradient_accumulator._keras.variables import assign, current
 from gradient_accumulator._kernel import Logs, Tensor, Variable
+from gradient_accumulator.normalization._layers import trained_norms
 from gradient_accumulator.strategies.model._settings import Settings
 
 
@@ -79,6 +83,8 @@ class ModelStep(Step):
         self.trim_padding = settings.trim_padding
         self._settings, self.updater = settings, settings.updater
         self.finds_size, self.head = settings.finds_size, None
+        self._remat = Remat(BagSlicer(self.batch_norm_mode), loop.tell, needs_gradients)
+        self._takes_over_remat = needs_gradients and _has_remat_scope(model)
         self.measures_noise = needs_gradients and self.updater.monitor.measures_noise
         self.options = Options(
             settings.coupled_loss,
@@ -107,6 +113,15 @@ class ModelStep(Step):
     @property
     def micro_batch_size(self) -> int | None:
         return self._settings.size
+
+    @property
+    def remat(self) -> Remat | None:
+        is_wanted = self._settings.remat or self._settings.needs_remat
+        return self._remat if is_wanted or self._takes_over_remat else None
+
+    def start_recomputing(self) -> None:
+        self._settings.needs_remat = True
+        loop.tell("Out of memory for one sample; going on with remat=True.")
 
     def halve_micro_batches(self, size: int) -> None:
         self._settings.size = half = math.ceil(size / 2)
@@ -246,6 +261,16 @@ class ModelStep(Step):
             if variable.trainable:
                 raise NotSummable(f"it writes to {variable.path!r} itself")
         return dict(logs or {}), *applied[0]
+
+
+def _has_remat_scope(model: keras.Model) -> bool:
+    """Whether the user has asked Keras to recompute, which segments do in less memory.
+
+    Keras moves the statistics of batch norm again when it recomputes that, and so must
+    the step. Such a model is left to Keras.
+    """
+    chosen = list(filter(graph.is_rematerialized, graph.all_layers(model)))
+    return bool(chosen) and not any(map(trained_norms, chosen))
 
 
 def _least_rank(nested: Any) -> int:

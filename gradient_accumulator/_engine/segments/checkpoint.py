@@ -1,0 +1,190 @@
+"""Runs one segment and keeps only its inputs. Its gradient runs it again.
+
+To the framework, the segment is one operation with a custom gradient. So it may stand
+anywhere: in compiled code, in a slice, or under a gradient that is differentiated too.
+
+The segment is made a pure function of its inputs and its variables. Whatever else it
+does is a result like any other, and takes effect once, after the first run: its calls
+of `add_loss`, the moments of its batch norm, and its writes to seeds and other state.
+"""
+
+import contextvars
+from typing import Any
+
+import keras
+
+from gradient_accumulator._backends import backend
+from gradient_accumulator._backends.slices import Tensors, placed, present
+from gradient_accumulator._engine.analysis.probe_runs import is_small_state
+from gradient_accumulator._engine.segments.cutting import Segment
+from gradient_accumulator._engine.segments.ordering import after, link
+from gradient_accumulator._engine.segments.program import Program
+from gradient_accumulator._engine.segments.second_pass import SecondPassCheck
+from gradient_accumulator._engine.segments.values import (
+    Values,
+    restored,
+    value_of,
+)
+from gradient_accumulator._engine.step.protocol import Norms
+from gradient_accumulator._keras import (
+    attributes,
+    batch_norm,
+    call_with,
+    graph,
+    patching,
+)
+from gradient_accumulator._keras.variables import WatchedSandbox, assign, current
+from gradient_accumulator._kernel import Moments, Tensor, Variable, is_float
+
+
+class Checkpoint:
+    """One run of a segment, for these `values` of what it takes.
+
+    Without `norms`, batch norm does whatever it does around this run.
+    """
+
+    def __init__(
+        self, program: Program, segment: Segment, values: Values, norms: Norms | None
+    ) -> None:
+        self._program, self._segment, self._norms = program, segment, norms
+        self._places = [(key, name) for key in segment.takes for name in values[key]]
+        self._known = norms.known(len(segment.norms)) if norms else {}
+        self._variables = list(segment.variables)
+        self._inputs = [
+            *(values[key][name] for key, name in self._places),
+            *(x for moments in self._known.values() for x in moments),
+            *map(self._snapshot, self._variables),
+        ]
+        # The second run may come later and in another thread, but must be the same.
+        self._hooks, self._as_at_first = patching.in_place(), backend.slices.as_now()
+        layers = (x for call in segment.calls for x in graph.layers_in(call.operation))
+        own = [x.operation for x in segment.calls if x.is_custom or x.runs_operation]
+        inside = {id(x): x for y in own for x in graph.layers_in(y)}.values()
+        self._replay = attributes.Replay(list(inside))
+        is_narrow = any("16" in str(layer.compute_dtype) for layer in layers)
+        self._check = SecondPassCheck(segment.calls[-1].operation.name, is_narrow)
+        # On jax, a compiled function can't raise.
+        self._is_checked = not backend.trainer.is_stateless and any(
+            call.is_custom for call in segment.calls
+        )
+        # What the first run's results are, in their order.
+        self._made: list[tuple[int, str]] = []
+        self._normed: list[keras.Layer] = []
+        self._written: list[Variable] = []
+
+    def _snapshot(self, variable: Variable) -> Tensor:
+        is_written = any(variable is seed for seed in self._segment.seeds)
+        may_change = is_written or is_small_state(variable)
+        return backend.slices.snapshot(current(variable), may_change)
+
+    def run(self, token: Tensor) -> tuple[Values, Tensor]:
+        """Returns what the segment gives, and a token for the next one.
+
+        The tokens' gradients have the segments go backward one at a time.
+        """
+        constants = list(map(backend.gradients.detached, self._inputs))
+        # A compiler would otherwise draw all the segments' random numbers at the start.
+        boundary = constants[: len(self._places)]
+        results = self._function(self._after(boundary, constants, 0), is_first=True)
+        results = list(map(backend.gradients.detached, results))
+        positions = [i for i, x in enumerate(results) if is_float(x)]
+        inputs, floats = [*self._inputs, token], [results[i] for i in positions]
+        # The gradient mustn't hold on to the results, which will hold on to it.
+        self._inputs, self._floats = [], (positions, len(results))
+        self._may_need = [
+            backend.slices.is_recorded(x) or backend.slices.is_symbolic(x)
+            for x in inputs
+        ]
+        floats.append(backend.gradients.detached(token))
+        *floats, token = backend.slices.with_gradient(floats, inputs, self._backward)
+        for position, result in zip(positions, floats, strict=True):
+            results[position] = result
+        return self._take_effect(results), token
+
+    def _after(self, earlier: Tensors, inputs: Tensors, count: int) -> Tensors:
+        """Holds back the seeds, and so many of the first inputs, until `earlier`."""
+        first = len(inputs) - len(self._variables)
+        seeds = set(map(id, self._segment.seeds))
+        chosen = [i for i, v in enumerate(self._variables, first) if id(v) in seeds]
+        chosen += range(count)
+        held = dict(
+            zip(chosen, after(earlier, [inputs[i] for i in chosen]), strict=True)
+        )
+        return [held.get(i, x) for i, x in enumerate(inputs)]
+
+    def _function(self, inputs: Tensors, is_first: bool = False) -> list[Tensor]:
+        remaining, segment = iter(inputs), self._segment
+        values: Values = {key: {} for key in segment.takes}
+        for key, name in self._places:
+            values[key][name] = next(remaining)
+        known = {index: (next(remaining), next(remaining)) for index in self._known}
+        normed: list[tuple[keras.Layer, Moments]] = []
+
+        def on_norm(layer: keras.Layer, inputs: Tensor, mask: Any) -> Tensor:
+            assert self._norms is not None
+            window = known.get(len(normed))
+            outputs, own = self._norms.normalize(layer, inputs, mask, window)
+            normed.append((layer, own))
+            return outputs
+
+        hooks = [batch_norm.on_training_call(on_norm)] if self._norms else []
+        pairs = zip(self._variables, remaining, strict=True)
+        with WatchedSandbox(pairs, backend.slices.as_written) as sandbox:
+            made = call_with(hooks, segment.run_in_order, values, not is_first)
+        for key in made.keys() & self._program.outputs:
+            made[key] = value_of(restored(made[key]), for_loss=True)
+        if is_first:
+            self._note(made, [layer for layer, _ in normed], sandbox)
+        outputs = [made[key][name] for key, name in self._made]
+        if self._is_checked:
+            unread = segment.unknown
+            keyed = zip(self._made, outputs, strict=True)
+            self._check.see([x for (key, _), x in keyed if key not in unread], is_first)
+        moments = (x for _, own in normed for x in own)
+        return [*outputs, *moments, *(value for _, value in sandbox.writes)]
+
+    def _note(
+        self, made: Values, normed: list[keras.Layer], sandbox: WatchedSandbox
+    ) -> None:
+        self._made = [(key, name) for key in made for name in made[key]]
+        self._normed, self._written = normed, [v for v, _ in sandbox.writes]
+        # Eager code may use a variable that it didn't when it was read.
+        listed = set(map(id, self._variables))
+        others = [v for key, v in sandbox.reads.items() if key not in listed]
+        self._variables += others
+        self._inputs += [backend.slices.snapshot(current(v), True) for v in others]
+
+    def _take_effect(self, results: list[Tensor]) -> Values:
+        remaining = iter(results)
+        made: Values = {key: {} for key in self._segment.gives}
+        for key, name in self._made:
+            made[key][name] = next(remaining)
+        for layer in self._normed:
+            assert self._norms is not None
+            self._norms.note(
+                layer, Moments(*(next(remaining) for _ in Moments._fields))
+            )
+        assign(self._written, remaining)
+        for key in (key for call in self._segment.calls for key in call.losses):
+            keras.Layer.add_loss(self._program.adders[key], restored(made[key]))
+        return made
+
+    def _backward(
+        self, gradients: Tensors, wanted: list[bool], inputs: Tensors
+    ) -> Tensors:
+        wanted = list(map(all, zip(wanted, self._may_need, strict=True)))
+        first = len(inputs) - 1 - len(self._variables)
+        for index, variable in enumerate(self._variables, first):
+            wanted[index] &= bool(variable.trainable)
+        upstream = placed(gradients[:-1], *self._floats)
+
+        def pull() -> Tensors:
+            held = self._after(gradients, inputs[:-1], len(self._places))
+            with self._as_at_first():
+                return backend.slices.vjp(self._function, held, wanted[:-1], upstream)
+
+        pulled: Tensors = [None] * (len(inputs) - 1)
+        if present(upstream) and any(wanted[:-1]):
+            run = contextvars.Context().run
+            pulled = self._replay(lambda: run(call_with, self._hooks, pull))
+        return [*pulled, link([*gradients, *pulled[first:]])]
