@@ -12,6 +12,9 @@ from keras import ops
 from gradient_accumulator._backends import backend
 from gradient_accumulator._kernel import Tensor, is_float
 
+# A step may join a few views of each sample. More rows are a bag's, or tokens.
+MOST_VIEWS = 4
+
 
 def size_of(batch: Any) -> Tensor:
     """The number of samples; a tensor in a graph that doesn't know it yet."""
@@ -22,6 +25,14 @@ def size_of(batch: Any) -> Tensor:
     raise ValueError(
         f"A batch must hold an array with a batch axis. Received: {batch!r}."
     )
+
+
+def is_folded(tensor: Tensor, samples: int) -> bool:
+    """Whether its rows are known to be those of bags, such as tiles or frames.
+
+    Rows that are mere vectors are taken for tokens.
+    """
+    return len(tensor.shape) > 2 and (tensor.shape[0] or 0) > MOST_VIEWS * samples
 
 
 def sample_shapes(batch: Any) -> list[tuple[int, ...]]:

@@ -23,6 +23,7 @@ from gradient_accumulator._engine.analysis.verdicts import DRAWS
 from gradient_accumulator._engine.details import with_details
 from gradient_accumulator._engine.route import Options, Route
 from gradient_accumulator._engine.update import noise
+from gradient_accumulator.normalization._layers import runs_exactly
 
 # Up to this many bytes, a window's outputs are small. A check of the loss on all of
 # them takes about eight times as much, which is what compiling leaves behind.
@@ -53,7 +54,9 @@ def _by_table(facts: Facts, options: Options) -> Route:
         why_slice += f", and the step {facts.why_no_totals}"
     if route := _by_totals(facts, options, why_slice):
         return with_details(route, facts, options)
-    if why_slice and not _why_unsliceable(facts):
+    why_bags = _why_slice_bags(facts, options)
+    if (why_slice or why_bags) and not _why_unsliceable(facts):
+        why_slice = why_slice or str(why_bags)
         # TensorFlow's replicas sum their gradients, and torch's take the mean.
         is_summed = (
             facts.has_own_step and facts.replicas > 1 and not facts.has_processes
@@ -67,6 +70,7 @@ def _by_table(facts: Facts, options: Options) -> Route:
             why_no_trimming=why_slice,
             is_compiled=not facts.needs_host,
             shows_inner_results=facts.has_inner_gradient,
+            bag_norms=facts.bag_norms if why_bags else {},
             announcement=line if is_summed and facts.needs_gradients else None,
         )
     if why_slice:
@@ -98,6 +102,13 @@ def _why_slice(facts: Facts, options: Options) -> str | None:
     if facts.fails_dry_run and facts.has_opaque_metrics:
         return "a metric fails on a micro-batch"
     return None
+
+
+def _why_slice_bags(facts: Facts, options: Options) -> str | None:
+    """Exact batch norm can cut a bag only if it has the window's bags all at once."""
+    is_exact = runs_exactly(options.batch_norm_mode, facts.model, list(facts.bag_norms))
+    may_slice = options.coupled_loss is not False and facts.needs_gradients
+    return "batch norm gets the rows of bags" if is_exact and may_slice else None
 
 
 def _why_unsliceable(facts: Facts) -> str | None:

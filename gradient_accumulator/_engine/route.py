@@ -1,6 +1,9 @@
 """What `choose` takes beside the facts, and what it gives."""
 
+from collections.abc import Mapping
 from typing import Literal, NamedTuple
+
+import keras
 
 
 class Options(NamedTuple):
@@ -40,6 +43,8 @@ class Route(NamedTuple):
     is_compiled: bool = True
     # Whether a network that makes one of its results from another is sliced in parts.
     shows_inner_results: bool = False
+    # The batch norm layers whose bags are sliced, each with any size for those slices.
+    bag_norms: Mapping[keras.Layer, int | None] = {}
     # Whether batches of different lengths would make the loss inexact.
     counts_padding: bool = False
     # The causes of an inexact result, and a line about each choice that has a cost.

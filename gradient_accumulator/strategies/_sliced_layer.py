@@ -12,7 +12,7 @@ from gradient_accumulator._engine.segments.remat import Remat
 from gradient_accumulator._engine.slicing.bags import BagSlicer
 from gradient_accumulator._engine.slicing.leveled_call import Levels
 from gradient_accumulator._engine.slicing.slicer import Slicer, switched_off
-from gradient_accumulator._keras import batch_norm, calls, graph, loop
+from gradient_accumulator._keras import batch_norm, calls, graph, loop, patching
 from gradient_accumulator._keras.copying import over_same_state
 from gradient_accumulator._registry import PACKAGE
 from gradient_accumulator.strategies import _views
@@ -26,6 +26,8 @@ class _Slicing(NamedTuple):
     probes: Probes
     tell: Callable[[str], None]
     levels: Levels
+    # For a `TimeDistributed` around the layer.
+    bags: BagSlicer
 
 
 def slicing_of(layer: Any) -> _Slicing:
@@ -47,7 +49,7 @@ class SlicedLayer:
             super().__setattr__(name, value)
 
     def call(self, /, *args: Any, **kwargs: Any) -> Any:
-        size, mode, probes, tell, levels = slicing_of(self)
+        size, mode, probes, tell, levels, _ = slicing_of(self)
         network = self.without_accumulation()
         call = super().call  # type: ignore[misc]
         if calls.infers_shapes(args, kwargs) or self._is_watched():
@@ -74,7 +76,7 @@ class SlicedLayer:
         return _views.own(self).plain
 
     def get_config(self) -> dict[str, Any]:
-        size, mode, *_, levels = slicing_of(self)
+        size, mode, *_, levels, _ = slicing_of(self)
         return {
             "network": _views.plain_config(self),
             "micro_batch_size": size,
@@ -99,7 +101,7 @@ class SlicedLayer:
 
     def __reduce__(self) -> Any:
         # The class is made at run time, so a pickle can't name it.
-        size, mode, *_, levels = slicing_of(self)
+        size, mode, *_, levels, _ = slicing_of(self)
         return sliced, (
             self.without_accumulation(),
             size,
@@ -107,6 +109,14 @@ class SlicedLayer:
             levels.store,
             bool(levels.remat),
         )
+
+
+def _over_time(wrapper: Any, call: Callable[..., Any], arguments: Any) -> Any:
+    """`TimeDistributed` would give a sliced layer its steps one by one, all to keep."""
+    is_off = switched_off.get() or calls.infers_shapes(arguments)
+    if is_off or not isinstance(wrapper.layer, SlicedLayer):
+        return call(*arguments[0], **arguments[1])
+    return slicing_of(wrapper.layer).bags.layer(wrapper, call, arguments)
 
 
 @functools.cache
@@ -135,5 +145,9 @@ def sliced(
     tell = functools.cache(loop.tell)
     levels = Levels(store, NormCost(network, tell, batch_norm_mode is None))
     levels.remat = Remat(BagSlicer(batch_norm_mode), tell) if remat else None
-    _views.bind(layer, network, _Slicing(size, batch_norm_mode, Probes(), tell, levels))
+    bags = BagSlicer(batch_norm_mode, size)
+    _views.bind(
+        layer, network, _Slicing(size, batch_norm_mode, Probes(), tell, levels, bags)
+    )
+    patching.keep(graph.on_time_distributed(_over_time))
     return layer

@@ -84,7 +84,7 @@ class TorchSlices(slices.TapedSlices):
             return [input_gradients[i] for i in sources]
 
         # Autograd will say whether it needs a view's gradient, but not a leaf's.
-        views = [x.view_as(x) for x in sources.values()]
+        views = list(map(torch.ops.aten.alias, sources.values()))
         return list(_CustomGradient.apply(results, pull, *views))
 
     def is_recorded(self, tensor: Tensor) -> bool:

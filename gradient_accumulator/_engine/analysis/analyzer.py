@@ -177,8 +177,10 @@ class Analyzer:
         if may_probe and self._untrusted(self._dry_run.doubtful_layers):
             facts = self._with_probe(facts, window)
         variables = step.function(None).state if facts.spans_devices else []
+        sizes, folded = step.sliced_norms(), self._dry_run.folded_norms
         return facts._replace(
             dry_run=self._dry_run,
+            bag_norms={x: sizes.get(x) for x in folded if step.remat or x in sizes},
             can_defer=self._dry_run.has_deferred_output or None,
             loss=step.opaque_loss_name(),
             has_opaque_loss=self._dry_run.has_opaque_loss,

@@ -8,11 +8,12 @@ from typing import Any, NamedTuple, TypeVar
 import keras
 import optree
 from keras import ops
+from keras.layers import BatchNormalization as BatchNorm
 
 from gradient_accumulator._backends import backend
 from gradient_accumulator._backends.protocols import Mode
 from gradient_accumulator._engine.analysis import harness, stock
-from gradient_accumulator._engine.batch import bytes_of, elements_of, size_of
+from gradient_accumulator._engine.batch import bytes_of, elements_of, is_folded, size_of
 from gradient_accumulator._engine.deferred.tensor import (
     Deferred,
     Read,
@@ -91,6 +92,8 @@ class DryRun(NamedTuple):
     size_per_element: float = 0
     # Whether the step's head has given an output, which the loss has then reduced.
     has_deferred_output: bool = False
+    # The batch norm layers in training that get the rows of bags.
+    folded_norms: Sequence[keras.Layer] = ()
 
     @property
     def terms_in_loss(self) -> list[TermKind]:
@@ -120,7 +123,7 @@ def dry_run(step: Step, batches: Sequence[Any]) -> DryRun:
     check_hooks(backend.buffers.carry_logits)
     # A sandbox forbids some ways of creating a variable, so this comes first.
     can_predict = type(step.model).call is not keras.Model.call
-    if can_predict and _is_traced(step):
+    if can_predict and backend.compiling.is_traced(step.mode):
         build_model(step, batches, step.mode)
 
     def trace(inspect: Callable[[Step, Any, Sandbox], T]) -> T:
@@ -189,18 +192,19 @@ def _watch(step: Step, batch: Any, sandbox: Sandbox) -> DryRun:
         called: list[keras.Layer] = []
         sizes: list[int] = []
         doubtful: list[keras.Layer] = []
+        folded: list[keras.Layer] = []
 
         def on_output(layer: keras.Layer, inputs: Any, outputs: Any) -> None:
             called.append(layer)
             if not stock.has_kept_apart(layer, inputs):
                 doubtful.append(layer)
             sizes.append(_bytes_in(outputs))
+            if isinstance(layer, BatchNorm) and is_folded(inputs, size):
+                folded.append(layer)
 
         watching = graph.on_output(on_output)
-        # These hooks take the place of the first. A trace has no need to save memory.
-        lean = [] if _is_traced(step) else step.remat_hooks(batch, seen)
-        y_pred = call_with([watching, *lean], step.predict, batch)
-        doubtful += [step.model] if lean else []
+        hooks = [watching, *step.remat_hooks(batch, seen, [watching])]
+        y_pred = call_with(hooks, step.predict, batch)
         before_loss, in_network = calls_so_far(), list(doubtful)
         called.clear()
         by_loss: list[Variable] = []
@@ -227,6 +231,7 @@ def _watch(step: Step, batch: Any, sandbox: Sandbox) -> DryRun:
             bytes_per_element=_bytes_in(y_pred) / elements,
             layer_bytes_per_element=sum(sizes) / elements,
             doubtful_layers=in_network,
+            folded_norms=[x for x in folded if x in before_loss.pooled_layers],
             calls_network=adds_loss or any(layer.weights for layer in called),
             width=(largest[-1] or 0) if len(largest) > 1 else 0,
             size_per_element=_size(largest) / elements,
@@ -236,10 +241,6 @@ def _watch(step: Step, batch: Any, sandbox: Sandbox) -> DryRun:
     hooks = [*seen.hooks(), losses.on_loss(on_loss), *losses.on_result(on_result)]
     hooks += losses.on_update(updated.append)
     return call_with(hooks, own_step if step.has_own_step else stock_step)
-
-
-def _is_traced(step: Step) -> bool:
-    return backend.compiling.is_traced(step.mode)
 
 
 def _bytes_in(outputs: Any) -> int:
@@ -261,8 +262,7 @@ def _has_hidden_output(step: Step, batch: Any, _: Sandbox) -> bool:
 
     def loss(values: list[Tensor]) -> Tensor:
         with Sandbox(zip(variables, values, strict=True)):
-            lean = [] if _is_traced(step) else step.remat_hooks(batch)
-            y_pred = call_with(lean, step.predict, batch)
+            y_pred = call_with(step.remat_hooks(batch), step.predict, batch)
         cut = optree.tree_map(backend.gradients.detached, pack_all(y_pred))
         # The values of `add_loss` have ended with the first sandbox.
         with Sandbox(), reading_by(Read.placeholder):

@@ -1,6 +1,6 @@
 """All that the choice of a route may depend on, besides the user's options."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, Literal, NamedTuple
 
 import keras
@@ -69,6 +69,8 @@ class Facts(NamedTuple):
     # The layers that say they aren't exact, and those that don't pool their state.
     inexact_layers: Sequence[keras.Layer] = ()
     unpooled_layers: Sequence[keras.Layer] = ()
+    # Those of batch norm whose bags the user wants sliced, as in `Route`.
+    bag_norms: Mapping[keras.Layer, int | None] = {}
     is_sharded: bool = False
     # Whether the step runs on one device's share of a batch.
     runs_per_device: bool | None = None

@@ -3,7 +3,7 @@
 import contextlib
 import functools
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import keras
@@ -62,6 +62,7 @@ class SliceExecutor:
             for _ in range(step.replicas.local)
         ]
         self._shows_inner_results = False
+        self._bag_norms: Mapping[keras.Layer, int | None] = {}
         norms = trained_norms(self._model)
         self._has_norms = runs_exactly(step.batch_norm_mode, self._model, norms)
         # How many updates the last run has made.
@@ -102,6 +103,9 @@ class SliceExecutor:
         if route.shows_inner_results != self._shows_inner_results:
             self._shows_inner_results = route.shows_inner_results
             self._compiled.clear()
+        self._bag_norms = route.bag_norms
+        if route.bag_norms:
+            size = size or size_of(shares[0])
         if self._step.replicas.are_independent and not size_of(shares[0]):
             return {}
         return self._run(shares, size)
@@ -173,7 +177,14 @@ class SliceExecutor:
     ) -> Slicer:
         handler = None if self._shows_inner_results else on_inner_gradient
         return Slicer(
-            size, mode, self._probes, self._cost, size_of(batch), levels, handler
+            size,
+            mode,
+            self._probes,
+            self._cost,
+            size_of(batch),
+            levels,
+            handler,
+            self._bag_norms,
         )
 
     def _on_inner_gradient(self, name: str) -> None:

@@ -80,12 +80,12 @@ class Checkpoint:
     def run(self, token: Tensor) -> tuple[Values, Tensor]:
         """Returns what the segment gives, and a token for the next one.
 
-        The tokens' gradients have the segments go backward one at a time.
+        The tokens and their gradients have compiled segments run one at a time.
         """
         constants = list(map(backend.gradients.detached, self._inputs))
-        # A compiler would otherwise draw all the segments' random numbers at the start.
         boundary = constants[: len(self._places)]
-        results = self._function(self._after(boundary, constants, 0), is_first=True)
+        constants = self._after([token, *boundary], constants)
+        results = self._function(constants, is_first=True)
         results = list(map(backend.gradients.detached, results))
         positions = [i for i, x in enumerate(results) if is_float(x)]
         inputs, floats = [*self._inputs, token], [results[i] for i in positions]
@@ -95,18 +95,21 @@ class Checkpoint:
             backend.slices.is_recorded(x) or backend.slices.is_symbolic(x)
             for x in inputs
         ]
-        floats.append(backend.gradients.detached(token))
+        number = link(floats)
+        floats.append(backend.gradients.detached(token) if number is None else number)
         *floats, token = backend.slices.with_gradient(floats, inputs, self._backward)
         for position, result in zip(positions, floats, strict=True):
             results[position] = result
         return self._take_effect(results), token
 
-    def _after(self, earlier: Tensors, inputs: Tensors, count: int) -> Tensors:
-        """Holds back the seeds, and so many of the first inputs, until `earlier`."""
+    def _after(self, earlier: Tensors, inputs: Tensors) -> Tensors:
+        """Holds the inputs back until `earlier`, but for the weights' matrices.
+
+        Those would be copied. From a seed or a bias alone, a compiler may make a tensor
+        as large as any in the segment, and would do that for all segments at the start.
+        """
         first = len(inputs) - len(self._variables)
-        seeds = set(map(id, self._segment.seeds))
-        chosen = [i for i, v in enumerate(self._variables, first) if id(v) in seeds]
-        chosen += range(count)
+        chosen = [i for i, x in present(inputs) if i < first or len(x.shape) < 2]
         held = dict(
             zip(chosen, after(earlier, [inputs[i] for i in chosen]), strict=True)
         )
@@ -179,7 +182,7 @@ class Checkpoint:
         upstream = placed(gradients[:-1], *self._floats)
 
         def pull() -> Tensors:
-            held = self._after(gradients, inputs[:-1], len(self._places))
+            held = self._after(gradients, inputs[:-1])
             with self._as_at_first():
                 return backend.slices.vjp(self._function, held, wanted[:-1], upstream)
 

@@ -13,6 +13,8 @@ from gradient_accumulator._backends.slices import DRAWS_ELSEWHERE
 from gradient_accumulator._keras import Hook, attributes, losses, random
 from gradient_accumulator._kernel import Tensor, is_float
 
+KEEPS_TENSOR = "keeps a tensor as an attribute, or in a closure"
+
 
 class Effects:
     """Those of one call, in which these layers run code of the user's."""
@@ -20,12 +22,13 @@ class Effects:
     def __init__(self, custom: Sequence[keras.Layer]) -> None:
         self._custom, self._reasons = custom, list[str]()
         # The tensors are kept alive, so that no others can take their ids.
-        self._own, self._held = self._attributes(), held_floats(custom)
+        self._held = self._tensors()
         self._outside = [x for y in custom for x in backend.slices.own_variables(y)]
         self._stamps = list(map(backend.slices.stamp, self._outside))
 
-    def _attributes(self) -> list[Tensor]:
-        return [x for layer in self._custom for x in attributes.tensors(layer)]
+    def _tensors(self) -> list[Tensor]:
+        own = (x for layer in self._custom for x in attributes.tensors(layer))
+        return [*own, *held_floats(self._custom)]
 
     def hooks(self) -> list[Hook]:
         def on_draw(draw: Any, /, *args: Any, **kwargs: Any) -> Any:
@@ -44,15 +47,18 @@ class Effects:
             ),
             *random.on_python_draw(on_draw),
             losses.on_term(on_term),
+            # The pass around this one mustn't count such a loss either.
+            losses.on_loss(lambda *_: None),
         ]
 
-    def keeps_attribute(self) -> bool:
-        return not {*map(id, self._attributes())} <= {*map(id, self._own)}
+    def keeps_tensor(self) -> bool:
+        """Whether it has left one where other code can read it."""
+        return not {*map(id, self._tensors())} <= {*map(id, self._held)}
 
     def why_once(self) -> str | None:
         """Once the call has run with the hooks, this completes "it ..."."""
-        if not {*map(id, held_floats(self._custom))} <= {*map(id, self._held)}:
-            return "keeps a tensor for later"
+        if self.keeps_tensor():
+            return KEEPS_TENSOR
         if self._stamps != list(map(backend.slices.stamp, self._outside)):
             return "has state that Keras doesn't know"
         return next(iter(self._reasons), None)

@@ -17,8 +17,10 @@ from gradient_accumulator._backends import backend
 from gradient_accumulator._backends.slices import Pause
 from gradient_accumulator._backends.traces import Spec, Trace, Untraceable
 from gradient_accumulator._engine import messages
-from gradient_accumulator._engine.analysis import harness
+from gradient_accumulator._engine.analysis import harness, stock
 from gradient_accumulator._engine.analysis.pieces import Template
+from gradient_accumulator._engine.deferred.tensor import Deferred
+from gradient_accumulator._engine.segments.effects import KEEPS_TENSOR, Effects
 from gradient_accumulator._keras import (
     attributes,
     batch_norm,
@@ -45,11 +47,11 @@ class Form(NamedTuple):
 
     @classmethod
     def of(cls, nested: Any) -> tuple["Form", list[Tensor]]:
+        if any(isinstance(x, Deferred) for x in keras.tree.flatten(nested)):
+            raise Untraceable("has a chunked head")
         template, tensors = Template.of(nested)
         if not all(map(backend.slices.is_dense, tensors)):
             raise Untraceable("handles a sparse or a ragged tensor")
-        if calls.infers_shapes(template.leaves):
-            raise Untraceable("has a chunked head")
         return cls(template, list(map(Spec.of, tensors))), tensors
 
 
@@ -90,15 +92,19 @@ class LayerCode:
     ) -> None:
         self._layer, self._run, self._start = layer, run, Surroundings.now()
         self._on_norm, self._calls = on_norm, list[InnerCall]()
-        self._held = set(map(id, graph.all_layers(layer)))
+        self._layers = graph.all_layers(layer)
+        self._held = set(map(id, self._layers))
         self.inputs, _ = Form.of(tensors)
+        effects = Effects([x for x in self._layers if not stock.runs_only_keras(x)])
         with WatchedSandbox(()) as sandbox:
             outputs, self.end = self._start.run(lambda: self._with(self._make, tensors))
+        # The glue, or an inner call, would go on reading this run's tensor.
+        if effects.keeps_tensor():
+            raise Untraceable(KEEPS_TENSOR)
         self._results, _ = Form.of(outputs)
         self.variables = list(sandbox.reads.values())
         inner = {id(x.operation): x.operation for x in self._calls if x.kind == "layer"}
         apart = {id(x) for each in inner.values() for x in graph.all_layers(each)}
-        self._layers = graph.all_layers(layer)
         self._own = [x for x in self._layers if id(x) not in apart]
 
     def _with(self, handler: Callable[..., Any], tensors: list[Any]) -> Any:

@@ -22,7 +22,7 @@ from gradient_accumulator._checks import Refusal
 from gradient_accumulator._engine import messages
 from gradient_accumulator._engine.analysis import stock
 from gradient_accumulator._engine.batch import bytes_of
-from gradient_accumulator._engine.segments.effects import Effects
+from gradient_accumulator._engine.segments.effects import KEEPS_TENSOR, Effects
 from gradient_accumulator._engine.segments.opening import Opened, Step
 from gradient_accumulator._engine.segments.program import (
     Call,
@@ -129,7 +129,7 @@ class _Reader:
         return run
 
     def _note(self, value: Value) -> int:
-        is_dense = OTHER not in value and all(
+        is_dense = value.keys().isdisjoint((OTHER, "deferred")) and all(
             map(backend.slices.is_dense, value.values())
         )
         self.sizes.append(sum(map(bytes_of, value.values())) if is_dense else None)
@@ -333,8 +333,8 @@ class _Reader:
         operation: Any, effects: Effects, sandbox: WatchedSandbox, earlier: list[Any]
     ) -> None:
         """Level by level, a whole window makes one call before it makes the next."""
-        if effects.keeps_attribute():
-            raise Unreadable(f"{operation.name!r} keeps a tensor as an attribute")
+        if effects.keeps_tensor():
+            raise Unreadable(f"{operation.name!r} {KEEPS_TENSOR}")
         for norm in earlier:
             if any(id(v) in sandbox.reads for v in batch_norm.moving_statistics(norm)):
                 raise Refusal(messages.reads_moved_statistics(norm))

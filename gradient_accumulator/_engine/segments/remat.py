@@ -8,7 +8,7 @@ a `Checkpoint`, and the framework's own backward pass goes through them.
 import contextlib
 import functools
 import math
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import keras
@@ -69,29 +69,28 @@ class Remat:
     Args:
         bags: Takes the number of samples, if that is known.
         tell: Gets a line about each network.
-        needs_gradients: Without them, only the bags are sliced.
     """
 
     def __init__(
         self,
         bags: Callable[[int | None], Bags],
         tell: Callable[[str], None],
-        needs_gradients: bool = True,
     ) -> None:
-        self.bags, self.needs_gradients = bags, needs_gradients
+        self.bags = bags
         self._tell, self._told = tell, set[str]()
         # For each network's name, the layers in it that are taken apart, by their ids.
         self._opened: dict[str, dict[int, keras.Layer]] = {}
         self._readings: dict[Hashable, _Reading | None] = {}
 
     def hooks(
-        self, samples: Any, norms: Norms | None, variant: Any = None
+        self, samples: Any, norms: Norms | None, variant: Any, inner: list[Hook]
     ) -> list[Hook]:
         """Has each outermost call of a layer run in segments.
 
         A reading holds only for its `variant`, which stands for the other hooks.
+        These take the place of any on the calls of layers, but for the `inner` ones.
         """
-        run = _Pass(self, samples, norms, variant)
+        run = _Pass(self, samples, norms, variant, inner)
         return [*_inside(), *calls.on_call(run.call)]
 
     def call(self, layer: Any, call: Any, arguments: Any, samples: Any) -> Any:
@@ -183,7 +182,7 @@ class Remat:
         return reading
 
     def _tell_once(self, piece: Piece, line: str) -> None:
-        if self.needs_gradients and piece.network.name not in self._told:
+        if piece.network.name not in self._told:
             self._told.add(piece.network.name)
             self._tell(line)
 
@@ -192,8 +191,14 @@ class _Pass:
     """One forward pass."""
 
     def __init__(
-        self, remat: Remat, samples: Any, norms: Norms | None, variant: Any
+        self,
+        remat: Remat,
+        samples: Any,
+        norms: Norms | None,
+        variant: Any,
+        inner: Sequence[Hook] = (),
     ) -> None:
+        self._inside = [*_inside(), *inner]
         self._remat, self._samples = remat, samples
         self._norms, self._variant = norms, variant
         self._bags = remat.bags(_known(samples))
@@ -213,7 +218,7 @@ class _Pass:
         is_transformed = bool(self._as_written) and now != self._transformations
         piece = Piece.of(id(layer), layer, [layer], function, arguments)
         if piece is None or is_transformed or not graph.is_built(layer):
-            return call_with(_inside(), function, arguments)
+            return call_with(self._inside, function, arguments)
         return self.piece(piece)
 
     def piece(self, piece: Piece) -> Any:
@@ -225,11 +230,11 @@ class _Pass:
             return in_slices(lambda _: run(), piece.tensors)
         is_leaf = len(piece.inside()) == 1 and isinstance(network, keras.Layer)
         if is_leaf or isinstance(network, keras.layers.RNN):
-            return call_with(_inside(), run)
+            return call_with(self._inside, run)
         reading = self._remat.reading(piece, self._samples, self._variant)
         if reading is None:
             return self._descend(network, run)
-        return call_with(_inside(), self._by_segments, piece, reading)
+        return call_with(self._inside, self._by_segments, piece, reading)
 
     def _descend(self, layer: Any, run: Callable[[], Any]) -> Any:
         """Runs the layer's own code once, and the layers that it calls in segments."""
@@ -266,7 +271,7 @@ class _Pass:
     def _is_worth_recomputing(
         self, program: Program, segment: Segment, values: Values
     ) -> bool:
-        if not self._remat.needs_gradients or runs_once(program, segment.calls[0]):
+        if runs_once(program, segment.calls[0]):
             return False
         own = (x.operation for x in segment.calls if x.runs_operation)
         layers = [x for operation in own for x in graph.layers_in(operation)]

@@ -20,13 +20,13 @@ from gradient_accumulator._backends import backend
 from gradient_accumulator._engine.analysis.pieces import Piece, Template, select
 from gradient_accumulator._engine.analysis.probes import Probes
 from gradient_accumulator._engine.analysis.verdicts import Traits
+from gradient_accumulator._engine.batch import is_folded
 from gradient_accumulator._engine.slicing.sliced_call import Outdated, SlicedCall
 from gradient_accumulator._keras import attributes, call_with, calls, graph
 from gradient_accumulator._keras.graph import Node, Stretch
 from gradient_accumulator._kernel import Tensor
+from gradient_accumulator.normalization._layers import trained_norms
 
-# A step may join a few views of each sample. More rows are a bag's, or tokens.
-MOST_VIEWS = 4
 # A slice has about this many numbers in its inputs, on a CPU and on an accelerator.
 _NUMBERS, _NUMBERS_ON_DEVICE = 2**17, 2**21
 # A bag makes at least this many slices. If its size isn't known, it is taken for this.
@@ -139,17 +139,21 @@ class _Bags:
 
     def _gets_bag(self, operation: Any, tensors: list[Any]) -> bool:
         first = next(filter(attributes.is_tensor, tensors), None)
-        # Rows that are mere vectors are tokens, for which the segments do better.
-        if first is None or len(first.shape) < 3 or not backend.slices.is_dense(first):
+        if (
+            first is None
+            or calls.infers_shapes(tensors)
+            or not backend.slices.is_dense(first)
+        ):
             return False
-        rows, known = first.shape[0], self._slicer.folded
-        if rows is None:
-            is_folded = self._samples is not None or id(operation) in known
+        known = self._slicer.folded
+        if len(first.shape) > 2 and first.shape[0] is None:
+            # TensorFlow forgets the sizes that vary, after a trace that has had them.
+            is_bag = self._samples is not None or id(operation) in known
         else:
-            is_folded = self._samples is not None and rows > MOST_VIEWS * self._samples
-        if is_folded:
+            is_bag = self._samples is not None and is_folded(first, self._samples)
+        if is_bag:
             known[id(operation)] = operation
-        return is_folded or _is_over_time(operation)
+        return is_bag or _is_over_time(operation)
 
     def around(self, operation: Any, tensors: list[Any]) -> Callable[..., Any] | None:
         if isinstance(operation, _BagStretch):
@@ -157,7 +161,7 @@ class _Bags:
         is_own = isinstance(operation, keras.Layer) and not graph.is_readable(operation)
         if not (is_own and _is_deep(operation) and self._gets_bag(operation, tensors)):
             return None
-        if _trains_norms(operation) and not self._slicer.is_frozen:
+        if trained_norms(operation) and not self._slicer.is_frozen:
             return None
         return functools.partial(call_with, calls.on_call(self._slicer.layer))
 
@@ -203,8 +207,3 @@ def _is_deep(operation: Any) -> bool:
     """Whether it makes tensors that slices would keep from existing whole."""
     inside = graph.layers_in(operation)
     return sum(len(graph.all_layers(x)) == 1 for x in inside) > 1
-
-
-def _trains_norms(layer: keras.Layer) -> bool:
-    norm = keras.layers.BatchNormalization
-    return any(isinstance(x, norm) and x.trainable for x in graph.all_layers(layer))

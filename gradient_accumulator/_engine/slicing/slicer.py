@@ -10,7 +10,7 @@ import contextvars
 import functools
 import math
 import weakref
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Mapping
 from typing import Any, TypeVar
 
 import keras
@@ -30,9 +30,9 @@ from gradient_accumulator._engine.analysis.verdicts import (
     Traits,
     Verdict,
 )
-from gradient_accumulator._engine.batch import bytes_of
+from gradient_accumulator._engine.batch import MOST_VIEWS, bytes_of, is_folded
 from gradient_accumulator._engine.segments.cost import NormCost
-from gradient_accumulator._engine.slicing.bags import MOST_VIEWS, rows_in_slice
+from gradient_accumulator._engine.slicing.bags import rows_in_slice
 from gradient_accumulator._engine.slicing.leveled_call import (
     LeveledCall,
     Levels,
@@ -72,6 +72,7 @@ class Slicer:
         on_inner_gradient: Gets a network's name, if the code in `run` takes a gradient
             at a result from which its slices have made another. With None, no network
             that has such results is sliced as one.
+        bag_norms: As in `Route`.
     """
 
     def __init__(
@@ -83,7 +84,9 @@ class Slicer:
         samples: int | None = None,
         levels: Levels | None = None,
         on_inner_gradient: Callable[[str], None] | None = None,
+        bag_norms: Mapping[keras.Layer, int | None] = {},
     ) -> None:
+        self._bag_norms = bag_norms
         self._on_inner_gradient = on_inner_gradient
         # By their ids, such results. Each has a weak reference, and its network's name.
         self._inner: dict[int, tuple[weakref.ref[Any], str]] = {}
@@ -122,6 +125,10 @@ class Slicer:
             return call(*call_arguments[0], **call_arguments[1])
 
         piece = self._piece(id(layer), layer, [layer], function, arguments)
+        if self._hides_bag(
+            [layer], Template.of(arguments)[1] if self._bag_norms else []
+        ):
+            return call_with(graph.on_graph(layer, self._graph), function, arguments)
         if piece is None and self._remat:
             # The call is no larger than a slice, and so needs only the segments.
             return self._remat.call(layer, call, arguments, self._samples)
@@ -160,7 +167,17 @@ class Slicer:
             name, network, layers, function, arguments, self._size, self._samples
         )
 
+    def _hides_bag(self, layers: list[keras.Layer], tensors: list[Any]) -> bool:
+        """Whether slices of these tensors would each take whole bags to batch norm."""
+        if not (self._bag_norms and self._samples):
+            return False
+        inside = (x for layer in layers for x in graph.all_layers(layer))
+        has_rows = any(is_folded(x, self._samples) for x in tensors)
+        return not has_rows and any(map(self._bag_norms.__contains__, inside))
+
     def _judged(self, piece: Piece) -> Verdict:
+        if self._hides_bag(piece.layers, piece.tensors):
+            return Obstacle("folds bags")
         verdict = self._probes.of_piece(piece, self._size or 2)
         norms = verdict.norms if isinstance(verdict, Traits) else []
         # Keras gives any other batch norm only its replica's share, as the slices do.
@@ -218,9 +235,12 @@ class Slicer:
         # size. More rows than that are tokens or a bag's, so their slices are larger.
         most = MOST_VIEWS * math.ceil(self._samples / self._size)
         size = max(self._size, math.ceil(int(first.shape[0]) / most))
-        if self._remat and first.shape[0] > MOST_VIEWS * self._samples:
-            return min(size, rows_in_slice(select(piece.tensors, piece.is_row, True)))
-        return size
+        if not is_folded(first, self._samples):
+            return size
+        if chosen := [x for x in map(self._bag_norms.get, piece.inside()) if x]:
+            return min(chosen)
+        rows = select(piece.tensors, piece.is_row, True)
+        return min(size, rows_in_slice(rows)) if self._remat else size
 
     def _keep(self, size: int) -> None:
         self.kept += size

@@ -38,7 +38,9 @@ class Norms(Protocol):
 class Recomputing(Protocol):
     """What `remat=True` adds to a step. `Remat` describes these methods."""
 
-    def hooks(self, samples: Any, norms: Norms | None, variant: Any) -> list[Hook]: ...
+    def hooks(
+        self, samples: Any, norms: Norms | None, variant: Any, inner: list[Hook]
+    ) -> list[Hook]: ...
 
     def call(self, layer: Any, call: Any, arguments: Any, samples: Any) -> Any: ...
 
@@ -86,12 +88,16 @@ class Step(Protocol):
     @property
     def remat(self) -> Recomputing | None: ...
 
-    def remat_hooks(self, batch: Any, norms: Norms | None = None) -> list[Hook]:
+    def remat_hooks(
+        self, batch: Any, norms: Norms | None = None, inner: Sequence[Hook] = ()
+    ) -> list[Hook]:
         """Has the step's networks run in segments on this batch, if they are to."""
         if self.remat is None:
             return []
         norms = None if self.batch_norm_mode == "frozen" else norms
-        return self.remat.hooks(size_of(batch), norms, self.head and self.head[1:])
+        return self.remat.hooks(
+            size_of(batch), norms, self.head and self.head[1:], list(inner)
+        )
 
     def with_head(self, head: Head | None) -> Self:
         other = copy.copy(self)
@@ -100,6 +106,9 @@ class Step(Protocol):
 
     def halve_micro_batches(self, size: int) -> None:
         """Goes on with half of the `size` at which memory has run out."""
+
+    def sliced_norms(self) -> dict[keras.Layer, int]:
+        """The batch norm that trains inside sliced layers, with their slices' sizes."""
 
     def start_recomputing(self) -> None:
         """Goes on with `remat`, as memory has run out for a single sample."""

@@ -36,7 +36,8 @@ from gradient_accumulator._keras import (
 from gradient_accumulator._keras.patching import defining
 from gradient_accumulator._keras.variables import assign, current
 from gradient_accumulator._kernel import Logs, Tensor, Variable
-from gradient_accumulator.normalization._layers import trained_norms
+from gradient_accumulator.normalization._layers import runs_exactly, trained_norms
+from gradient_accumulator.strategies._sliced_layer import SlicedLayer, slicing_of
 from gradient_accumulator.strategies.model._settings import Settings
 
 
@@ -83,7 +84,8 @@ class ModelStep(Step):
         self.trim_padding = settings.trim_padding
         self._settings, self.updater = settings, settings.updater
         self.finds_size, self.head = settings.finds_size, None
-        self._remat = Remat(BagSlicer(self.batch_norm_mode), loop.tell, needs_gradients)
+        tell = loop.tell if needs_gradients else lambda line: None
+        self._remat = Remat(BagSlicer(self.batch_norm_mode), tell)
         self._takes_over_remat = needs_gradients and _has_remat_scope(model)
         self.measures_noise = needs_gradients and self.updater.monitor.measures_noise
         self.options = Options(
@@ -112,7 +114,22 @@ class ModelStep(Step):
 
     @property
     def micro_batch_size(self) -> int | None:
-        return self._settings.size
+        sizes = (self._settings.size, self._least_slice)
+        return min(filter(None, sizes), default=None)
+
+    @functools.cached_property
+    def _least_slice(self) -> int | None:
+        """A sliced layer leaves its batch norm to this step, and so its slices too."""
+        sizes = self.sliced_norms()
+        is_exact = runs_exactly(self.batch_norm_mode, self.model, list(sizes))
+        is_vouched_step = self.has_own_step and self.options.coupled_loss is False
+        may_cut = is_exact and self.needs_gradients and not is_vouched_step
+        return min(sizes.values()) if may_cut else None
+
+    def sliced_norms(self) -> dict[keras.Layer, int]:
+        sliced = (x for x in graph.all_layers(self.model) if isinstance(x, SlicedLayer))
+        own = (x for x in sliced if slicing_of(x).batch_norm_mode != "frozen")
+        return {norm: x.micro_batch_size for x in own for norm in trained_norms(x)}
 
     @property
     def remat(self) -> Remat | None:

@@ -1,0 +1,197 @@
+"""`remat` on a sliced layer, in a step of the user's, and beside other options."""
+
+import pickle
+
+import keras
+import numpy as np
+import pytest
+from keras import layers, ops
+
+import gradient_accumulator as ga
+from tests.shared import heads
+from tests.shared.oracle import (
+    BACKEND,
+    accumulating,
+    assert_exact,
+    fit,
+    flat,
+    large,
+    regression,
+    tokens,
+)
+from tests.shared.remat import (
+    WIDTH,
+    Subclassed,
+    blocks,
+    compare_remat,
+    recomputing,
+    tower,
+)
+from tests.shared.slices import MODES, assert_same, sliced
+from tests.shared.trainers import compare_steps, encoder, gan, slope
+
+pytestmark = [pytest.mark.eager, pytest.mark.wide]
+
+
+def squares(network, x):
+    return ops.sum(ops.square(network(x, training=True)))
+
+
+def penalty(network, x):
+    return ops.sum(ops.square(slope(lambda x: ops.sum(network(x) ** 2), x)))
+
+
+def normed(count=3):
+    return tower(layers.BatchNormalization, count)
+
+
+@pytest.mark.parametrize("size", [4, 16])
+@pytest.mark.parametrize("mode", MODES.get(BACKEND, ["eager"]))
+@pytest.mark.parametrize("build", [tower, Subclassed])
+def test_a_sliced_layer_has_the_plain_gradient(build, mode, size):
+    with recomputing() as (counts, _):
+        assert_same(build, squares, mode=mode, size=size, remat=True)
+    assert counts
+
+
+@pytest.mark.parametrize("size", [4, 16])
+def test_and_the_plain_second_derivative(size):
+    with recomputing() as (counts, _):
+        assert_same(tower, penalty, size=size, remat=True)
+    assert counts
+
+
+@pytest.mark.parametrize(("count", "size"), [(3, 4), (2, 4), (3, 16)])
+def test_its_batch_norm_stays_exact(count, size):
+    assert_same(lambda: normed(count), squares, size=size, remat=True)
+
+
+def wide():
+    return [layers.Dense(n, "tanh") for n in (32, 4) * 3]
+
+
+@pytest.mark.parametrize("size", [4, 12])
+@pytest.mark.parametrize(
+    "build",
+    [lambda: encoder(*wide()), lambda: gan(*wide(), penalty=1.0)],
+    ids=["contrastive", "gradient penalty"],
+)
+def test_an_own_step_gets_the_large_batchs_weights(build, size):
+    with recomputing() as (counts, _):
+        compare_steps(build, most=size, micro_batch_size=size, remat=True)
+    assert counts
+
+
+def language_model():
+    embedding = layers.Embedding(heads.WORDS, WIDTH)
+    inputs = keras.Input((None,), dtype="int32")
+    return keras.Sequential([inputs, embedding, *blocks(), layers.Dense(heads.WORDS)])
+
+
+class Tied(keras.Model):
+    def __init__(self):
+        super().__init__()
+        self.embedding, self.blocks = layers.Embedding(heads.WORDS, WIDTH), blocks()
+        self(np.zeros((1, 2), "int32"))
+
+    def call(self, x):
+        h = self.embedding(x)
+        for block in self.blocks:
+            h = block(h)
+        return ops.matmul(h, ops.transpose(self.embedding.embeddings))
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"build": language_model},
+        {"build": Tied},
+        {"build": language_model, "loss": heads.hand_masked, "route": "totals"},
+    ],
+    ids=["graph", "tied by hand", "totals"],
+)
+def test_the_head_is_still_chunked(options, chunks):
+    with recomputing() as (counts, _):
+        heads.compare(chunks, remat=True, **options)
+    assert counts
+
+
+def test_padding_is_still_trimmed(cuts):
+    def build():
+        embedding = layers.Embedding(7, WIDTH, mask_zero=True)
+        inputs, end = keras.Input((None,), dtype="int32"), layers.Dense(3, "softmax")
+        return keras.Sequential([inputs, embedding, *wide(), end])
+
+    loss = "sparse_categorical_crossentropy"
+    compare_remat(build=build, data=tokens(length=40), loss=loss, trim_padding=True)
+    assert min(map(min, cuts)) < 40
+
+
+def test_auto_turns_to_it_when_one_sample_runs_out_of_memory(monkeypatch, capsys):
+    class Full(Exception):
+        pass
+
+    def unless_recomputed(objective, *arguments):
+        if not objective.step.remat:
+            raise Full
+        return scalar(objective, *arguments)
+
+    from gradient_accumulator._backends import backend
+    from gradient_accumulator._engine.summing.objectives import LossObjective
+
+    scalar, data = LossObjective.scalar, regression(8)
+    monkeypatch.setattr(LossObjective, "scalar", unless_recomputed)
+    monkeypatch.setattr(backend.devices, "is_out_of_memory", lambda x: type(x) is Full)
+    goal, model = large(tower), accumulating("model", tower, micro_batch_size="auto")
+    start = flat(goal)
+    with recomputing() as (counts, _):
+        fit(goal, data, 4), fit(model, data, 4)
+    assert counts
+    assert_exact(model, goal, start)
+    assert capsys.readouterr().out.count("going on with remat=True") == 1
+    assert "remat" not in model.get_config()["settings"]
+
+
+def plain_tower():
+    return keras.Sequential([keras.Input((5,)), *wide(), layers.Dense(2)])
+
+
+@pytest.mark.parametrize("strategy", ["model", "layer"])
+def test_the_setting_is_saved(strategy, tmp_path):
+    model = ga.get_accumulator(strategy, plain_tower(), micro_batch_size=2, remat=True)
+    model.save(tmp_path / "model.keras")
+    copies = keras.models.load_model(tmp_path / "model.keras"), pickle.dumps(model)
+    for loaded in (copies[0], pickle.loads(copies[1])):
+        loaded.compile("sgd", "mse")
+        with recomputing() as (counts, _):
+            fit(loaded, regression(4), 4)
+        assert counts
+
+
+@pytest.mark.parametrize("strategy", ["model", "layer"])
+def test_verify_runs_it_and_would_find_a_fault(strategy, monkeypatch):
+    model = ga.get_accumulator(strategy, plain_tower(), micro_batch_size=2, remat=True)
+    model.compile("sgd", "mse")
+    assert ga.verify(model, *regression(4), batch_size=4)
+    place = "gradient_accumulator._engine.segments.checkpoint.placed"
+    monkeypatch.setattr(place, lambda g, *_: [x if x is None else 2 * x for x in g])
+    assert not ga.verify(model, *regression(4), batch_size=4)
+
+
+@pytest.mark.parametrize(
+    ("strategy", "options", "words"),
+    [
+        ("model", {"remat": "yes"}, "remat='yes'"),
+        ("layer", {"remat": 1, "micro_batch_size": 2}, "remat=1"),
+        ("layer", {"remat": True}, "needs `micro_batch_size`"),
+    ],
+)
+def test_a_bad_value_is_refused(strategy, options, words):
+    with pytest.raises((TypeError, ValueError), match=words):
+        ga.get_accumulator(strategy, plain_tower(), **options)
+
+
+def test_it_says_what_it_does_once(capsys):
+    model = sliced(plain_tower(), remat=True)
+    model(regression(8)[0]), model(regression(3)[0])
+    assert capsys.readouterr().out.count("remat: ") == 1
