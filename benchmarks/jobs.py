@@ -14,6 +14,8 @@ SUMMED = {
     **dict.fromkeys(["DistilGPT-2", "Recommender"], "model"),
 }
 PEAKS = ["model", "built-in", "large batch"]
+# The MB under which the suite `remat` finds the largest sample.
+REMAT_CAP = 384
 # The prompt's share of a text, whether texts are padded, and whether LoRA is on.
 HEAD_CASES = {
     "LoRA, half is a prompt": (0.5, False, True),

@@ -127,6 +127,10 @@ def is_light(layer: keras.Layer) -> bool:
     return runs_only_keras(layer) and not isinstance(layer, _HEAVY)
 
 
+def normalizes(operation: Any) -> bool:
+    return _package_of(type(operation)) == "normalization"
+
+
 def is_sum(layer: keras.Layer) -> bool:
     """Whether it only adds or joins tensors."""
     is_known = type(layer) in (keras.layers.Add, keras.layers.Concatenate)

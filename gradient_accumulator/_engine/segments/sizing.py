@@ -11,11 +11,13 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from gradient_accumulator._engine.analysis import stock
 from gradient_accumulator._engine.segments.program import Call, Program
 
-# Nothing shows the tensors that a layer's own code makes. They count as this many
-# times its results.
-_UNSEEN = 3
+# Only the results of layers can be seen. With what a layer makes on the way, and with
+# the gradients, they count this many times: for a light layer, and for any other, such
+# as attention, a normalization, or the user's code.
+_LIGHT, _HEAVY = 2, 6
 # Each segment takes time to compile, which a smaller saving than this isn't worth.
 _NEGLIGIBLE = 1.1
 # The sizes that are tried for a segment lie this factor apart.
@@ -27,8 +29,9 @@ def bytes_made(program: Program, call: Call) -> int:
     results = sum(program.sizes[key] or 0 for key in call.outputs)
     if call.is_bag:
         return results
-    unseen = call.inner + _UNSEEN * results
-    return results + (unseen if call.scratch is None else call.scratch)
+    if call.scratch is None or stock.normalizes(call.operation):
+        return _HEAVY * (results + call.inner)
+    return _LIGHT * (results + call.scratch)
 
 
 def split(program: Program, parts: list[list[Call]]) -> list[list[Call]]:

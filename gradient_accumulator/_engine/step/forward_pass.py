@@ -207,6 +207,9 @@ class ForwardPass:
     def _on_norm(self, layer: keras.Layer, inputs: Tensor, mask: Any) -> Tensor:
         if self._mode == "frozen":
             return batch_norm.stock_call(layer, inputs, mask, training=False)
+        # torch stops Keras's recomputation as soon as it has all that it needs.
+        if self._start is not None:
+            self.repeats.append(self._position().moments)
         outputs, own = self.normalize(layer, inputs, mask, self.known(1).get(0))
         self.note(layer, own)
         return outputs
@@ -214,11 +217,8 @@ class ForwardPass:
     # The next three are those of `Norms`.
 
     def known(self, count: int) -> dict[int, tuple[Tensor, Tensor]]:
-        window, start = (
-            self._context and self._context.moments,
-            self._position().moments,
-        )
-        ahead = (window or [])[start : start + count]
+        window = self._context.moments if self._context else None
+        ahead = (window or [])[self._position().moments :][:count]
         return {i: (x.mean, x.variance) for i, x in enumerate(ahead)}
 
     @staticmethod
@@ -233,8 +233,6 @@ class ForwardPass:
     def note(self, layer: keras.Layer, own: Moments) -> None:
         index = self._position().moments
         used = self.known(1).get(0) or map(ops.stop_gradient, own[1:])
-        if self._start is not None:
-            self.repeats.append(index)
         self.pooled_layers.append(layer)
         self.moments.append(own)
         if index == self._stop_at:

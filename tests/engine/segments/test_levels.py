@@ -294,7 +294,7 @@ class Scaled(layers.Layer):
 OBSTACLES = {
     "'keeping' keeps a tensor": lambda: mlp(norm(), Keeping(name="keeping"), norm()),
     "other than a dense tensor passes": counting_rows,
-    "`Subclassed` changes one of its attributes": subclassed,
+    "`Subclassed` keeps a tensor": subclassed,
     "changes the mask of its own input": remasked,
     "'tracking' moves some state": lambda: mlp(norm(), Tracking(), norm()),
 }

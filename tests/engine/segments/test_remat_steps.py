@@ -78,7 +78,7 @@ def wide():
 )
 def test_an_own_step_gets_the_large_batchs_weights(build, size):
     with recomputing() as (counts, _):
-        compare_steps(build, most=size, micro_batch_size=size, remat=True)
+        compare_steps(build, most=2 * size, micro_batch_size=size, remat=True)
     assert counts
 
 
