@@ -70,7 +70,9 @@ def u_net(side: int) -> Case:
 
 
 def bag(tiles: int) -> Case:
-    convolutions = (layers.Conv2D(16, 3, 1, "same", activation="relu") for _ in range(6))
+    convolutions = (
+        layers.Conv2D(16, 3, 1, "same", activation="relu") for _ in range(6)
+    )
     encoder = keras.Sequential([*convolutions, layers.GlobalAveragePooling2D()])
     bags = keras.Input((tiles, 32, 32, 3))
     rows = ops.reshape(encoder(ops.reshape(bags, (-1, 32, 32, 3))), (-1, tiles, 16))

@@ -13,6 +13,7 @@ from keras import ops
 
 from gradient_accumulator import _kernel
 from gradient_accumulator._backends.devices import Context, Devices
+from gradient_accumulator._backends.ordering import Ordering
 from gradient_accumulator._backends.replicas import Replicas
 from gradient_accumulator._backends.slices import Slices
 from gradient_accumulator._backends.traces import Tracer
@@ -405,5 +406,6 @@ class Backend(NamedTuple):
     devices: Devices
     replicas: type[Replicas]
     slices: Slices
+    ordering: Ordering
     trainer: Trainer
     trace: Tracer

@@ -4,6 +4,7 @@ from gradient_accumulator._backends.jax.buffers import JaxBuffers
 from gradient_accumulator._backends.jax.compiling import JaxCompiling
 from gradient_accumulator._backends.jax.devices import JaxDevices
 from gradient_accumulator._backends.jax.gradients import JaxGradients
+from gradient_accumulator._backends.jax.ordering import JaxOrdering
 from gradient_accumulator._backends.jax.replicas import JaxReplicas
 from gradient_accumulator._backends.jax.slices import JaxSlices
 from gradient_accumulator._backends.jax.tracing import trace
@@ -17,6 +18,7 @@ BACKEND = Backend(
     JaxDevices(),
     JaxReplicas,
     JaxSlices(),
+    JaxOrdering(JaxSlices()),
     JaxTrainer(),
     trace,
 )

@@ -10,6 +10,7 @@ import numpy as np
 
 from gradient_accumulator._backends import protocols
 from gradient_accumulator._backends.jax.executables import shared_jit
+from gradient_accumulator._backends.jax.heap import trimmed_after_compiling
 from gradient_accumulator._backends.jax.per_device import (
     PerDevice,
     check_places_nothing,
@@ -67,7 +68,9 @@ def _jitted(function: Function) -> protocols.Compiled:
         donated_values = stored(donated.values())
 
         def call() -> Any:
-            result, new = jitted(donated_values, stored(others.values()), *arguments)
+            with trimmed_after_compiling():
+                lent = stored(others.values())
+                result, new = jitted(donated_values, lent, *arguments)
             store([variables[position] for position in new], new.values())
             return result
 

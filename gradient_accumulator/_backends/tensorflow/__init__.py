@@ -1,5 +1,6 @@
 """TensorFlow, which compiles stateful code into graphs."""
 
+from gradient_accumulator._backends.ordering import Ordering
 from gradient_accumulator._backends.protocols import Backend
 from gradient_accumulator._backends.tensorflow.buffers import TfBuffers
 from gradient_accumulator._backends.tensorflow.compiling import TfCompiling
@@ -17,6 +18,7 @@ BACKEND = Backend(
     TfDevices(),
     TfReplicas,
     TfSlices(),
+    Ordering(TfSlices()),
     TfTrainer(),
     trace,
 )

@@ -1,5 +1,6 @@
 """torch, which runs eagerly on one device for each process."""
 
+from gradient_accumulator._backends.ordering import Ordering
 from gradient_accumulator._backends.protocols import Backend
 from gradient_accumulator._backends.torch.buffers import TorchBuffers
 from gradient_accumulator._backends.torch.compiling import TorchCompiling
@@ -20,6 +21,7 @@ BACKEND = Backend(
     TorchDevices(),
     TorchReplicas,
     TorchSlices(),
+    Ordering(TorchSlices()),
     TorchTrainer(),
     trace,
 )

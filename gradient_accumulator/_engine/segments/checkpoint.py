@@ -17,7 +17,6 @@ from gradient_accumulator._backends import backend
 from gradient_accumulator._backends.slices import Tensors, placed, present
 from gradient_accumulator._engine.analysis.probe_runs import is_small_state
 from gradient_accumulator._engine.segments.cutting import Segment
-from gradient_accumulator._engine.segments.ordering import after, link
 from gradient_accumulator._engine.segments.program import Program
 from gradient_accumulator._engine.segments.second_pass import SecondPassCheck
 from gradient_accumulator._engine.segments.values import (
@@ -83,8 +82,8 @@ class Checkpoint:
         The tokens and their gradients have compiled segments run one at a time.
         """
         constants = list(map(backend.gradients.detached, self._inputs))
-        boundary = constants[: len(self._places)]
-        constants = self._after([token, *boundary], constants)
+        earlier = [token, *constants[: len(self._places)]]
+        constants = backend.ordering.after(earlier, constants, self._held(constants))
         results = self._function(constants, is_first=True)
         results = list(map(backend.gradients.detached, results))
         positions = [i for i, x in enumerate(results) if is_float(x)]
@@ -95,25 +94,22 @@ class Checkpoint:
             backend.slices.is_recorded(x) or backend.slices.is_symbolic(x)
             for x in inputs
         ]
-        number = link(floats)
+        number = backend.ordering.link(floats)
         floats.append(backend.gradients.detached(token) if number is None else number)
         *floats, token = backend.slices.with_gradient(floats, inputs, self._backward)
         for position, result in zip(positions, floats, strict=True):
             results[position] = result
         return self._take_effect(results), token
 
-    def _after(self, earlier: Tensors, inputs: Tensors) -> Tensors:
-        """Holds the inputs back until `earlier`, but for the weights' matrices.
+    def _held(self, inputs: Tensors) -> set[int]:
+        """The positions of the inputs that must wait for the work before the segment.
 
-        Those would be copied. From a seed or a bias alone, a compiler may make a tensor
-        as large as any in the segment, and would do that for all segments at the start.
+        From a seed or a bias alone, a compiler may make a tensor as large as any in the
+        segment, and would do so for all segments at the start. To hold back a weight's
+        matrix would copy it.
         """
         first = len(inputs) - len(self._variables)
-        chosen = [i for i, x in present(inputs) if i < first or len(x.shape) < 2]
-        held = dict(
-            zip(chosen, after(earlier, [inputs[i] for i in chosen]), strict=True)
-        )
-        return [held.get(i, x) for i, x in enumerate(inputs)]
+        return {i for i, x in present(inputs) if i < first or len(x.shape) < 2}
 
     def _function(self, inputs: Tensors, is_first: bool = False) -> list[Tensor]:
         remaining, segment = iter(inputs), self._segment
@@ -182,12 +178,14 @@ class Checkpoint:
         upstream = placed(gradients[:-1], *self._floats)
 
         def pull() -> Tensors:
-            held = self._after(gradients, inputs[:-1])
+            own, flags = inputs[:-1], wanted[:-1]
             with self._as_at_first():
-                return backend.slices.vjp(self._function, held, wanted[:-1], upstream)
+                return backend.ordering.vjp_after(
+                    self._function, own, flags, upstream, gradients, self._held(own)
+                )
 
         pulled: Tensors = [None] * (len(inputs) - 1)
         if present(upstream) and any(wanted[:-1]):
             run = contextvars.Context().run
             pulled = self._replay(lambda: run(call_with, self._hooks, pull))
-        return [*pulled, link([*gradients, *pulled[first:]])]
+        return [*pulled, backend.ordering.link([*gradients, *pulled[first:]])]

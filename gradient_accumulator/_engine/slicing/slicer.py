@@ -92,7 +92,7 @@ class Slicer:
         self._inner: dict[int, tuple[weakref.ref[Any], str]] = {}
         self._size, self._mode, self._probes = size, batch_norm_mode, probes
         self._cost, self._samples = cost, samples
-        self.kept, self._remat = 0, levels and levels.remat
+        self.kept, self._remat = 0, levels.remat if levels else None
         may_be_exact = batch_norm_mode in (None, "exact_batch")
         self._levels = levels if may_be_exact and levels and levels.store else None
         # A call refers to this slicer, and must be freed as soon as its outputs are.
