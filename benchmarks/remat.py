@@ -57,11 +57,11 @@ def u_net(side: int) -> Case:
 
     x = inputs = keras.Input((side, side, side, 1))
     skips = []
-    for filters in (8, 16, 32):
+    for filters in (16, 32, 64):
         skips.append(convolve(x, filters))
         x = layers.MaxPooling3D()(skips[-1])
-    x = convolve(x, 64)
-    for filters in (32, 16, 8):
+    x = convolve(x, 128)
+    for filters in (64, 32, 16):
         larger = layers.Conv3DTranspose(filters, 2, 2)(x)
         x = convolve(layers.Concatenate()([larger, skips.pop()]), filters)
     volumes = common.normal(STEPS, side, side, side, 1)

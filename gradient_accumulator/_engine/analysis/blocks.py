@@ -71,8 +71,10 @@ def by_blocks(
                 raise
             return None
 
-    # Eager code would compute the logits, which training is about to do without.
-    if not backend.compiling.is_traced(step.mode) and Head.guess(step.model, batches):
+    # Eager code would compute the logits, which training is about to do without. With
+    # `remat`, a sample is too large, and a trace would have each of a bag's steps.
+    is_eager = not backend.compiling.is_traced(step.mode)
+    if step.remat or (is_eager and Head.guess(step.model, batches)):
         short = list(map(made_up.short_batch, batches))
         if call_with([calls.of_any_length()], attempt, short) == Network():
             return Network()

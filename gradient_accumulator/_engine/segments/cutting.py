@@ -96,14 +96,19 @@ class Segment:
     def run_in_order(self, values: Values, for_gradient: bool = False) -> Values:
         """Returns what it gives. The calls draw in turn; batch norm is the caller's."""
         caller = _Caller(values, self.unread if for_gradient else ())
-        values = dict(values)
+        hooks = caller.hooks(self.calls)
+        return call_with(hooks, self.by_calls, values, caller)
 
-        def run() -> None:
-            for call in self.calls:
-                values.update(caller(call, values))
-
-        call_with(caller.hooks(self.calls), run)
-        return {key: values[key] for key in self.gives}
+    def by_calls(self, values: Values, run: Callable[[Call, Values], Values]) -> Values:
+        """Has `run` make each call. A tensor is freed as soon as no call needs it."""
+        values = {key: values[key] for key in self.takes if key in values}
+        last_uses = {key: call for call in self.calls for key in call.inputs}
+        for call in self.calls:
+            values |= run(call, values)
+            for key in set(call.inputs).difference(self.gives):
+                if last_uses[key] is call:
+                    del values[key]
+        return {key: values[key] for key in self.gives if key in values}
 
     def run_up_to(self, boundary: Boundary, norms: Collection[int]) -> Seen:
         """Stops each layer that hides one of these calls, when it gets there."""

@@ -255,8 +255,7 @@ class _Pass:
             # The backward pass would recompute a network's end as soon as it is freed.
             is_end = index == len(segments) - 1 and not self._as_written
             if is_end or not self._is_worth_recomputing(program, segment, values):
-                for call in segment.calls:
-                    values |= self._once(program, call, values)
+                values |= segment.by_calls(values, self._once)
             else:
                 checkpoint = Checkpoint(program, segment, values, self._norms)
                 made, self._token = checkpoint.run(self._token)
@@ -286,7 +285,7 @@ class _Pass:
         is_trained = any(variable.trainable for variable in segment.variables)
         return is_trained or any(map(_may_be_recorded, inputs))
 
-    def _once(self, program: Program, call: Call, values: Values) -> Values:
+    def _once(self, call: Call, values: Values) -> Values:
         is_nested = call.inner and (call.why_once or call.why_whole)
         if is_nested and not isinstance(call.operation, keras.layers.RNN):
             made: Values = self._descend(call.operation, lambda: call(values))

@@ -125,9 +125,7 @@ class Slicer:
             return call(*call_arguments[0], **call_arguments[1])
 
         piece = self._piece(id(layer), layer, [layer], function, arguments)
-        if self._hides_bag(
-            [layer], Template.of(arguments)[1] if self._bag_norms else []
-        ):
+        if self._hides_bag([layer], arguments):
             return call_with(graph.on_graph(layer, self._graph), function, arguments)
         if piece is None and self._remat:
             # The call is no larger than a slice, and so needs only the segments.
@@ -167,17 +165,15 @@ class Slicer:
             name, network, layers, function, arguments, self._size, self._samples
         )
 
-    def _hides_bag(self, layers: list[keras.Layer], tensors: list[Any]) -> bool:
-        """Whether slices of these tensors would each take whole bags to batch norm."""
+    def _hides_bag(self, operations: list[Any], arguments: Any) -> bool:
+        """Whether slices of the arguments would each take whole bags to batch norm."""
         if not (self._bag_norms and self._samples):
             return False
-        inside = (x for layer in layers for x in graph.all_layers(layer))
-        has_rows = any(is_folded(x, self._samples) for x in tensors)
+        inside = (x for operation in operations for x in graph.layers_in(operation))
+        has_rows = any(is_folded(x, self._samples) for x in Template.of(arguments)[1])
         return not has_rows and any(map(self._bag_norms.__contains__, inside))
 
     def _judged(self, piece: Piece) -> Verdict:
-        if self._hides_bag(piece.layers, piece.tensors):
-            return Obstacle("folds bags")
         verdict = self._probes.of_piece(piece, self._size or 2)
         norms = verdict.norms if isinstance(verdict, Traits) else []
         # Keras gives any other batch norm only its replica's share, as the slices do.
@@ -255,7 +251,10 @@ class Slicer:
                 piece, _ = stretch(length)
                 return piece is None or isinstance(self._judged(piece), Obstacle)
 
-            lengths = range(1, _longest(nodes, wanted) + 1)
+            later = [x.operation for x in nodes]
+            # Ahead of the fold, a probe would have to take several whole bags.
+            is_ahead = self._hides_bag(later, [values[x] for x in nodes[0].inputs])
+            lengths = range(1, 1 if is_ahead else _longest(nodes, wanted) + 1)
             length = bisect.bisect(lengths, False, key=is_too_long)
             # A single node asks for itself, when its layer is called.
             piece, keys = stretch(length) if length > 1 else (None, [])
