@@ -74,7 +74,6 @@ class Analyzer:
             is_stateless=backend.trainer.is_stateless,
             has_stateful_rnn=any(map(stock.is_stateful, graph.all_layers(step.model))),
             needs_host=self._needs_host,
-            has_remat=step.remat is not None,
         )
         if step.has_own_step or step.has_own_test or self._coupled_loss is False:
             return facts

@@ -47,7 +47,6 @@ class Facts(NamedTuple):
     is_traced: bool = True
     is_stateless: bool = False
     has_stateful_rnn: bool = False
-    has_remat: bool = False
 
     # What the probe has found in the model's forward pass.
     is_probed: bool = False

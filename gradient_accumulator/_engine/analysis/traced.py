@@ -37,10 +37,12 @@ class Traced(NamedTuple):
         inputs: Any = (),
         nodes: Sequence[Node] | None = None,
         others: dict[int, Tensor] | None = None,
+        by: Callable[..., list[Tensor]] | None = None,
     ) -> Any:
         """Gives a value for each key in `wanted`, a structure of any form.
 
         An input that those don't need may be a `Spec`. `others` go with other `nodes`.
+        `by(self, keys, readers, nodes)` may take the place of `Trace.evaluate`.
         """
         trace = self.trace
         values = dict(zip(trace.inputs, optree.tree_leaves(inputs), strict=False))
@@ -51,7 +53,8 @@ class Traced(NamedTuple):
         for variable, key in zip(self.variables, self.variable_keys, strict=True):
             readers[key] = functools.partial(_value_of, variable)
         keys, structure = optree.tree_flatten(wanted)
-        return structure.unflatten(trace.evaluate(keys, readers, nodes))
+        run = functools.partial(by, self) if by else trace.evaluate
+        return structure.unflatten(run(keys, readers, nodes))
 
     @property
     def variable_keys(self) -> list[int]:

@@ -62,6 +62,7 @@ def evaluate(
     nodes: Sequence[Node] | None = None,
     others: Values | None = None,
     learning: Learning | None = None,
+    by: Callable[..., list[Tensor]] | None = None,
 ) -> tuple[Any, Tensor]:
     """As `Traced.evaluate`. No gradient flows through a read to what is wanted.
 
@@ -73,7 +74,7 @@ def evaluate(
     flow = Flow(made.trace, nodes, keys)
     outlined = [x._replace(run=_placeholder) if is_read(x) else x for x in nodes]
     needed = flow.needed() | (set(keys) - flow.reached)
-    known = made.evaluate({key: key for key in needed}, inputs, outlined, others)
+    known = made.evaluate({key: key for key in needed}, inputs, outlined, others, by)
     reads, pushed = dict[int, Tensor](), list[tuple[Tensor, Tensor]]()
     if flow.groups:
         with backend.gradients.apart(learning.variables if learning else ()):

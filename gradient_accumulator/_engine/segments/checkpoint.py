@@ -9,15 +9,20 @@ of `add_loss`, the moments of its batch norm, and its writes to seeds and other 
 """
 
 import contextvars
+from collections.abc import Callable
 from typing import Any
 
 import keras
+import optree
+from keras import ops
 
 from gradient_accumulator._backends import backend
 from gradient_accumulator._backends.slices import Tensors, placed, present
+from gradient_accumulator._engine.analysis import stock
 from gradient_accumulator._engine.analysis.probe_runs import is_small_state
-from gradient_accumulator._engine.segments.cutting import Segment
-from gradient_accumulator._engine.segments.program import Program
+from gradient_accumulator._engine.segments.cutting import Segment, runs_once
+from gradient_accumulator._engine.segments.effects import held_floats
+from gradient_accumulator._engine.segments.program import Call, Program
 from gradient_accumulator._engine.segments.second_pass import SecondPassCheck
 from gradient_accumulator._engine.segments.values import (
     Values,
@@ -36,6 +41,66 @@ from gradient_accumulator._keras.variables import WatchedSandbox, assign, curren
 from gradient_accumulator._kernel import Moments, Tensor, Variable, is_float
 
 
+class Chain:
+    """Runs the segments of one forward pass. `norms` is as for `Checkpoint`."""
+
+    def __init__(self, norms: Norms | None) -> None:
+        self._norms, self._token = norms, ops.zeros((), "float32")
+
+    def run(
+        self,
+        program: Program,
+        segments: list[Segment],
+        values: Values,
+        once: Callable[[Call, Values], Values] = Call.__call__,
+        is_inner: bool = False,
+    ) -> Values:
+        """Returns the outputs' values. `once` makes a call that isn't recomputed.
+
+        The backward pass begins with a network's last segment, which so is kept. That
+        doesn't hold for a program that `is_inner`, as more of the network follows it.
+        """
+        last_uses = {key: i for i, x in enumerate(segments) for key in x.takes}
+        last_uses |= dict.fromkeys(program.outputs, len(segments))
+        for index, segment in enumerate(segments):
+            is_last = index == len(segments) - 1
+            if (is_inner or not is_last) and _can_recompute(program, segment, values):
+                checkpoint = Checkpoint(program, segment, values, self._norms)
+                made, self._token = checkpoint.run(self._token)
+            else:
+                made = segment.by_calls(values, once)
+            values = {
+                key: x
+                for key, x in (values | made).items()
+                if last_uses.get(key, 0) > index
+            }
+        return values
+
+
+def _can_recompute(program: Program, segment: Segment, values: Values) -> bool:
+    passing = (program.sizes[key] for key in (*segment.takes, *segment.gives))
+    if None in passing or runs_once(program, segment.calls[0]):
+        return False
+    layers = _layers_of(segment)
+    # A gradient can't follow a tensor that comes in by another way than a call.
+    held = held_floats([x for x in layers if not stock.runs_only_keras(x)])
+    if any(map(_may_be_recorded, held)) or any(map(backend.slices.is_tapped, layers)):
+        return False
+    inputs = optree.tree_leaves([values[key] for key in segment.takes if key in values])
+    is_trained = any(variable.trainable for variable in segment.variables)
+    return is_trained or any(map(_may_be_recorded, inputs))
+
+
+def _layers_of(segment: Segment) -> list[keras.Layer]:
+    """Those whose own code runs in the segment."""
+    called = (call.operation for call in segment.calls if call.runs_operation)
+    return list({id(x): x for each in called for x in graph.layers_in(each)}.values())
+
+
+def _may_be_recorded(tensor: Tensor) -> bool:
+    return backend.slices.is_recorded(tensor) or backend.slices.is_symbolic(tensor)
+
+
 class Checkpoint:
     """One run of a segment, for these `values` of what it takes.
 
@@ -46,7 +111,10 @@ class Checkpoint:
         self, program: Program, segment: Segment, values: Values, norms: Norms | None
     ) -> None:
         self._program, self._segment, self._norms = program, segment, norms
-        self._places = [(key, name) for key in segment.takes for name in values[key]]
+        # The last segment also takes the network's other results, and leaves them be.
+        used = {key for call in segment.calls for key in call.inputs}
+        self._takes = [key for key in segment.takes if key in used]
+        self._places = [(key, name) for key in self._takes for name in values[key]]
         self._known = norms.known(len(segment.norms)) if norms else {}
         self._variables = list(segment.variables)
         self._inputs = [
@@ -56,10 +124,8 @@ class Checkpoint:
         ]
         # The second run may come later and in another thread, but must be the same.
         self._hooks, self._as_at_first = patching.in_place(), backend.slices.as_now()
-        layers = (x for call in segment.calls for x in graph.layers_in(call.operation))
-        own = [x.operation for x in segment.calls if x.is_custom or x.runs_operation]
-        inside = {id(x): x for y in own for x in graph.layers_in(y)}.values()
-        self._replay = attributes.Replay(list(inside))
+        layers = _layers_of(segment)
+        self._replay = attributes.Replay(layers)
         is_narrow = any("16" in str(layer.compute_dtype) for layer in layers)
         self._check = SecondPassCheck(segment.calls[-1].operation.name, is_narrow)
         # On jax, a compiled function can't raise.
@@ -90,10 +156,7 @@ class Checkpoint:
         inputs, floats = [*self._inputs, token], [results[i] for i in positions]
         # The gradient mustn't hold on to the results, which will hold on to it.
         self._inputs, self._floats = [], (positions, len(results))
-        self._may_need = [
-            backend.slices.is_recorded(x) or backend.slices.is_symbolic(x)
-            for x in inputs
-        ]
+        self._may_need = list(map(_may_be_recorded, inputs))
         number = backend.ordering.link(floats)
         floats.append(backend.gradients.detached(token) if number is None else number)
         *floats, token = backend.slices.with_gradient(floats, inputs, self._backward)
@@ -113,7 +176,7 @@ class Checkpoint:
 
     def _function(self, inputs: Tensors, is_first: bool = False) -> list[Tensor]:
         remaining, segment = iter(inputs), self._segment
-        values: Values = {key: {} for key in segment.takes}
+        values: Values = {key: {} for key in self._takes}
         for key, name in self._places:
             values[key][name] = next(remaining)
         known = {index: (next(remaining), next(remaining)) for index in self._known}

@@ -157,7 +157,8 @@ def cut_in_order(program: Program) -> list[Segment]:
 
 
 def runs_once(program: Program, call: Call) -> bool:
-    sizes = (program.sizes[key] for key in (*call.inputs, *call.outputs))
+    # A chunked head's result is no tensor, and its formula must see the real weights.
+    sizes = (program.sizes[key] for key in call.outputs if call.runs_operation)
     # A large layer that couldn't be taken apart has its own inner calls recomputed.
     return bool(call.why_once or call.why_whole or call.is_bag or None in sizes)
 

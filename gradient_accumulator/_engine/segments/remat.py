@@ -12,24 +12,22 @@ from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import keras
-import optree
 
 from gradient_accumulator._backends import backend
 from gradient_accumulator._backends.protocols import Function, Mode
 from gradient_accumulator._backends.replicas import Replicas
 from gradient_accumulator._backends.traces import Spec
 from gradient_accumulator._engine import messages
-from gradient_accumulator._engine.analysis import harness, stock
+from gradient_accumulator._engine.analysis import harness
 from gradient_accumulator._engine.analysis.pieces import Piece, Template
 from gradient_accumulator._engine.deferred.tensor import unguarded
 from gradient_accumulator._engine.segments import sizing
-from gradient_accumulator._engine.segments.checkpoint import Checkpoint
+from gradient_accumulator._engine.segments.checkpoint import Chain
 from gradient_accumulator._engine.segments.cutting import (
     Segment,
     cut_in_order,
     runs_once,
 )
-from gradient_accumulator._engine.segments.effects import held_floats
 from gradient_accumulator._engine.segments.program import (
     Bags,
     Call,
@@ -202,7 +200,7 @@ class _Pass:
         self._remat, self._samples = remat, samples
         self._norms, self._variant = norms, variant
         self._bags = remat.bags(_known(samples))
-        self._token: Tensor = None
+        self._chain: Any = None
         # The layers whose own code is running as it is written.
         self._as_written: list[Any] = []
         self._transformations: Any = None
@@ -224,7 +222,7 @@ class _Pass:
     def piece(self, piece: Piece) -> Any:
         network = piece.network
         if not self._as_written:
-            self._token = keras.ops.zeros((), "float32")
+            self._chain = Chain(self._norms)
         run = functools.partial(piece.function, piece.arguments.filled(piece.tensors))
         if in_slices := self._bags.around(network, piece.tensors):
             return in_slices(lambda _: run(), piece.tensors)
@@ -250,40 +248,12 @@ class _Pass:
     def _by_segments(self, piece: Piece, reading: _Reading) -> Any:
         program, segments, surroundings = reading
         values: Values = {i: {"value": x} for i, x in enumerate(piece.tensors)}
-        last_uses = {key: i for i, x in enumerate(segments) for key in x.takes}
-        for index, segment in enumerate(segments):
-            # The backward pass would recompute a network's end as soon as it is freed.
-            is_end = index == len(segments) - 1 and not self._as_written
-            if is_end or not self._is_worth_recomputing(program, segment, values):
-                values |= segment.by_calls(values, self._once)
-            else:
-                checkpoint = Checkpoint(program, segment, values, self._norms)
-                made, self._token = checkpoint.run(self._token)
-                values |= made
-            needed = (k for k in values if last_uses.get(k, -1) > index)
-            values = {k: values[k] for k in (*needed, *values.keys() & program.outputs)}
+        is_inner = bool(self._as_written)
+        values = self._chain.run(program, segments, values, self._once, is_inner)
         surroundings.pass_on()
         # The inputs get their masks back, which a call may have had to take off.
         piece.arguments.filled(piece.tensors)
         return program.result(values)
-
-    def _is_worth_recomputing(
-        self, program: Program, segment: Segment, values: Values
-    ) -> bool:
-        if runs_once(program, segment.calls[0]):
-            return False
-        own = (x.operation for x in segment.calls if x.runs_operation)
-        layers = [x for operation in own for x in graph.layers_in(operation)]
-        custom = [x for x in layers if not stock.runs_only_keras(x)]
-        # A gradient can't follow a tensor that comes in by another way than a call.
-        held = held_floats(custom)
-        if any(map(_may_be_recorded, held)) or any(
-            map(backend.slices.is_tapped, layers)
-        ):
-            return False
-        inputs = optree.tree_leaves([values[key] for key in segment.takes])
-        is_trained = any(variable.trainable for variable in segment.variables)
-        return is_trained or any(map(_may_be_recorded, inputs))
 
     def _once(self, call: Call, values: Values) -> Values:
         is_nested = call.inner and (call.why_once or call.why_whole)
@@ -296,10 +266,6 @@ class _Pass:
 def _inside() -> list[Hook]:
     """Those under which a segment's layers run as they are written."""
     return [*calls.on_no_call(), calls.no_remat(), *backend.slices.inlining()]
-
-
-def _may_be_recorded(tensor: Tensor) -> bool:
-    return backend.slices.is_recorded(tensor) or backend.slices.is_symbolic(tensor)
 
 
 def _known(samples: Any) -> int | None:

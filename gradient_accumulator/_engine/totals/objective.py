@@ -241,6 +241,7 @@ class TotalsObjective(Objective):
             use,
             seen.inverse_share(),
             learning,
+            bool(self.step.remat and self._program.has_network),
         )
         assign([variable for variable, _ in seeds], drawn)
         if with_results and self._has_loss:

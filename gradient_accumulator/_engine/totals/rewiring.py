@@ -20,6 +20,7 @@ from gradient_accumulator._engine.analysis.reading import (
 )
 from gradient_accumulator._engine.analysis.traced import Traced
 from gradient_accumulator._engine.head import chunks
+from gradient_accumulator._engine.segments import of_trace
 from gradient_accumulator._kernel import Tensor
 
 # What stands in for a total of the network's: the window's value; that value with the
@@ -68,13 +69,20 @@ class Rewired:
         use: Use = "value",
         inverse_share: Tensor = 1.0,
         learning: chunks.Learning | None = None,
+        is_recomputed: bool = False,
     ) -> Evaluated:
         """The parts have zeros for the totals that aren't of these `levels`."""
         listed = enumerate(self._reading.totals)
         keys = {i: self._part(i) for i, total in listed if total.level in levels}
         others = {_TOTALS: totals, _INVERSE_SHARE: inverse_share}
         (values, parts), pushed = chunks.evaluate(
-            self.traced, (wanted, keys), inputs, self._nodes(use), others, learning
+            self.traced,
+            (wanted, keys),
+            inputs,
+            self._nodes(use),
+            others,
+            learning,
+            of_trace.evaluate if is_recomputed else None,
         )
         if not parts:
             return Evaluated(values, None, pushed)

@@ -100,6 +100,23 @@ def test_totals_are_recomputed_too(no_budget):
     compare_remat(build=u_net, data=VOLUMES, loss=dice, route="totals")
 
 
+class Balanced(Block):
+    """Its loss is a function of a mean over the batch, as that of experts is."""
+
+    def call(self, h):
+        self.add_loss(ops.sum(ops.square(ops.mean(ops.softmax(h), 0))))
+        return super().call(h)
+
+
+@pytest.mark.parametrize("middle", [layers.Identity, lambda: layers.Dropout(1e-9)])
+def test_and_so_is_a_network_with_totals_inside(middle, no_budget):
+    def build():
+        stack = [layers.Dense(WIDTH), *(Balanced(middle()) for _ in range(3))]
+        return keras.Sequential([keras.Input((5,)), *stack, layers.Dense(2)])
+
+    compare_remat(build=build, data=DATA, optimizer=gently, route="totals")
+
+
 @pytest.mark.parametrize(
     ("loss", "route"),
     [(in_batch, "cache"), (lambda y, p: ops.mean(ops.abs(y - p), -1), "sum")],
