@@ -1,5 +1,6 @@
 """The measurements that each suite is made of, and how one is run."""
 
+import itertools
 import json
 import os
 import subprocess
@@ -123,6 +124,8 @@ def jobs(suite: str, backends: list[str], quick: bool) -> list[Job]:
             for case in HEAD_CASES
             for b in backends
         ]
+    if suite == "remat":
+        return _remat(backends, quick)
     if suite.startswith("levels"):
         return _levels(suite, backends)[: 1 if quick else None]
     if suite == "sweeps":
@@ -157,6 +160,26 @@ def _peaks(backends: list[str], quick: bool) -> list[Job]:
         for b in backends
         for run in by_model[model]
     ]
+
+
+def _remat(backends: list[str], quick: bool) -> list[Job]:
+    def job(backend: str, case: str, what: str, run: str = "", **setup: str) -> Job:
+        arguments = {"case": case, "what": what, "run": run, **setup}
+        return Job(backend, "remat", arguments, what != "time", what == "time")
+
+    timed = ["Bag"] if quick else ["DistilGPT-2", "3D U-Net", "Bag"]
+    runs, todo = ["remat", "built-in"], []
+    for case, backend in itertools.product(timed, backends):
+        # Without oneDNN, TensorFlow's 3D convolution needs more than all activations.
+        is_3d = (case, backend) == ("3D U-Net", "tensorflow")
+        setup = {"setup": "oneDNN"} if is_3d else {}
+        todo.append(job(backend, case, "time", **setup))
+        todo += [job(backend, case, "peak", run, **setup) for run in runs]
+    depths = itertools.product(["8 blocks", "80 blocks"], backends, runs)
+    todo += [job(backend, case, "peak", run) for case, backend, run in depths]
+    caps = itertools.product(["Context", "Bag"], runs)
+    todo += [job(backends[-1], case, "largest", run) for case, run in caps]
+    return sorted(todo, key=lambda x: not x.is_timed)
 
 
 def _speed(backends: list[str], quick: bool) -> list[Job]:

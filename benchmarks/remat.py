@@ -151,7 +151,9 @@ def largest(case: str, run: str, quick: bool) -> dict[str, Any]:
     return {"largest": fitting}
 
 
-def measure(case: str, what: str, run: str, quick: bool) -> list[dict[str, Any]]:
+def measure(
+    case: str, what: str, run: str, quick: bool, setup: str = ""
+) -> list[dict[str, Any]]:
     if what == "time":
         return [time(case, quick)]
     common.start_framework()

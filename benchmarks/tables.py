@@ -213,6 +213,35 @@ def head(rows: Rows) -> dict[str, Table]:
     return {"head": table}
 
 
+def remat(rows: Rows) -> dict[str, Table]:
+    def having(**keys: Any) -> Rows:
+        return [row for row in rows if keys.items() <= row.items()]
+
+    def pair(what: str, row: dict[str, Any], **keys: Any) -> list[float]:
+        place = {"what": what, "backend": row["backend"], "case": row["case"], **keys}
+        return [x[what] for x in having(**place)]
+
+    header = ["Case", "Backend", "Distance", "Peak, MB", "Built-in", "Share"]
+    table: Table = [[*header, "Speed-up", "First update", "Time over ours without it"]]
+    for row in having(what="time"):
+        ours, theirs = pair("peak", row)
+        cells = [row["case"], row["backend"], f"{row['distance']:.0e}"]
+        cells += [f"{ours:.0f}", f"{theirs:.0f}", f"**{ours / theirs:.2f}**"]
+        cells.append(f"{ratios(row, 'built-in', 'remat', 'seconds')[1]:.2f}×")
+        cells.append(f"{row['first'][1] / row['first'][0]:.1f}×")
+        table.append([*cells, f"{ratios(row, 'remat', 'without', 'seconds')[1]:.2f}"])
+    depth: Table = [["Backend", "Run", "8 blocks, MB", "80 blocks, MB", "Growth"]]
+    for row in having(case="8 blocks"):
+        (deep,) = pair("peak", row | {"case": "80 blocks"}, run=row["run"])
+        cells = [row["backend"], row["run"], f"{row['peak']:.0f}", f"{deep:.0f}"]
+        depth.append([*cells, f"**{deep / row['peak']:.1f}×**"])
+    largest: Table = [["Sample", "Backend", "With `remat=True`", "Built-in"]]
+    for row in having(what="largest", run="remat"):
+        sizes = (f"{size:,}" for size in pair("largest", row))
+        largest.append([row["case"], row["backend"], *sizes])
+    return {"remat": table, "remat-depth": depth, "remat-largest": largest}
+
+
 def monitor(rows: Rows) -> dict[str, Table]:
     columns = {"two": "`gradient_norm`, `clipped`", "three": "And `noise_scale`"}
     table: Table = [["Backend", "Unmonitored, ms", *columns.values()]]
@@ -318,7 +347,7 @@ SUITES = {
     f.__name__: f
     for f in (
         *(models, exactness, speed, memory, scaling, losses, slicing, padding, monitor),
-        *(totals, head, peaks, levels, levels_memory, levels_exactness, sweeps),
+        *(totals, head, remat, peaks, levels, levels_memory, levels_exactness, sweeps),
         *(processes, soak),
     )
 }

@@ -82,4 +82,7 @@ def _if_too_large(size: int) -> str:
 def _smaller(size: int) -> str:
     if size > 1:
         return f'pass a `micro_batch_size` below {size}, or "auto"'
-    return "use `remat=True`, mixed precision, smaller inputs, or a smaller model"
+    return (
+        "pass `remat=True` if you haven't, or use mixed precision, smaller inputs or a "
+        "smaller model"
+    )

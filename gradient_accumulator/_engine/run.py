@@ -71,6 +71,7 @@ class Planner:
         self._analyzer = Analyzer(self._step, coupled_loss, self._needs_host)
         self._summed: SumExecutor | None = None
         vars(self).pop("_sliced", None)
+        self._has_remat = self._step.remat is not None
         # What the windows so far have shown.
         self._facts: Facts | None = None
 
@@ -320,7 +321,7 @@ class Planner:
             max(map(size_of, window.shares(step.replicas))) / step.replicas.width
         )
         largest = min(whole, step.micro_batch_size or whole)
-        if largest <= 1 and step.finds_size and step.remat is None:
+        if largest <= 1 and step.finds_size and not self._has_remat:
             step.start_recomputing()
             self._start_anew()
             return

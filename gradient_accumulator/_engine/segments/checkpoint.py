@@ -31,10 +31,13 @@ from gradient_accumulator._engine.segments.values import (
 )
 from gradient_accumulator._engine.step.protocol import Norms
 from gradient_accumulator._keras import (
+    Hook,
     attributes,
     batch_norm,
     call_with,
+    calls,
     graph,
+    losses,
     patching,
 )
 from gradient_accumulator._keras.variables import WatchedSandbox, assign, current
@@ -97,6 +100,19 @@ def _layers_of(segment: Segment) -> list[keras.Layer]:
     return list({id(x): x for each in called for x in graph.layers_in(each)}.values())
 
 
+def _without_pass(norms: Norms | None) -> list[Hook]:
+    """Take the place of the hooks that hold the tensors of the pass around a segment.
+
+    Those tensors hold the segment's gradient in turn, and torch frees no such cycle.
+    """
+    hooks = [losses.on_term(_second), losses.on_add_loss(_second), calls.no_remat()]
+    return hooks + ([batch_norm.on_training_call(_second)] if norms else [])
+
+
+def _second(_: Any, value: Tensor, *__: Any) -> Tensor:
+    return value
+
+
 def _may_be_recorded(tensor: Tensor) -> bool:
     return backend.slices.is_recorded(tensor) or backend.slices.is_symbolic(tensor)
 
@@ -123,7 +139,9 @@ class Checkpoint:
             *map(self._snapshot, self._variables),
         ]
         # The second run may come later and in another thread, but must be the same.
-        self._hooks, self._as_at_first = patching.in_place(), backend.slices.as_now()
+        self._hooks = call_with(_without_pass(norms), patching.in_place)
+        self._as_at_first = backend.slices.as_now()
+        self._normalize: Any = norms.normalize if norms else None
         layers = _layers_of(segment)
         self._replay = attributes.Replay(layers)
         is_narrow = any("16" in str(layer.compute_dtype) for layer in layers)
@@ -162,7 +180,8 @@ class Checkpoint:
         *floats, token = backend.slices.with_gradient(floats, inputs, self._backward)
         for position, result in zip(positions, floats, strict=True):
             results[position] = result
-        return self._take_effect(results), token
+        norms, self._norms = self._norms, None
+        return self._take_effect(results, norms), token
 
     def _held(self, inputs: Tensors) -> set[int]:
         """The positions of the inputs that must wait for the work before the segment.
@@ -183,13 +202,13 @@ class Checkpoint:
         normed: list[tuple[keras.Layer, Moments]] = []
 
         def on_norm(layer: keras.Layer, inputs: Tensor, mask: Any) -> Tensor:
-            assert self._norms is not None
+            assert self._normalize is not None
             window = known.get(len(normed))
-            outputs, own = self._norms.normalize(layer, inputs, mask, window)
+            outputs, own = self._normalize(layer, inputs, mask, window)
             normed.append((layer, own))
             return outputs
 
-        hooks = [batch_norm.on_training_call(on_norm)] if self._norms else []
+        hooks = [batch_norm.on_training_call(on_norm)] if self._normalize else []
         pairs = zip(self._variables, remaining, strict=True)
         with WatchedSandbox(pairs, backend.slices.as_written) as sandbox:
             made = call_with(hooks, segment.run_in_order, values, not is_first)
@@ -216,16 +235,13 @@ class Checkpoint:
         self._variables += others
         self._inputs += [backend.slices.snapshot(current(v), True) for v in others]
 
-    def _take_effect(self, results: list[Tensor]) -> Values:
+    def _take_effect(self, results: list[Tensor], norms: Any) -> Values:
         remaining = iter(results)
         made: Values = {key: {} for key in self._segment.gives}
         for key, name in self._made:
             made[key][name] = next(remaining)
         for layer in self._normed:
-            assert self._norms is not None
-            self._norms.note(
-                layer, Moments(*(next(remaining) for _ in Moments._fields))
-            )
+            norms.note(layer, Moments(*(next(remaining) for _ in Moments._fields)))
         assign(self._written, remaining)
         for key in (key for call in self._segment.calls for key in call.losses):
             keras.Layer.add_loss(self._program.adders[key], restored(made[key]))

@@ -75,9 +75,9 @@ class Remat:
         tell: Callable[[str], None],
     ) -> None:
         self.bags = bags
-        self._tell, self._told = tell, set[str]()
-        # For each network's name, the layers in it that are taken apart, by their ids.
-        self._opened: dict[str, dict[int, keras.Layer]] = {}
+        self._tell, self._told = tell, set[keras.Model]()
+        # For each network, the layers in it that are taken apart, by their ids.
+        self._opened: dict[Hashable, dict[int, keras.Layer]] = {}
         self._readings: dict[Hashable, _Reading | None] = {}
 
     def hooks(
@@ -110,8 +110,8 @@ class Remat:
         is_in_order: bool = False,
     ) -> Program:
         """As `read_program`. The first reading finds the layers to take apart."""
-        is_settled = network.name in self._opened
-        opened = self._opened.setdefault(network.name, {})
+        key = network.key if isinstance(network, graph.Stretch) else network
+        is_settled, opened = key in self._opened, self._opened.setdefault(key, {})
         detail = Detail(opened, self.bags(_known(samples)), is_in_order)
         while True:
             program = read_program(network, run, inputs, detail)
@@ -180,8 +180,8 @@ class Remat:
         return reading
 
     def _tell_once(self, piece: Piece, line: str) -> None:
-        if piece.network.name not in self._told:
-            self._told.add(piece.network.name)
+        if piece.network not in self._told:
+            self._told.add(piece.network)
             self._tell(line)
 
 

@@ -17,7 +17,9 @@ from gradient_accumulator.strategies.model._loop import EngineLoop
 from gradient_accumulator.strategies.model._planners import Planners
 from gradient_accumulator.strategies.optimizer._training import Training
 
-_OPTIONS = re.compile("`(coupled_loss|micro_batch_size|normalization|trim_padding)")
+_OPTIONS = re.compile(
+    "`(coupled_loss|micro_batch_size|normalization|remat|trim_padding)"
+)
 _NO_SUCH_OPTION = (
     "The options named here are the model strategy's. To pass one, compile with a "
     'plain optimizer, and use `get_accumulator("model", model, steps=...)`.'
