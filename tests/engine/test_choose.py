@@ -36,6 +36,7 @@ def route(**fields):
 
 
 BATCH = {"batch_norm_mode": "batch"}
+BAGS = {"dry_run": dry_run(norms=NORM), "bag_norms": dict.fromkeys(NORM)}
 OWN_LOSS = {"has_opaque_loss": True}
 OWN_STEP = {"has_own_step": True}
 LARGE = {"output_bytes": BUDGET + 1, "layer_bytes": BUDGET + 1}
@@ -87,6 +88,7 @@ ROWS = {
         *(ADDS_LOSS | more | NO_TOTALS for more in (LARGE, *REPLICAS)),
         *({"obstacle": MIXES, **more} for more in REPLICAS),
     ],
+    "Batch norm on": [BAGS, BAGS | OWN_LOSS],
     "A layer that draws": [
         {"draws_elsewhere": True, **more}
         for more in (
@@ -120,7 +122,15 @@ ROWS = {
         {**OWN_LOSS, "output_bytes": BUDGET, "replicas": 2},
         {**OWN_LOSS, **UNEVEN, "counts_padding": True},
     ],
-    "Only Keras's own": [{}, LARGE, UNEVEN, {"replicas": 2}, {"draws_elsewhere": True}],
+    "Only Keras's own": [
+        {},
+        BAGS | BATCH,
+        BAGS | {"can_join": False},
+        LARGE,
+        UNEVEN,
+        {"replicas": 2},
+        {"draws_elsewhere": True},
+    ],
 }
 
 

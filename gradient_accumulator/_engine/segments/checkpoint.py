@@ -9,20 +9,15 @@ of `add_loss`, the moments of its batch norm, and its writes to seeds and other 
 """
 
 import contextvars
-from collections.abc import Callable
 from typing import Any
 
 import keras
-import optree
-from keras import ops
 
 from gradient_accumulator._backends import backend
 from gradient_accumulator._backends.slices import Tensors, placed, present
-from gradient_accumulator._engine.analysis import stock
 from gradient_accumulator._engine.analysis.probe_runs import is_small_state
-from gradient_accumulator._engine.segments.cutting import Segment, runs_once
-from gradient_accumulator._engine.segments.effects import held_floats
-from gradient_accumulator._engine.segments.program import Call, Program
+from gradient_accumulator._engine.segments.cutting import Segment
+from gradient_accumulator._engine.segments.program import Program
 from gradient_accumulator._engine.segments.second_pass import SecondPassCheck
 from gradient_accumulator._engine.segments.values import (
     Values,
@@ -36,85 +31,11 @@ from gradient_accumulator._keras import (
     batch_norm,
     call_with,
     calls,
-    graph,
     losses,
     patching,
 )
 from gradient_accumulator._keras.variables import WatchedSandbox, assign, current
 from gradient_accumulator._kernel import Moments, Tensor, Variable, is_float
-
-
-class Chain:
-    """Runs the segments of one forward pass. `norms` is as for `Checkpoint`."""
-
-    def __init__(self, norms: Norms | None) -> None:
-        self._norms, self._token = norms, ops.zeros((), "float32")
-
-    def run(
-        self,
-        program: Program,
-        segments: list[Segment],
-        values: Values,
-        once: Callable[[Call, Values], Values] = Call.__call__,
-        is_inner: bool = False,
-    ) -> Values:
-        """Returns the outputs' values. `once` makes a call that isn't recomputed.
-
-        The backward pass begins with a network's last segment, which so is kept. That
-        doesn't hold for a program that `is_inner`, as more of the network follows it.
-        """
-        last_uses = {key: i for i, x in enumerate(segments) for key in x.takes}
-        last_uses |= dict.fromkeys(program.outputs, len(segments))
-        for index, segment in enumerate(segments):
-            is_last = index == len(segments) - 1
-            if (is_inner or not is_last) and _can_recompute(program, segment, values):
-                checkpoint = Checkpoint(program, segment, values, self._norms)
-                made, self._token = checkpoint.run(self._token)
-            else:
-                made = segment.by_calls(values, once)
-            values = {
-                key: x
-                for key, x in (values | made).items()
-                if last_uses.get(key, 0) > index
-            }
-        return values
-
-
-def _can_recompute(program: Program, segment: Segment, values: Values) -> bool:
-    passing = (program.sizes[key] for key in (*segment.takes, *segment.gives))
-    if None in passing or runs_once(program, segment.calls[0]):
-        return False
-    layers = _layers_of(segment)
-    # A gradient can't follow a tensor that comes in by another way than a call.
-    held = held_floats([x for x in layers if not stock.runs_only_keras(x)])
-    if any(map(_may_be_recorded, held)) or any(map(backend.slices.is_tapped, layers)):
-        return False
-    inputs = optree.tree_leaves([values[key] for key in segment.takes if key in values])
-    is_trained = any(variable.trainable for variable in segment.variables)
-    return is_trained or any(map(_may_be_recorded, inputs))
-
-
-def _layers_of(segment: Segment) -> list[keras.Layer]:
-    """Those whose own code runs in the segment."""
-    called = (call.operation for call in segment.calls if call.runs_operation)
-    return list({id(x): x for each in called for x in graph.layers_in(each)}.values())
-
-
-def _without_pass(norms: Norms | None) -> list[Hook]:
-    """Take the place of the hooks that hold the tensors of the pass around a segment.
-
-    Those tensors hold the segment's gradient in turn, and torch frees no such cycle.
-    """
-    hooks = [losses.on_term(_second), losses.on_add_loss(_second), calls.no_remat()]
-    return hooks + ([batch_norm.on_training_call(_second)] if norms else [])
-
-
-def _second(_: Any, value: Tensor, *__: Any) -> Tensor:
-    return value
-
-
-def _may_be_recorded(tensor: Tensor) -> bool:
-    return backend.slices.is_recorded(tensor) or backend.slices.is_symbolic(tensor)
 
 
 class Checkpoint:
@@ -142,7 +63,7 @@ class Checkpoint:
         self._hooks = call_with(_without_pass(norms), patching.in_place)
         self._as_at_first = backend.slices.as_now()
         self._normalize: Any = norms.normalize if norms else None
-        layers = _layers_of(segment)
+        layers = segment.layers
         self._replay = attributes.Replay(layers)
         is_narrow = any("16" in str(layer.compute_dtype) for layer in layers)
         self._check = SecondPassCheck(segment.calls[-1].operation.name, is_narrow)
@@ -150,10 +71,12 @@ class Checkpoint:
         self._is_checked = not backend.trainer.is_stateless and any(
             call.is_custom for call in segment.calls
         )
-        # What the first run's results are, in their order.
+        # What the first run's results are, in their order, and which are floats.
+        self._floats: tuple[list[int], int] = [], 0
         self._made: list[tuple[int, str]] = []
         self._normed: list[keras.Layer] = []
         self._written: list[Variable] = []
+        self._may_need: list[bool] = []
 
     def _snapshot(self, variable: Variable) -> Tensor:
         is_written = any(variable is seed for seed in self._segment.seeds)
@@ -174,7 +97,7 @@ class Checkpoint:
         inputs, floats = [*self._inputs, token], [results[i] for i in positions]
         # The gradient mustn't hold on to the results, which will hold on to it.
         self._inputs, self._floats = [], (positions, len(results))
-        self._may_need = list(map(_may_be_recorded, inputs))
+        self._may_need = self._needs(inputs)
         number = backend.ordering.link(floats)
         floats.append(backend.gradients.detached(token) if number is None else number)
         *floats, token = backend.slices.with_gradient(floats, inputs, self._backward)
@@ -182,6 +105,16 @@ class Checkpoint:
             results[position] = result
         norms, self._norms = self._norms, None
         return self._take_effect(results, norms), token
+
+    def _needs(self, inputs: Tensors) -> list[bool]:
+        """Whether each may need a gradient, which a graph can't know before its end."""
+        first = len(inputs) - 1 - len(self._variables)
+        frozen = {i for i, v in enumerate(self._variables, first) if not v.trainable}
+        return [
+            backend.slices.is_recorded(x)
+            or (backend.slices.is_symbolic(x) and i not in frozen)
+            for i, x in enumerate(inputs)
+        ]
 
     def _held(self, inputs: Tensors) -> set[int]:
         """The positions of the inputs that must wait for the work before the segment.
@@ -202,7 +135,6 @@ class Checkpoint:
         normed: list[tuple[keras.Layer, Moments]] = []
 
         def on_norm(layer: keras.Layer, inputs: Tensor, mask: Any) -> Tensor:
-            assert self._normalize is not None
             window = known.get(len(normed))
             outputs, own = self._normalize(layer, inputs, mask, window)
             normed.append((layer, own))
@@ -252,8 +184,6 @@ class Checkpoint:
     ) -> Tensors:
         wanted = list(map(all, zip(wanted, self._may_need, strict=True)))
         first = len(inputs) - 1 - len(self._variables)
-        for index, variable in enumerate(self._variables, first):
-            wanted[index] &= bool(variable.trainable)
         upstream = placed(gradients[:-1], *self._floats)
 
         def pull() -> Tensors:
@@ -268,3 +198,16 @@ class Checkpoint:
             run = contextvars.Context().run
             pulled = self._replay(lambda: run(call_with, self._hooks, pull))
         return [*pulled, backend.ordering.link([*gradients, *pulled[first:]])]
+
+
+def _without_pass(norms: Norms | None) -> list[Hook]:
+    """Take the place of the hooks that hold the tensors of the pass around a segment.
+
+    Those tensors hold the segment's gradient in turn, and torch frees no such cycle.
+    """
+    hooks = [losses.on_term(_second), losses.on_add_loss(_second), calls.no_remat()]
+    return hooks + ([batch_norm.on_training_call(_second)] if norms else [])
+
+
+def _second(_: Any, value: Tensor, *__: Any) -> Tensor:
+    return value

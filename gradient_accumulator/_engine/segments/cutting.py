@@ -31,7 +31,14 @@ from gradient_accumulator._engine.segments.values import (
     value_of,
 )
 from gradient_accumulator._engine.step.forward_pass import StopPass
-from gradient_accumulator._keras import Hook, batch_norm, call_with, calls, losses
+from gradient_accumulator._keras import (
+    Hook,
+    batch_norm,
+    call_with,
+    calls,
+    graph,
+    losses,
+)
 from gradient_accumulator._kernel import Tensor, Variable
 
 # For calls of batch norm, the inputs and the mask that each got.
@@ -55,6 +62,12 @@ class Segment:
     @property
     def is_random(self) -> bool:
         return any(call.is_random for call in self.calls)
+
+    @functools.cached_property
+    def layers(self) -> list[keras.Layer]:
+        """Those whose own code runs in it."""
+        called = (call.operation for call in self.calls if call.runs_operation)
+        return list({id(x): x for y in called for x in graph.layers_in(y)}.values())
 
     @functools.cached_property
     def unread(self) -> frozenset[int]:
@@ -151,9 +164,17 @@ def cut(program: Program, by_size: bool = False) -> list[Segment]:
 
 def cut_in_order(program: Program) -> list[Segment]:
     """By size alone. A call that can't run again has a segment with no other kind."""
-    kinds = itertools.groupby(program.calls, functools.partial(runs_once, program))
-    parts = sizing.split(program, [list(own) for _, own in kinds])
-    return _segments(program, parts, measures=False)
+    # A step may take a gradient at a result from which another is made, as Grad-CAM
+    # does. It would miss a path that lay inside a segment.
+    used = {key for call in program.calls for key in call.inputs}
+    inner = used.intersection(program.outputs) if len(program.outputs) > 1 else set()
+    parts: list[list[Call]] = [[]]
+    for before, call in itertools.pairwise([program.calls[0], *program.calls]):
+        is_new_kind = runs_once(program, before) != runs_once(program, call)
+        if parts[-1] and (is_new_kind or not inner.isdisjoint(before.outputs)):
+            parts.append([])
+        parts[-1].append(call)
+    return _segments(program, sizing.split(program, parts), measures=False)
 
 
 def runs_once(program: Program, call: Call) -> bool:

@@ -13,7 +13,7 @@ from keras import ops
 
 from gradient_accumulator._backends.traces import Node, Spec, needed_for
 from gradient_accumulator._engine.analysis.traced import Traced
-from gradient_accumulator._engine.segments.checkpoint import Chain
+from gradient_accumulator._engine.segments.chain import Chain
 from gradient_accumulator._engine.segments.cutting import cut_in_order
 from gradient_accumulator._engine.segments.program import Call, Program
 from gradient_accumulator._engine.segments.values import OTHER, Value, restored

@@ -20,9 +20,10 @@ from gradient_accumulator._backends.traces import Spec
 from gradient_accumulator._engine import messages
 from gradient_accumulator._engine.analysis import harness
 from gradient_accumulator._engine.analysis.pieces import Piece, Template
+from gradient_accumulator._engine.analysis.probe import prepare, tapped
 from gradient_accumulator._engine.deferred.tensor import unguarded
 from gradient_accumulator._engine.segments import sizing
-from gradient_accumulator._engine.segments.checkpoint import Chain
+from gradient_accumulator._engine.segments.chain import Chain
 from gradient_accumulator._engine.segments.cutting import (
     Segment,
     cut_in_order,
@@ -146,6 +147,9 @@ class Remat:
         return reading
 
     def _new_reading(self, piece: Piece, samples: Any) -> _Reading | None:
+        with unguarded():
+            if prepare(piece):
+                return None
         tensors, piece = piece.tensors, piece._replace(tensors=[])
         programs, after = list[Program](), list[calls.Surroundings]()
 
@@ -173,7 +177,9 @@ class Remat:
             if isinstance(piece.network, keras.Model):
                 self._tell_once(piece, messages.remat_by_layers(piece.network, reason))
             return None
-        program = programs[-1]
+        program = _with_forks_once(programs[-1])
+        if not program.calls:
+            return None
         reading = _Reading(program, cut_in_order(program), *after)
         if isinstance(piece.network, keras.Model):
             self._tell_once(piece, _description(piece.network, reading))
@@ -215,7 +221,7 @@ class _Pass:
         now = backend.slices.transformations([])
         is_transformed = bool(self._as_written) and now != self._transformations
         piece = Piece.of(id(layer), layer, [layer], function, arguments)
-        if piece is None or is_transformed or not graph.is_built(layer):
+        if piece is None or is_transformed:
             return call_with(self._inside, function, arguments)
         return self.piece(piece)
 
@@ -229,6 +235,9 @@ class _Pass:
         is_leaf = len(piece.inside()) == 1 and isinstance(network, keras.Layer)
         if is_leaf or isinstance(network, keras.layers.RNN):
             return call_with(self._inside, run)
+        # A hook on a layer would miss its call, if the layer were taken apart.
+        if tapped(piece):
+            return self._descend(network, run)
         reading = self._remat.reading(piece, self._samples, self._variant)
         if reading is None:
             return self._descend(network, run)
@@ -261,6 +270,17 @@ class _Pass:
             made: Values = self._descend(call.operation, lambda: call(values))
             return made
         return call(values)
+
+
+def _with_forks_once(program: Program) -> Program:
+    """A layer of the user's may make one of the network's results from another."""
+
+    def marked(call: Call) -> Call:
+        has_fork = len(call.outputs) > 1 and {*call.outputs} & {*program.outputs}
+        is_new = call.is_custom and has_fork and not call.why_once
+        return call._replace(why_once="has several results") if is_new else call
+
+    return program._replace(calls=list(map(marked, program.calls)))
 
 
 def _inside() -> list[Hook]:

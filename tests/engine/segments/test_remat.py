@@ -1,3 +1,4 @@
+import functools
 import random
 
 import keras
@@ -29,6 +30,7 @@ from tests.shared.remat import (
     tower,
     u_net,
 )
+from tests.shared.trainers import framework
 
 pytestmark = [pytest.mark.eager, pytest.mark.wide]
 DATA = regression(24)
@@ -83,9 +85,9 @@ NETWORKS = {
 }
 
 
-@pytest.mark.parametrize("name", NETWORKS)
-def test_a_network_gets_the_large_batchs_weights(name):
-    compare_remat(**{"data": DATA, "optimizer": gently, **NETWORKS[name]})
+@pytest.mark.parametrize("kind", NETWORKS)
+def test_a_network_gets_the_large_batchs_weights(kind):
+    compare_remat(**{"data": DATA, "optimizer": gently, **NETWORKS[kind]})
 
 
 def dice(y, p):
@@ -96,6 +98,7 @@ def in_batch(y, p):
     return ops.mean(ops.logsumexp(y @ ops.transpose(p), -1))
 
 
+@pytest.mark.slow
 def test_totals_are_recomputed_too(no_budget):
     compare_remat(build=u_net, data=VOLUMES, loss=dice, route="totals")
 
@@ -109,6 +112,7 @@ class Balanced(Block):
 
 
 @pytest.mark.parametrize("middle", [layers.Identity, lambda: layers.Dropout(1e-9)])
+@pytest.mark.slow
 def test_and_so_is_a_network_with_totals_inside(middle, no_budget):
     def build():
         stack = [layers.Dense(WIDTH), *(Balanced(middle()) for _ in range(3))]
@@ -122,35 +126,32 @@ def test_and_so_is_a_network_with_totals_inside(middle, no_budget):
     [(in_batch, "cache"), (lambda y, p: ops.mean(ops.abs(y - p), -1), "sum")],
     ids=["cache", "checked"],
 )
+@pytest.mark.slow
 def test_a_loss_of_the_users_takes_its_usual_route(loss, route):
     compare_remat(build=tower, data=DATA, optimizer=gently, loss=loss, route=route)
 
 
 @pytest.mark.parametrize("loss", ["mse", in_batch], ids=["sum", "cache"])
 @pytest.mark.parametrize("seed", [None, 3])
+@pytest.mark.slow
 def test_dropout_draws_what_it_does_without_remat(loss, seed):
     def build():
         return tower(lambda: layers.Dropout(0.4, seed=seed))
 
     def trained(remat):
-        model = accumulating("model", build, gently, loss, steps=3, remat=remat)
-        start = flat(model)
-        with recomputing() as (counts, _), pytest.MonkeyPatch.context() as patch:
+        still = functools.partial(keras.optimizers.SGD, 0.05)
+        model = accumulating("model", build, still, loss, steps=3, remat=remat)
+        weights = model.get_weights()
+        with recomputing() as (counts, _):
             # The first window's checks draw from torch's generator too.
             fit(model, regression(12), 4)
-            model.set_weights(fresh_weights)
-            patch.setattr(model, "stop_training", False)
+            model.set_weights(weights)
             oracle.seed(1)
             fit(model, DATA, 4)
         assert bool(counts) == remat
-        return model, start
+        return model
 
-    def still():
-        return keras.optimizers.SGD(0.05)
-
-    fresh_weights, gently = oracle.fresh(build).get_weights(), still
-    (goal, start), (model, _) = trained(False), trained(True)
-    assert_exact(model, goal, start)
+    assert_exact(trained(True), trained(False), flat(oracle.fresh(build)))
 
 
 @pytest.mark.parametrize(
@@ -158,6 +159,7 @@ def test_dropout_draws_what_it_does_without_remat(loss, seed):
     [{"steps": 1}, {"normalization": "frozen"}, {"normalization": "batch"}],
     ids=["one batch", "frozen", "batch"],
 )
+@pytest.mark.slow
 def test_batch_norm_outside_a_window_does_what_it_does_without_remat(options):
     def trained(remat):
         settings = {"steps": 3, "remat": remat, **options}
@@ -192,6 +194,7 @@ def stem_and_blocks(is_frozen=False):
     return keras.Sequential([keras.Input((5,)), *stack])
 
 
+@pytest.mark.slow
 def test_exact_batch_norm_gets_more_cuts_and_no_further_pass(passes):
     with recomputing() as (counts, _):
         compare(
@@ -204,11 +207,13 @@ def test_exact_batch_norm_gets_more_cuts_and_no_further_pass(passes):
         assert len(segments) >= 2 * 4, "A segment for each block but the last."
 
 
+@pytest.mark.slow
 def test_a_u_net_with_batch_norm_is_exact():
     build, loss = lambda: u_net(norm), "categorical_crossentropy"
     compare(build=build, data=VOLUMES, optimizer=gently, loss=loss, remat=True)
 
 
+@pytest.mark.slow
 def test_batch_norm_by_sweeps_is_exact():
     normalization = ga.get_normalization("exact_batch", store=None)
     compare_remat(
@@ -219,6 +224,7 @@ def test_batch_norm_by_sweeps_is_exact():
     )
 
 
+@pytest.mark.slow
 def test_a_frozen_beginning_is_not_recomputed():
     def build():
         frozen = [
@@ -232,8 +238,9 @@ def test_a_frozen_beginning_is_not_recomputed():
     assert not [name for name in counts if "frozen" in name]
 
 
+@pytest.mark.slow
 def test_nor_is_one_before_exact_batch_norm(passes):
-    build = lambda: stem_and_blocks(is_frozen=True)  # noqa: E731
+    build = functools.partial(stem_and_blocks, is_frozen=True)
     compare(build=build, data=regression(12), optimizer=gently, remat=True)
     assert ["first"] in passes["forward"]
     assert not any("first" in segment for segment in passes["backward"])
@@ -257,6 +264,7 @@ def spectral():
 
 @pytest.mark.parametrize("steps", [1, 3])
 @pytest.mark.parametrize("middle", [Counter, spectral])
+@pytest.mark.slow
 def test_state_moves_once(middle, steps):
     compare_remat(
         build=lambda: tower(middle),
@@ -312,6 +320,7 @@ def with_loss():
 
 
 @pytest.mark.parametrize("build", [Branching, DeeplySupervised, with_loss])
+@pytest.mark.slow
 def test_code_that_cannot_run_again_runs_once(build):
     options = {"steps": 1, "coupled_loss": False}
     compare_remat(build=build, data=DATA, optimizer=gently, **options)
@@ -326,7 +335,7 @@ class PythonsNoise(layers.Layer):
 
 class TensorFlowsNoise(layers.Layer):
     def call(self, x):
-        return x * oracle.sys.modules["tensorflow"].random.normal(())
+        return x * framework.random.normal(())
 
 
 @pytest.mark.parametrize(
@@ -336,6 +345,7 @@ class TensorFlowsNoise(layers.Layer):
         pytest.param(TensorFlowsNoise, marks=only_on("tensorflow", because="draws")),
     ],
 )
+@pytest.mark.slow
 def test_a_draw_that_cannot_be_repeated_is_made_once(noise):
     def build():
         linear = [layers.Dense(n, use_bias=False) for n in (32, 4, 32, 4, 32, 4, 1)]
@@ -358,6 +368,7 @@ def test_a_draw_that_cannot_be_repeated_is_made_once(noise):
 
 
 @pytest.mark.parametrize("name", ["mixed_bfloat16", "mixed_float16"])
+@pytest.mark.slow
 def test_mixed_precision_gives_what_it_does_without_remat(name, policy):
     policy(name)
     goal, model = (
@@ -372,16 +383,19 @@ def test_mixed_precision_gives_what_it_does_without_remat(name, policy):
 
 @only_on("tensorflow", "jax", because="torch has no replicas in one process")
 @pytest.mark.parametrize("build", [tower, stem_and_blocks])
+@pytest.mark.slow
 def test_two_devices_get_the_large_batchs_weights(build, two_devices):
     compare(build=build, data=DATA, optimizer=gently, scope=two_devices, remat=True)
 
 
 @only_on("tensorflow", because="jax always compiles with XLA")
+@pytest.mark.slow
 def test_xla_gets_the_large_batchs_weights():
     compiling = {"jit_compile": True}
     compare_remat(build=Subclassed, data=DATA, optimizer=gently, compiling=compiling)
 
 
+@pytest.mark.slow
 def test_a_model_from_a_remat_scope_is_recomputed_in_segments():
     def build():
         with keras.RematScope():

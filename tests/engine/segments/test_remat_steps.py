@@ -8,6 +8,8 @@ import pytest
 from keras import layers, ops
 
 import gradient_accumulator as ga
+from gradient_accumulator._backends import backend
+from gradient_accumulator._engine.summing.objectives import LossObjective
 from tests.shared import heads
 from tests.shared.oracle import (
     BACKEND,
@@ -16,6 +18,7 @@ from tests.shared.oracle import (
     fit,
     flat,
     large,
+    only_on,
     regression,
     tokens,
 )
@@ -27,7 +30,7 @@ from tests.shared.remat import (
     recomputing,
     tower,
 )
-from tests.shared.slices import MODES, assert_same, sliced
+from tests.shared.slices import MODES, assert_same, sliced, with_saliency
 from tests.shared.trainers import compare_steps, encoder, gan, slope
 
 pytestmark = [pytest.mark.eager, pytest.mark.wide]
@@ -55,6 +58,7 @@ def test_a_sliced_layer_has_the_plain_gradient(build, mode, size):
 
 
 @pytest.mark.parametrize("size", [4, 16])
+@pytest.mark.slow
 def test_and_the_plain_second_derivative(size):
     with recomputing() as (counts, _):
         assert_same(tower, penalty, size=size, remat=True)
@@ -62,8 +66,51 @@ def test_and_the_plain_second_derivative(size):
 
 
 @pytest.mark.parametrize(("count", "size"), [(3, 4), (2, 4), (3, 16)])
+@pytest.mark.slow
 def test_its_batch_norm_stays_exact(count, size):
     assert_same(lambda: normed(count), squares, size=size, remat=True)
+
+
+@only_on("tensorflow", "torch", because="jax has no gradient at a result")
+@pytest.mark.parametrize("is_hidden", [False, True])
+@pytest.mark.slow
+def test_a_gradient_at_an_inner_result_reaches_the_later_one(is_hidden):
+    class Both(layers.Layer):
+        def __init__(self):
+            super().__init__()
+            self.first, self.second = layers.Dense(3, "tanh"), layers.Dense(3, "tanh")
+
+        def call(self, x):
+            return (features := self.first(x)), self.second(features)
+
+    def build():
+        both, inputs = Both(), keras.Input((5,))
+        features, h = both(inputs) if is_hidden else both.call(inputs)
+        return keras.Model(inputs, [features, keras.Sequential(wide())(h)])
+
+    with recomputing() as (counts, _):
+        assert_same(build, with_saliency, size=16, remat=True)
+    assert counts
+
+
+@pytest.mark.slow
+def test_a_layer_that_is_never_called_is_no_obstacle():
+    class Spare(Subclassed):
+        def build(self, shape):
+            self.spare = layers.Dense(3)
+
+    with recomputing() as (counts, _):
+        assert_same(Spare, squares, size=16, remat=True)
+    assert counts
+
+
+@only_on("torch", because="only torch has hooks on layers")
+@pytest.mark.slow
+def test_a_hook_on_a_nested_model_sees_its_call():
+    inner, seen = plain_tower(), []
+    inner.register_forward_hook(lambda *call: seen.append(call[-1].shape))
+    sliced(keras.Sequential([keras.Input((5,)), inner]), remat=True)(regression(3)[0])
+    assert seen[-1] == (3, 2)
 
 
 def wide():
@@ -76,6 +123,7 @@ def wide():
     [lambda: encoder(*wide()), lambda: gan(*wide(), penalty=1.0)],
     ids=["contrastive", "gradient penalty"],
 )
+@pytest.mark.slow
 def test_an_own_step_gets_the_large_batchs_weights(build, size):
     with recomputing() as (counts, _):
         compare_steps(build, most=2 * size, micro_batch_size=size, remat=True)
@@ -110,12 +158,14 @@ class Tied(keras.Model):
     ],
     ids=["graph", "tied by hand", "totals"],
 )
+@pytest.mark.slow
 def test_the_head_is_still_chunked(options, chunks):
     with recomputing() as (counts, _):
         heads.compare(chunks, remat=True, **options)
     assert counts
 
 
+@pytest.mark.slow
 def test_padding_is_still_trimmed(cuts):
     def build():
         embedding = layers.Embedding(7, WIDTH, mask_zero=True)
@@ -127,6 +177,7 @@ def test_padding_is_still_trimmed(cuts):
     assert min(map(min, cuts)) < 40
 
 
+@pytest.mark.slow
 def test_auto_turns_to_it_when_one_sample_runs_out_of_memory(monkeypatch, capsys):
     class Full(Exception):
         pass
@@ -135,9 +186,6 @@ def test_auto_turns_to_it_when_one_sample_runs_out_of_memory(monkeypatch, capsys
         if not objective.step.remat:
             raise Full
         return scalar(objective, *arguments)
-
-    from gradient_accumulator._backends import backend
-    from gradient_accumulator._engine.summing.objectives import LossObjective
 
     scalar, data = LossObjective.scalar, regression(8)
     monkeypatch.setattr(LossObjective, "scalar", unless_recomputed)
@@ -157,6 +205,7 @@ def plain_tower():
 
 
 @pytest.mark.parametrize("strategy", ["model", "layer"])
+@pytest.mark.slow
 def test_the_setting_is_saved(strategy, tmp_path):
     model = ga.get_accumulator(strategy, plain_tower(), micro_batch_size=2, remat=True)
     model.save(tmp_path / "model.keras")
@@ -169,6 +218,7 @@ def test_the_setting_is_saved(strategy, tmp_path):
 
 
 @pytest.mark.parametrize("strategy", ["model", "layer"])
+@pytest.mark.slow
 def test_verify_runs_it_and_would_find_a_fault(strategy, monkeypatch):
     model = ga.get_accumulator(strategy, plain_tower(), micro_batch_size=2, remat=True)
     model.compile("sgd", "mse")

@@ -1,3 +1,5 @@
+import functools
+
 import keras
 import numpy as np
 import pytest
@@ -104,6 +106,7 @@ def test_a_bags_rows_go_through_their_network_in_slices(fold):
     assert compare_bags(lambda: classifier(fold), remat=True) == {1}
 
 
+@pytest.mark.slow
 def test_a_loss_of_the_window_gets_the_same_slices_twice():
     def in_batch(y, p):
         return ops.mean(ops.logsumexp(y @ ops.transpose(p), -1))
@@ -113,6 +116,7 @@ def test_a_loss_of_the_window_gets_the_same_slices_twice():
 
 
 @pytest.mark.parametrize("fold", [in_own_code, over_time])
+@pytest.mark.slow
 def test_bags_may_differ_in_size(fold):
     def build():
         return classifier(fold, tiles=None)
@@ -135,6 +139,7 @@ def test_bags_may_differ_in_size(fold):
 @pytest.mark.parametrize("steps", [2, 1])
 @pytest.mark.parametrize("depth", [3, 1])
 @pytest.mark.parametrize("fold", [by_reshape, in_own_code])
+@pytest.mark.slow
 def test_batch_norm_gets_the_statistics_of_all_the_windows_tiles(fold, depth, steps):
     def build():
         return classifier(fold, lambda: encoder(norm, depth))
@@ -144,6 +149,7 @@ def test_batch_norm_gets_the_statistics_of_all_the_windows_tiles(fold, depth, st
 
 
 @pytest.mark.parametrize("steps", [2, 1])
+@pytest.mark.slow
 def test_under_time_distributed_each_step_has_statistics_of_its_own(steps):
     def build():
         return classifier(over_time, lambda: encoder(norm))
@@ -151,6 +157,7 @@ def test_under_time_distributed_each_step_has_statistics_of_its_own(steps):
     assert not compare_bags(build, remat=True, steps=steps)
 
 
+@pytest.mark.slow
 def test_frozen_batch_norm_is_sliced_like_any_layer():
     def build():
         return classifier(over_time, lambda: encoder(norm))
@@ -167,6 +174,7 @@ def test_frozen_batch_norm_is_sliced_like_any_layer():
     assert rows
 
 
+@pytest.mark.slow
 def test_each_tile_has_its_own_dropout():
     def make():
         ones = layers.Dense(64, bias_initializer="ones", kernel_initializer="zeros")
@@ -184,6 +192,7 @@ def test_each_tile_has_its_own_dropout():
 @pytest.mark.parametrize(
     "mode", ["eager", "graph" if BACKEND == "tensorflow" else "XLA"]
 )
+@pytest.mark.slow
 def test_a_sliced_layer_with_remat_slices_its_bags(mode):
     def loss(network, x):
         return ops.sum(ops.square(network(x)))
@@ -194,6 +203,7 @@ def test_a_sliced_layer_with_remat_slices_its_bags(mode):
     assert set(rows) == {4, 2}
 
 
+@pytest.mark.slow
 def test_a_sliced_layer_under_time_distributed_takes_the_steps_in_slices():
     goal = large(lambda: classifier(over_time), gently)
     model = fresh(lambda: classifier(over_time, lambda: sliced(encoder(), 5)))
@@ -205,6 +215,7 @@ def test_a_sliced_layer_under_time_distributed_takes_the_steps_in_slices():
     assert_exact(model, goal, start)
 
 
+@pytest.mark.slow
 def test_a_sliced_layer_keeps_its_size_under_exact_batch_norm():
     def build(wrap=lambda x: sliced(x, 2)):
         return keras.Sequential(
@@ -212,14 +223,15 @@ def test_a_sliced_layer_keeps_its_size_under_exact_batch_norm():
         )
 
     data = normal(24, *TILE), normal(24, 2, seed=1)
-    reference = lambda: build(lambda x: x)  # noqa: E731
+    reference = functools.partial(build, lambda x: x)
     options = {"optimizer": gently, "batch_size": 6, "steps": 2, "rows": 2}
     compare(build=build, reference=reference, data=data, **options)
 
 
-def test_and_so_it_does_for_the_rows_of_bags(monkeypatch):
+@pytest.mark.slow
+def test_and_so_it_does_for_the_rows_of_bags():
     def build(wrap=lambda x: sliced(x, 5)):
         return classifier(by_reshape, lambda: wrap(encoder(norm, 1)))
 
-    reference = lambda: build(lambda x: x)  # noqa: E731
+    reference = functools.partial(build, lambda x: x)
     assert 5 in compare_bags(build, reference=reference, route="slice")
