@@ -163,23 +163,20 @@ def _peaks(backends: list[str], quick: bool) -> list[Job]:
 
 
 def _remat(backends: list[str], quick: bool) -> list[Job]:
-    def job(backend: str, case: str, what: str, run: str = "", **setup: str) -> Job:
-        arguments = {"case": case, "what": what, "run": run, **setup}
-        return Job(backend, "remat", arguments, what != "time", what == "time")
-
-    timed = ["Bag"] if quick else ["DistilGPT-2", "3D U-Net", "Bag"]
-    runs, todo = ["remat", "built-in"], []
-    for case, backend in itertools.product(timed, backends):
-        # Without oneDNN, TensorFlow's 3D convolution needs more than all activations.
-        is_3d = (case, backend) == ("3D U-Net", "tensorflow")
-        setup = {"setup": "oneDNN"} if is_3d else {}
-        todo.append(job(backend, case, "time", **setup))
-        todo += [job(backend, case, "peak", run, **setup) for run in runs]
-    depths = itertools.product(["8 blocks", "80 blocks"], backends, runs)
-    todo += [job(backend, case, "peak", run) for case, backend, run in depths]
-    caps = itertools.product(["Context", "Bag"], runs)
-    todo += [job(backends[-1], case, "largest", run) for case, run in caps]
-    return sorted(todo, key=lambda x: not x.is_timed)
+    models, runs = (
+        ["Bag"] if quick else ["DistilGPT-2", "3D U-Net"],
+        ["remat", "built-in"],
+    )
+    cases = [
+        *itertools.product(models, backends, ["time"], [""]),
+        *itertools.product(models, backends, ["peak"], runs),
+        *itertools.product(["8 blocks", "80 blocks"], backends, ["peak"], runs[:1]),
+        *itertools.product(["Context", "Bag"], backends[-1:], ["largest"], runs),
+    ]
+    return [
+        Job(b, "remat", {"case": case, "what": what, "run": run}, bool(run), not run)
+        for case, b, what, run in cases
+    ]
 
 
 def _speed(backends: list[str], quick: bool) -> list[Job]:

@@ -95,7 +95,7 @@ def chain(depth: int) -> Case:
 CASES: dict[str, tuple[Callable[[int], Case], int]] = {
     "DistilGPT-2": (distilgpt2, 1024),
     "3D U-Net": (u_net, 64),
-    "Bag": (bag, 1024),
+    "Bag": (bag, 128),
     "8 blocks": (chain, 8),
     "80 blocks": (chain, 80),
     "Context": (transformer, 256),
@@ -126,7 +126,11 @@ def trained(model: keras.Model) -> Any:
 def time(case: str, quick: bool) -> dict[str, Any]:
     """The built-in is exact here, as every micro-batch has the same denominator."""
     names = ["remat", "built-in", "without"]
-    models, runs = zip(*(prepared(made(case, quick), x) for x in names), strict=True)
+    # A 3D convolution takes very long on a CPU, so the volumes are smaller here.
+    factor = 3 / 4 if case == "3D U-Net" else 1
+    models, runs = zip(
+        *(prepared(made(case, quick, factor), x) for x in names), strict=True
+    )
     start, first = trained(models[0]), [train() for train in runs]
     return {
         "distance": common.error(trained(models[0]), trained(models[1]), start),
@@ -135,14 +139,13 @@ def time(case: str, quick: bool) -> dict[str, Any]:
     }
 
 
-def peak(case: str, run: str, quick: bool, factor: float = 1) -> float:
+def peak(case: str, run: str, quick: bool, factor: int = 1) -> float:
     return common.first_peak(prepared(made(case, quick, factor), run)[1])
 
 
 def largest(case: str, run: str, quick: bool) -> dict[str, Any]:
-    """The last size under the cap, among sizes a factor of √2 apart."""
-    first = {"Bag": 1 / 8}.get(case, 1)
-    factors = (first * 2 ** (power / 2) for power in range(1 if quick else 20))
+    """The last size under the cap, among sizes that double."""
+    factors = (2**power for power in range(1 if quick else 20))
     fitting = 0
     for factor in factors:
         if peak(case, run, quick, factor) > REMAT_CAP:
@@ -151,9 +154,7 @@ def largest(case: str, run: str, quick: bool) -> dict[str, Any]:
     return {"largest": fitting}
 
 
-def measure(
-    case: str, what: str, run: str, quick: bool, setup: str = ""
-) -> list[dict[str, Any]]:
+def measure(case: str, what: str, run: str, quick: bool) -> list[dict[str, Any]]:
     if what == "time":
         return [time(case, quick)]
     common.start_framework()

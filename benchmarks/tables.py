@@ -230,10 +230,10 @@ def remat(rows: Rows) -> dict[str, Table]:
         cells.append(f"{ratios(row, 'built-in', 'remat', 'seconds')[1]:.2f}×")
         cells.append(f"{row['first'][1] / row['first'][0]:.1f}×")
         table.append([*cells, f"{ratios(row, 'remat', 'without', 'seconds')[1]:.2f}"])
-    depth: Table = [["Backend", "Run", "8 blocks, MB", "80 blocks, MB", "Growth"]]
+    depth: Table = [["Backend", "8 blocks, MB", "80 blocks, MB", "Growth"]]
     for row in having(case="8 blocks"):
-        (deep,) = pair("peak", row | {"case": "80 blocks"}, run=row["run"])
-        cells = [row["backend"], row["run"], f"{row['peak']:.0f}", f"{deep:.0f}"]
+        (deep,) = pair("peak", row | {"case": "80 blocks"})
+        cells = [row["backend"], f"{row['peak']:.0f}", f"{deep:.0f}"]
         depth.append([*cells, f"**{deep / row['peak']:.1f}×**"])
     largest: Table = [["Sample", "Backend", "With `remat=True`", "Built-in"]]
     for row in having(what="largest", run="remat"):

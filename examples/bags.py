@@ -85,14 +85,12 @@ def main() -> None:
     explained = keras.Model(model.input, outputs)
     are_right, looks_at_nine = [], []
     for (bag, label), nines in zip(tests, places, strict=True):
-        logit, attention = explained.predict_on_batch(bag)
+        logit, attention = map(ops.convert_to_numpy, explained(bag))
         are_right.append((logit.item() > 0) == label.item())
         if nines.any():
             looks_at_nine.append(nines[attention.argmax()])
     print(f"Accuracy on new bags: {np.mean(are_right):.2f}")
-    print(
-        f"Bags with nines in which one gets the most attention: {np.mean(looks_at_nine):.2f}"
-    )
+    print(f"A nine gets the most attention in: {np.mean(looks_at_nine):.2f}")
 
 
 if __name__ == "__main__":

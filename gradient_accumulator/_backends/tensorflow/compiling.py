@@ -3,6 +3,7 @@
 from collections.abc import Callable, Sequence
 from typing import Any, cast
 
+import keras
 import numpy as np
 import optree
 import tensorflow as tf
@@ -17,7 +18,7 @@ from gradient_accumulator._backends.tensorflow.buffers import (
 from gradient_accumulator._backends.tensorflow.inlining import inlining
 from gradient_accumulator._backends.tensorflow.replicas import in_replica
 from gradient_accumulator._backends.traces import Spec
-from gradient_accumulator._keras import call_with
+from gradient_accumulator._keras import call_with, calls, frames
 from gradient_accumulator._kernel import Tensor
 
 
@@ -55,7 +56,8 @@ class _Graphs:
             pairs = zip(specs, self._traces[-1][0], strict=True)
             wider = [x.most_specific_common_supertype([old]) or x for x, old in pairs]
             try:
-                self._traces.append((wider, self._trace(wider)))
+                hook = calls.on_function(tf, "vectorized_map", _unless_over_time)
+                self._traces.append((wider, call_with([hook], self._trace, wider)))
                 return self._traces[-1][1]
             except Exception:
                 # An error that has another cause comes again below.
@@ -83,6 +85,17 @@ class _Graphs:
         captured = traced.captured_inputs
         # Calling `traced` itself would bind and check the arguments all over again.
         return lambda parts: traced._call_flat(parts, captured)
+
+
+def _unless_over_time(_: str, vectorize: Any, /, *args: Any, **kwargs: Any) -> Any:
+    """Given an unknown number of steps, `TimeDistributed` runs the wrong number.
+
+    It takes the batch's size for it, so each length needs a trace of its own.
+    """
+    caller = next(iter(frames.running("call")), {}).get("self")
+    if isinstance(caller, keras.layers.TimeDistributed):
+        raise ValueError("`TimeDistributed` must know its number of steps.")
+    return vectorize(*args, **kwargs)
 
 
 def _round(function: Function, arguments: Sequence[Any], shared: Any = ()) -> Any:

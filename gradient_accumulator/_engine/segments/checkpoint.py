@@ -67,10 +67,7 @@ class Checkpoint:
         self._replay = attributes.Replay(layers)
         is_narrow = any("16" in str(layer.compute_dtype) for layer in layers)
         self._check = SecondPassCheck(segment.calls[-1].operation.name, is_narrow)
-        # On jax, a compiled function can't raise.
-        self._is_checked = not backend.trainer.is_stateless and any(
-            call.is_custom for call in segment.calls
-        )
+        self._is_checked = any(x.is_custom for x in segment.calls)
         # What the first run's results are, in their order, and which are floats.
         self._floats: tuple[list[int], int] = [], 0
         self._made: list[tuple[int, str]] = []
@@ -149,7 +146,8 @@ class Checkpoint:
         if is_first:
             self._note(made, [layer for layer, _ in normed], sandbox)
         outputs = [made[key][name] for key, name in self._made]
-        if self._is_checked:
+        # In a graph, the check would keep work alive that the gradient doesn't need.
+        if self._is_checked and not any(map(backend.slices.is_symbolic, outputs)):
             unread = segment.unknown
             keyed = zip(self._made, outputs, strict=True)
             self._check.see([x for (key, _), x in keyed if key not in unread], is_first)

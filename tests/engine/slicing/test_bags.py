@@ -115,24 +115,29 @@ def test_a_loss_of_the_window_gets_the_same_slices_twice():
     assert compare_bags(lambda: classifier(over_time), **options) == {1}
 
 
-@pytest.mark.parametrize("fold", [in_own_code, over_time])
+@pytest.mark.parametrize(
+    ("fold", "remat"), [(over_time, True), (over_time, False), (in_own_code, True)]
+)
 @pytest.mark.slow
-def test_bags_may_differ_in_size(fold):
+def test_bags_may_differ_in_size(fold, remat):
     def build():
         return classifier(fold, tiles=None)
 
-    sizes = 7, 40, 9, 2
+    sizes = 7, 12, 9, 2
     bags = [(normal(1, n, *TILE, seed=n), normal(1, 2, seed=n)) for n in sizes]
     goal = fresh(build)
-    goal.compile(keras.optimizers.SGD(0.05, gradient_accumulation_steps=2), "mse")
+    # Compiled for any length on TensorFlow, Keras's `TimeDistributed` is wrong.
+    built_in = keras.optimizers.SGD(0.05, gradient_accumulation_steps=2)
+    goal.compile(built_in, "mse", run_eagerly=True)
+    descent, compiling = lambda: keras.optimizers.SGD(0.05), {"run_eagerly": False}
     model = accumulating(
-        "model", build, lambda: keras.optimizers.SGD(0.05), steps=2, remat=True
+        "model", build, descent, "mse", compiling, steps=2, remat=remat
     )
     start = flat(goal)
     with recomputing() as (_, rows):
         for bag in bags:
             goal.train_on_batch(*bag), model.train_on_batch(*bag)
-    assert rows
+    assert bool(rows) == remat
     assert distance(model, goal, start) < 1e-5
 
 
