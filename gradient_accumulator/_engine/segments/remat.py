@@ -75,11 +75,15 @@ class Remat:
         bags: Callable[[int | None], Bags],
         tell: Callable[[str], None],
     ) -> None:
-        self.bags = bags
+        self._bags = bags
         self._tell, self._told = tell, set[keras.Model]()
         # For each network, the layers in it that are taken apart, by their ids.
         self._opened: dict[Hashable, dict[int, keras.Layer]] = {}
         self._readings: dict[Hashable, _Reading | None] = {}
+
+    def bags(self, samples: Any) -> Bags:
+        """For a pass over so many samples, which in a graph may be a tensor."""
+        return self._bags(samples if isinstance(samples, int) else None)
 
     def hooks(
         self, samples: Any, norms: Norms | None, variant: Any, inner: list[Hook]
@@ -113,7 +117,7 @@ class Remat:
         """As `read_program`. The first reading finds the layers to take apart."""
         key = network.key if isinstance(network, graph.Stretch) else network
         is_settled, opened = key in self._opened, self._opened.setdefault(key, {})
-        detail = Detail(opened, self.bags(_known(samples)), is_in_order)
+        detail = Detail(opened, self.bags(samples), is_in_order)
         while True:
             program = read_program(network, run, inputs, detail)
             total = sum(sizing.bytes_made(program, call) for call in program.calls)
@@ -205,7 +209,7 @@ class _Pass:
         self._inside = [*_inside(), *inner]
         self._remat, self._samples = remat, samples
         self._norms, self._variant = norms, variant
-        self._bags = remat.bags(_known(samples))
+        self._bags = remat.bags(samples)
         self._chain: Any = None
         # The layers whose own code is running as it is written.
         self._as_written: list[Any] = []
@@ -286,10 +290,6 @@ def _with_forks_once(program: Program) -> Program:
 def _inside() -> list[Hook]:
     """Those under which a segment's layers run as they are written."""
     return [*calls.on_no_call(), calls.no_remat(), *backend.slices.inlining()]
-
-
-def _known(samples: Any) -> int | None:
-    return samples if isinstance(samples, int) else None
 
 
 def _is_fresh(reading: _Reading | None) -> bool:

@@ -65,21 +65,17 @@ class BagSlicer:
             return None
         # Each step of `TimeDistributed` has its own statistics, state and shared draws.
         has_norms = verdict.norms and not self.is_frozen
-        return (
-            None if has_norms or len(verdict.written) > len(verdict.seeds) else verdict
-        )
+        has_state = len(verdict.written) > len(verdict.seeds)
+        return None if has_norms or has_state else verdict
 
     def run(self, piece: Piece | None, whole: Callable[[], Any]) -> Any:
         """The piece's outputs, or those of `whole` if it can't be sliced."""
         if piece and (traits := self.traits(piece)):
-            size = self._size or rows_in_slice(
-                select(piece.tensors, piece.is_row, True)
-            )
+            rows = select(piece.tensors, piece.is_row, True)
+            size = self._size or rows_in_slice(rows)
             mode = "frozen" if self.is_frozen else "batch"
             try:
-                if (
-                    piece.tensors[piece.is_row.index(True)].shape[0] or math.inf
-                ) > size:
+                if (rows[0].shape[0] or math.inf) > size:
                     return SlicedCall(piece, traits, size, mode, lambda _: None).run()
             except Outdated:
                 self._probes.forget(piece)
@@ -103,7 +99,7 @@ class BagSlicer:
         arguments: Any,
     ) -> Any:
         """Returns `function(arguments)`, which calls a layer or a stretch."""
-        piece = piece_of(name, network, function, arguments)
+        piece = _piece_of(name, network, function, arguments)
         if not _is_over_time(network):
             return self.run(piece, lambda: function(arguments))
         if piece is None or self.traits(piece) is None:
@@ -116,7 +112,7 @@ class BagSlicer:
         )
 
 
-def piece_of(
+def _piece_of(
     name: Hashable, network: Any, function: Callable[[Any], Any], arguments: Any
 ) -> Piece | None:
     """The call, on rows that are a bag's."""
@@ -139,11 +135,8 @@ class _Bags:
 
     def _gets_bag(self, operation: Any, tensors: list[Any]) -> bool:
         first = next(filter(attributes.is_tensor, tensors), None)
-        if (
-            first is None
-            or calls.infers_shapes(tensors)
-            or not backend.slices.is_dense(first)
-        ):
+        is_real = not calls.infers_shapes(tensors)
+        if first is None or not (is_real and backend.slices.is_dense(first)):
             return False
         known = self._slicer.folded
         if len(first.shape) > 2 and first.shape[0] is None:
@@ -153,7 +146,9 @@ class _Bags:
             is_bag = self._samples is not None and is_folded(first, self._samples)
         if is_bag:
             known[id(operation)] = operation
-        return is_bag or _is_over_time(operation)
+        # One layer over a sequence of vectors is no bag's network, and may be a head.
+        is_network = len(first.shape) > 3 or _is_deep(operation)
+        return is_bag or (is_network and _is_over_time(operation))
 
     def around(self, operation: Any, tensors: list[Any]) -> Callable[..., Any] | None:
         if isinstance(operation, _BagStretch):
@@ -177,7 +172,7 @@ class _Bags:
         def is_too_long(length: int) -> bool:
             stretch = Stretch.leading(length, nodes, values, wanted)
             inputs = [values[key] for key in stretch.takes]
-            piece = piece_of(stretch.key, stretch, stretch, inputs)
+            piece = _piece_of(stretch.key, stretch, stretch, inputs)
             return self._slicer.traits(piece) is None
 
         length = bisect.bisect(range(1, most + 1), False, key=is_too_long)

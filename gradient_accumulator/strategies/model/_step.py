@@ -86,7 +86,7 @@ class ModelStep(Step):
         self.finds_size, self.head = settings.finds_size, None
         tell = loop.tell if needs_gradients else lambda line: None
         self._remat = Remat(BagSlicer(self.batch_norm_mode), tell)
-        self._takes_over_remat = needs_gradients and _has_remat_scope(model)
+        self._takes_over_remat = needs_gradients and _asks_for_remat(model)
         self.measures_noise = needs_gradients and self.updater.monitor.measures_noise
         self.options = Options(
             settings.coupled_loss,
@@ -280,13 +280,18 @@ class ModelStep(Step):
         return dict(logs or {}), *applied[0]
 
 
-def _has_remat_scope(model: keras.Model) -> bool:
-    """Whether the user has asked Keras to recompute, which segments do in less memory.
+def _asks_for_remat(model: keras.Model) -> bool:
+    """Whether the user has asked a part of the model to recompute, and the step must.
 
-    Keras moves the statistics of batch norm again when it recomputes that, and so must
-    the step. Such a model is left to Keras.
+    A sliced layer leaves its batch norm to the step, and so its `remat` too. And
+    segments need less memory than a `RematScope`. But Keras moves the statistics of
+    batch norm again when it recomputes that, so such a scope is left to Keras.
     """
-    chosen = list(filter(graph.is_rematerialized, graph.all_layers(model)))
+    every = graph.all_layers(model)
+    sliced = (x for x in every if isinstance(x, SlicedLayer))
+    if any(slicing_of(x).levels.remat and trained_norms(x) for x in sliced):
+        return True
+    chosen = list(filter(graph.is_rematerialized, every))
     return bool(chosen) and not any(map(trained_norms, chosen))
 
 

@@ -1,5 +1,6 @@
 """`remat` on a sliced layer, in a step of the user's, and beside other options."""
 
+import functools
 import pickle
 
 import keras
@@ -15,6 +16,7 @@ from tests.shared.oracle import (
     BACKEND,
     accumulating,
     assert_exact,
+    compare,
     fit,
     flat,
     large,
@@ -130,10 +132,33 @@ def test_an_own_step_gets_the_large_batchs_weights(build, size):
     assert counts
 
 
+@pytest.mark.parametrize("steps", [3, 1])
+@pytest.mark.parametrize("middle", [layers.Identity, layers.BatchNormalization])
+@pytest.mark.slow
+def test_a_sliced_layer_keeps_its_remat_in_a_model_that_accumulates(middle, steps):
+    def build(wrap=lambda x: sliced(x, remat=True)):
+        return keras.Sequential([keras.Input((5,)), wrap(tower(middle))])
+
+    def descent():
+        return keras.optimizers.SGD(0.05)
+
+    reference = functools.partial(build, lambda x: x)
+    with recomputing() as (counts, _):
+        compare(build=build, reference=reference, optimizer=descent, steps=steps)
+    assert counts or (middle, steps) == (layers.BatchNormalization, 3)
+
+
 def language_model():
     embedding = layers.Embedding(heads.WORDS, WIDTH)
     inputs = keras.Input((None,), dtype="int32")
     return keras.Sequential([inputs, embedding, *blocks(), layers.Dense(heads.WORDS)])
+
+
+def over_time():
+    ends = (layers.Dense(n) for n in (WIDTH, heads.WORDS))
+    *body, _ = language_model().layers
+    inputs = keras.Input((heads.LENGTH,), dtype="int32")
+    return keras.Sequential([inputs, *body, *map(layers.TimeDistributed, ends)])
 
 
 class Tied(keras.Model):
@@ -154,9 +179,10 @@ class Tied(keras.Model):
     [
         {"build": language_model},
         {"build": Tied},
+        {"build": over_time},
         {"build": language_model, "loss": heads.hand_masked, "route": "totals"},
     ],
-    ids=["graph", "tied by hand", "totals"],
+    ids=["graph", "tied by hand", "over time", "totals"],
 )
 @pytest.mark.slow
 def test_the_head_is_still_chunked(options, chunks):
