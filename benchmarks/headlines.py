@@ -81,9 +81,17 @@ def _features() -> dict[str, str]:
     timed, ours, theirs = (
         [x for x in tuned if x["what"] == y] for y in ("time", *PEAKS[:2])
     )
-    shares = (a["peak"] / b["peak"] for a, b in zip(ours, theirs, strict=True))
+    shares = [a["peak"] / b["peak"] for a, b in zip(ours, theirs, strict=True)]
     speeds = [ratios(row, "built-in", "model", "seconds")[1] for row in timed]
+    long = [row for row in rows("remat") if row["case"] == "DistilGPT-2"]
+    timed, ours, theirs = (
+        [x for x in long if x["run"] == run] for run in ("", "remat", "built-in")
+    )
+    lean = (a["peak"] / b["peak"] for a, b in zip(ours, theirs, strict=True))
+    paces = (ratios(row, "built-in", "remat", "seconds")[1] for row in timed)
     return {
+        "remat-share": span(lean, ".2f"),
+        "remat-speed": span(paces, ".1f"),
         "head-share": span(shares, ".2f"),
         "head-speed": span(speeds, ".1f"),
         "memory-steps": str(rows("memory")[0]["steps"]),

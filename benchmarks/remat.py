@@ -43,8 +43,10 @@ def transformer(length: int) -> Case:
     h = layers.Embedding(256, 64)(ids := keras.Input((length,), dtype="int32"))
     for _ in range(12):
         normed = layers.LayerNormalization()(h)
-        h += layers.MultiHeadAttention(4, 16)(normed, normed, use_causal_mask=True)
-        h += layers.Dense(64)(layers.Dense(256, "gelu")(layers.LayerNormalization()(h)))
+        h += layers.MultiHeadAttention(1, 16)(normed, normed, use_causal_mask=True)
+        h += layers.Dense(64)(
+            layers.Dense(4096, "gelu")(layers.LayerNormalization()(h))
+        )
     return keras.Model(ids, layers.Dense(256)(h)), of_logits(), texts(length, 256)
 
 
