@@ -92,8 +92,8 @@ def _unless_over_time(_: str, vectorize: Any, /, *args: Any, **kwargs: Any) -> A
 
     It takes the batch's size for it, so each length needs a trace of its own.
     """
-    caller = next(iter(frames.running("call")), {}).get("self")
-    if isinstance(caller, keras.layers.TimeDistributed):
+    callers = (call.get("self") for call in frames.running("call"))
+    if isinstance(next(callers, None), keras.layers.TimeDistributed):
         raise ValueError("`TimeDistributed` must know its number of steps.")
     return vectorize(*args, **kwargs)
 
