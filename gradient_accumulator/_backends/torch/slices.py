@@ -118,7 +118,9 @@ class TorchSlices(slices.TapedSlices):
         is_nested = torch.is_grad_enabled()
 
         def source(x: Tensor, is_wanted: bool) -> Tensor:
-            return x if is_nested and x.requires_grad else _as_leaf(x, is_wanted)
+            if not (is_nested and x.requires_grad):
+                return _as_leaf(x, is_wanted)
+            return x if isinstance(x, torch.nn.Parameter) else torch.ops.aten.alias(x)
 
         inputs = each(source, inputs, wanted)
         positions = [i for i, x in present(inputs) if wanted[i] and x.requires_grad]
@@ -132,7 +134,7 @@ class TorchSlices(slices.TapedSlices):
             return [None] * len(inputs)
         targets, upstream = zip(*pairs, strict=True)
         sources = [inputs[i] for i in positions]
-        with _without_hooks(sources):
+        with _without_hooks(sources), _stopping_at(inputs):
             source_gradients = torch.autograd.grad(
                 targets, sources, upstream, create_graph=is_nested, allow_unused=True
             )
@@ -291,6 +293,18 @@ def _without_hooks(tensors: list[Tensor]) -> Iterator[None]:
     finally:
         for hooks, entries in saved:
             hooks.update(entries)
+
+
+@contextlib.contextmanager
+def _stopping_at(views: Tensors) -> Iterator[None]:
+    """One input may have been made from another, as from a skip or a shared weight.
+
+    The gradient that it passes on to that one is for the caller to take.
+    """
+    with contextlib.ExitStack() as hooks:
+        for node in (x.grad_fn for _, x in present(views) if x.grad_fn):
+            hooks.enter_context(node.register_hook(lambda *_: (None,)))
+        yield
 
 
 def _add(total: Tensor | None, value: Tensor) -> Tensor:

@@ -33,7 +33,7 @@ from tests.shared.remat import (
     tower,
 )
 from tests.shared.slices import MODES, assert_same, sliced, with_saliency
-from tests.shared.trainers import compare_steps, encoder, gan, slope
+from tests.shared.trainers import compare_steps, encoder, framework, gan, slope
 
 pytestmark = [pytest.mark.eager, pytest.mark.wide]
 
@@ -59,11 +59,31 @@ def test_a_sliced_layer_has_the_plain_gradient(build, mode, size):
     assert counts
 
 
-@pytest.mark.parametrize("size", [4, 16])
+def gated():
+    """Each segment takes a tensor, and a skip and weights that this was made from."""
+    h = gate = layers.Dense(4)(inputs := keras.Input((5,)))
+    for block in blocks() * 2:
+        h = block(h) * ops.tanh(gate)
+    return keras.Model(inputs, layers.Dense(2)(h))
+
+
+@only_on("torch", because="its autograd would go on past a segment's inputs")
+def test_a_penalty_on_the_gradient_of_shared_weights():
+    def loss(network, x):
+        weights = [variable.value for variable in network.trainable_variables]
+        slopes = framework.autograd.grad(
+            squares(network, x), weights, create_graph=True
+        )
+        return sum(ops.sum(ops.square(x)) for x in slopes)
+
+    assert_same(gated, loss, remat=True)
+
+
+@pytest.mark.parametrize(("build", "size"), [(gated, 4), (tower, 16)])
 @pytest.mark.slow
-def test_and_the_plain_second_derivative(size):
+def test_and_the_plain_second_derivative(build, size):
     with recomputing() as (counts, _):
-        assert_same(tower, penalty, size=size, remat=True)
+        assert_same(build, penalty, size=size, remat=True)
     assert counts
 
 
