@@ -10,11 +10,15 @@ import tensorflow as tf
 from tensorflow.python.eager import record
 
 from gradient_accumulator._backends.protocols import Gradients, Grads, Scalar
+from gradient_accumulator._backends.tensorflow.devices import TfDevices
 from gradient_accumulator._keras import Hook, optimizers
 from gradient_accumulator._kernel import Tensor, Variable, sum_dtype
 
 # That of the `compute` which is running.
 _tape: ContextVar[Any] = ContextVar("tape")
+# From this many columns on, Eigen's product on a CPU is up to four times as fast with
+# the taller matrix on the left. oneDNN's takes the same time either way.
+_DEEP = 128
 
 
 class TfGradients(Gradients):
@@ -59,7 +63,10 @@ class TfGradients(Gradients):
 
     def times_transpose(self, left: Tensor, right: Tensor) -> Tensor:
         dtype = keras.backend.result_type(left.dtype, right.dtype)
-        return tf.matmul(tf.cast(left, dtype), tf.cast(right, dtype), transpose_b=True)
+        left, right = tf.cast(left, dtype), tf.cast(right, dtype)
+        if (right.shape[-1] or 0) < _DEEP or TfDevices().has_own_memory():
+            return tf.matmul(left, right, transpose_b=True)
+        return tf.transpose(tf.matmul(right, left, transpose_b=True))
 
     def dense(self, gradient: Tensor) -> Tensor:
         return tf.convert_to_tensor(gradient)
