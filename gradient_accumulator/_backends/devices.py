@@ -47,6 +47,10 @@ class Devices(ABC):
     def has_own_memory(self) -> bool:
         """Whether the caller computes on an accelerator that doesn't use the host's."""
 
+    def fuses_attention(self, dtype: str) -> bool:
+        """Whether attention has a kernel there that never holds all of its scores."""
+        return False
+
     def free_memory(self) -> int:
         """The bytes that this process may still take there, or 0 if it is unknown."""
         return 0

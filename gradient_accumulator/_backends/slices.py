@@ -50,6 +50,9 @@ class Slices(ABC):
     # Whether a gradient stops at `assign`, and then counts as the variable's own.
     assign_cuts_gradients = True
 
+    # How much memory the compiled code of a `map` takes, relative to other frameworks.
+    loop_cost = 1
+
     @abstractmethod
     def map(
         self, body: Body, rows: Tensors, shared: Tensors, size: int
@@ -147,6 +150,10 @@ class Slices(ABC):
 
     def for_loops(self) -> list[Hook]:
         """What makes a step's loops faster, and changes no result."""
+        return []
+
+    def for_remat(self) -> list[Hook]:
+        """What has single operations need less memory, and changes no result."""
         return []
 
     def no_dropout(self, notify: Callable[[], None]) -> list[Hook]:

@@ -17,6 +17,9 @@ class JaxDevices(Devices):
         # A Mac's GPU shares the host's memory.
         return _default_platform() != "cpu" and sys.platform != "darwin"
 
+    def fuses_attention(self, dtype: str) -> bool:
+        return "16" in dtype and self.has_own_memory()
+
     def free_memory(self) -> int:
         # A tensor may lie on any of the devices, or have a copy on each.
         devices = jax.local_devices(backend=_default_platform())

@@ -14,6 +14,7 @@ from tensorflow.python.ops.resource_variable_ops import BaseResourceVariable
 
 from gradient_accumulator._backends import slices
 from gradient_accumulator._backends.slices import Backward, Body, Tensors, each, present
+from gradient_accumulator._backends.tensorflow import convolution
 from gradient_accumulator._backends.tensorflow.custom_gradients import (
     with_custom_gradient,
 )
@@ -24,6 +25,8 @@ from gradient_accumulator._kernel import Tensor, Variable, is_float
 
 
 class TfSlices(slices.TapedSlices):
+    loop_cost = 4
+
     def starts_at_end(self) -> bool:
         return not tf.executing_eagerly()
 
@@ -116,6 +119,11 @@ class TfSlices(slices.TapedSlices):
         gradients: Tensors,
     ) -> Tensors:
         positions = [i for i, is_wanted in enumerate(wanted) if is_wanted]
+        # A tensor that comes twice would get its whole gradient in both places.
+        inputs = [
+            tf.identity(x) if wanted[i] and any(x is y for y in inputs[:i]) else x
+            for i, x in enumerate(inputs)
+        ]
         sources = [inputs[i] for i in positions]
         with tf.GradientTape(watch_accessed_variables=False) as tape:
             tape.watch(sources)
@@ -165,6 +173,9 @@ class TfSlices(slices.TapedSlices):
 
     def inlining(self) -> list[Hook]:
         return inlining()
+
+    def for_remat(self) -> list[Hook]:
+        return convolution.hooks()
 
     def no_draws(
         self, notify: Callable[[], None] = lambda: None, slope: int = 0

@@ -27,6 +27,9 @@ class TorchDevices(Devices):
         flags = ("is_integrated", "is_integrated_gpu")
         return not any(getattr(properties, flag, False) for flag in flags)
 
+    def fuses_attention(self, dtype: str) -> bool:
+        return True
+
     def free_memory(self) -> int:
         device = ops.zeros(()).device
         if device.type not in ("cuda", "xpu"):

@@ -1,9 +1,9 @@
 """Finds the calls that a layer's own code makes, and traces that code without them.
 
-These *inner calls* are of other layers, of batch norm's own `call`, of `add_loss` and
-of `keras.random`. A first run makes them all, to learn what they return. A second is
-traced, with each of their results as an input and each of their arguments as an
-output. So the trace has only the glue, and it is no matter what they do inside.
+These *inner calls* are of other layers, of batch norm's own `call`, of `add_loss`, of
+`keras.random` and of long attention. A first run makes them all, to learn what they
+return. A second is traced, with each of their results as an input and each of their
+arguments as an output. So the trace has only the glue, whatever they do inside.
 """
 
 import functools
@@ -20,6 +20,7 @@ from gradient_accumulator._engine import messages
 from gradient_accumulator._engine.analysis import harness, stock
 from gradient_accumulator._engine.analysis.pieces import Template
 from gradient_accumulator._engine.deferred.tensor import Deferred
+from gradient_accumulator._engine.segments import attention
 from gradient_accumulator._engine.segments.effects import KEEPS_TENSOR, Effects
 from gradient_accumulator._keras import (
     attributes,
@@ -30,11 +31,12 @@ from gradient_accumulator._keras import (
     losses,
     random,
 )
+from gradient_accumulator._keras.attention import attend, instead_of_attention
 from gradient_accumulator._keras.calls import Surroundings
 from gradient_accumulator._keras.variables import Sandbox, WatchedSandbox
 from gradient_accumulator._kernel import Tensor
 
-Kind = Literal["layer", "norm", "loss", "draw"]
+Kind = Literal["layer", "norm", "loss", "draw", "attention"]
 _FICKLE = "makes other calls from one pass to the next"
 _TRANSFORMED = "calls a layer inside a map, a loop, a gradient or `torch.autocast`"
 
@@ -129,8 +131,14 @@ class LayerCode:
         def on_draw(function: Any, arguments: Any) -> Tensor:
             return handler("draw", self._layer, function, arguments)
 
+        def on_attention(function: Any, arguments: Any) -> Tensor:
+            if not attention.is_sliced(arguments):
+                return function(arguments)
+            return handler("attention", self._layer, attend, arguments)
+
         hooks = [
             *calls.on_operation(on_operation),
+            instead_of_attention(on_attention),
             batch_norm.on_training_call(on_norm),
             losses.instead_of_add_loss(on_add_loss),
             *random.instead_of_draws(on_draw),
@@ -141,6 +149,7 @@ class LayerCode:
         before, now = Form.of(arguments)[0], Surroundings.now()
         hooks = [
             *calls.on_no_operation(),
+            *attention.hooks(),
             batch_norm.on_training_call(self._on_norm),
             losses.instead_of_add_loss(lambda layer, value: None),
             *random.instead_of_draws(lambda draw, arguments: draw(arguments)),

@@ -22,7 +22,7 @@ from gradient_accumulator._engine.analysis import harness
 from gradient_accumulator._engine.analysis.pieces import Piece, Template
 from gradient_accumulator._engine.analysis.probe import prepare, tapped
 from gradient_accumulator._engine.deferred.tensor import unguarded
-from gradient_accumulator._engine.segments import sizing
+from gradient_accumulator._engine.segments import attention, sizing
 from gradient_accumulator._engine.segments.chain import Chain
 from gradient_accumulator._engine.segments.cutting import (
     Segment,
@@ -129,7 +129,7 @@ class Remat:
                 and not (call.is_bag or isinstance(call.operation, keras.layers.RNN))
             }
             if is_settled or large.keys() <= opened.keys():
-                return program
+                return _leanly(program)
             opened |= large
 
     def reading(self, piece: Piece, samples: Any, variant: Any) -> _Reading | None:
@@ -276,6 +276,21 @@ class _Pass:
         return call(values)
 
 
+def _leanly(program: Program) -> Program:
+    """Its calls have these hooks wherever they run, as in a level of batch norm."""
+    hooks = _lean_operations()
+    lean = [
+        call._replace(run=functools.partial(call_with, hooks, call.run))
+        for call in program.calls
+    ]
+    return program._replace(calls=lean)
+
+
+def _lean_operations() -> list[Hook]:
+    """No cut goes through an operation, so these take the largest ones apart."""
+    return [*attention.hooks(), *backend.slices.for_remat()]
+
+
 def _with_forks_once(program: Program) -> Program:
     """A layer of the user's may make one of the network's results from another."""
 
@@ -289,7 +304,8 @@ def _with_forks_once(program: Program) -> Program:
 
 def _inside() -> list[Hook]:
     """Those under which a segment's layers run as they are written."""
-    return [*calls.on_no_call(), calls.no_remat(), *backend.slices.inlining()]
+    plain = [*calls.on_no_call(), calls.no_remat(), *backend.slices.inlining()]
+    return [*plain, *_lean_operations()]
 
 
 def _is_fresh(reading: _Reading | None) -> bool:
