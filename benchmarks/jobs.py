@@ -167,15 +167,25 @@ def _remat(backends: list[str], quick: bool) -> list[Job]:
         ["Bag"] if quick else ["DistilGPT-2", "3D U-Net"],
         ["remat", "built-in"],
     )
+    usual = [(backend, "default") for backend in backends]
+    setups = usual if quick else _setups(backends)
     cases = [
-        *itertools.product(models, backends, ["time"], [""]),
-        *itertools.product(models, backends, ["peak"], runs),
-        *itertools.product(["8 blocks", "80 blocks"], backends, ["peak"], runs[:1]),
-        *itertools.product(["Context", "Bag"], backends[-1:], ["largest"], runs),
+        *itertools.product(setups, models, ["time"], [""]),
+        *itertools.product(setups, models, ["peak"], runs),
+        *itertools.product(usual, ["8 blocks", "80 blocks"], ["peak"], runs[:1]),
+        *itertools.product(usual, ["Context"], ["largest"], runs),
+        *itertools.product(usual[-1:], ["Bag"], ["largest"], runs),
     ]
+    names = "setup", "case", "what", "run"
     return [
-        Job(b, "remat", {"case": case, "what": what, "run": run}, bool(run), not run)
-        for case, b, what, run in cases
+        Job(
+            b,
+            "remat",
+            dict(zip(names, (setup, *x, run), strict=True)),
+            bool(run),
+            not run,
+        )
+        for (b, setup), *x, run in cases
     ]
 
 

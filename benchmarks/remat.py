@@ -156,7 +156,9 @@ def largest(case: str, run: str, quick: bool) -> dict[str, Any]:
     return {"largest": fitting}
 
 
-def measure(case: str, what: str, run: str, quick: bool) -> list[dict[str, Any]]:
+def measure(
+    case: str, what: str, run: str, setup: str, quick: bool
+) -> list[dict[str, Any]]:
     if what == "time":
         return [time(case, quick)]
     common.start_framework()

@@ -217,15 +217,15 @@ def remat(rows: Rows) -> dict[str, Table]:
     def having(**keys: Any) -> Rows:
         return [row for row in rows if keys.items() <= row.items()]
 
-    def pair(what: str, row: dict[str, Any], **keys: Any) -> list[float]:
-        place = {"what": what, "backend": row["backend"], "case": row["case"], **keys}
-        return [x[what] for x in having(**place)]
+    def pair(what: str, row: dict[str, Any]) -> list[float]:
+        place = {key: row[key] for key in ("backend", "setup", "case")}
+        return [x[what] for x in having(what=what, **place)]
 
     header = ["Case", "Backend", "Distance", "Peak, MB", "Built-in", "Share"]
     table: Table = [[*header, "Speed-up", "First update", "Time over ours without it"]]
-    for row in having(what="time"):
+    for row in sorted(having(what="time"), key=lambda row: row["case"], reverse=True):
         ours, theirs = pair("peak", row)
-        cells = [row["case"], row["backend"], f"{row['distance']:.0e}"]
+        cells = [row["case"], where(row), f"{row['distance']:.0e}"]
         cells += [f"{ours:.0f}", f"{theirs:.0f}", f"**{ours / theirs:.2f}**"]
         cells.append(f"{ratios(row, 'built-in', 'remat', 'seconds')[1]:.2f}×")
         cells.append(f"{row['first'][1] / row['first'][0]:.1f}×")
@@ -237,7 +237,7 @@ def remat(rows: Rows) -> dict[str, Table]:
         depth.append([*cells, f"**{deep / row['peak']:.1f}×**"])
     largest: Table = [["Sample", "Backend", "With `remat=True`", "Built-in"]]
     for row in having(what="largest", run="remat"):
-        sizes = (f"{size:,}" for size in pair("largest", row))
+        sizes = (f"{size:,}" if size else "none" for size in pair("largest", row))
         largest.append([row["case"], row["backend"], *sizes])
     return {"remat": table, "remat-depth": depth, "remat-largest": largest}
 

@@ -159,6 +159,23 @@ def test_a_forward_hook_sees_the_whole_batch():
     assert_same(lambda: net(5, 2, layers.Dense(4)), loss_of)
 
 
+@pytest.mark.parametrize("mode", MODES.get(BACKEND, ["eager"])[:2])
+def test_a_tensor_that_all_slices_get_twice(mode):
+    class Lookup(layers.Layer):
+        def __init__(self):
+            super().__init__()
+            self.table, self.built = self.add_weight((3, 5)), True
+
+        def call(self, x, keys, values):
+            return ops.softmax(x @ ops.transpose(keys)) @ values
+
+    def loss_of(network, x):
+        table = ops.tanh(10 * network.trainable_variables[0])
+        return spread(network(x, table, table))
+
+    assert_same(Lookup, loss_of, mode=mode)
+
+
 @only_on("torch", because="it is about torch's hooks")
 def test_a_hook_on_a_weight_gets_its_whole_gradient_once():
     def build():
