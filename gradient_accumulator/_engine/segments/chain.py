@@ -15,6 +15,7 @@ from gradient_accumulator._engine.segments.values import (
     Values,
 )
 from gradient_accumulator._engine.step.protocol import Norms
+from gradient_accumulator._keras import attributes
 from gradient_accumulator._kernel import Tensor
 
 
@@ -39,9 +40,10 @@ class Chain:
         """
         last_uses = {key: i for i, x in enumerate(segments) for key in x.takes}
         last_uses |= dict.fromkeys(program.outputs, len(segments))
+        first = 0 if is_inner else _frozen_beginning(segments, values)
         for index, segment in enumerate(segments):
-            is_last = index == len(segments) - 1
-            if (is_inner or not is_last) and _can_recompute(program, segment, values):
+            is_kept = index < first or (index == len(segments) - 1 and not is_inner)
+            if not is_kept and _can_recompute(program, segment, values):
                 checkpoint = Checkpoint(program, segment, values, self._norms)
                 made, self._token = checkpoint.run(self._token)
             else:
@@ -52,6 +54,19 @@ class Chain:
                 if last_uses.get(key, 0) > index
             }
         return values
+
+
+def _frozen_beginning(segments: list[Segment], inputs: Values) -> int:
+    """How many segments a graph needn't keep anything of, as no gradient reaches them.
+
+    TensorFlow records even what comes of frozen weights, so its tensors can't tell.
+    """
+    tensors = list(filter(attributes.is_tensor, optree.tree_leaves(inputs)))
+    slices = backend.slices
+    if any(slices.is_recorded(x) or not slices.is_symbolic(x) for x in tensors):
+        return 0
+    is_trained = [any(v.trainable for v in x.variables) for x in segments]
+    return is_trained.index(True) if any(is_trained) else 0
 
 
 def _may_be_recorded(tensor: Tensor) -> bool:
