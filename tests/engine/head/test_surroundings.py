@@ -120,6 +120,13 @@ def test_modes(chunks, mode):
     compare(chunks, tied, texts(12), compiling=lambda: accuracy() | {mode: True})
 
 
+@only_on("tensorflow", because="only it swaps the factors")
+def test_a_tied_head_with_many_features(on_cpu, chunks, monkeypatch):
+    threshold = "gradient_accumulator._backends.tensorflow.gradients._DEEP"
+    monkeypatch.setattr(threshold, DEPTH)
+    compare(chunks, tied)
+
+
 @OWN_LOSSES
 def test_batches_of_different_lengths(chunks, is_own):
     data = by_loss(is_own)["data"]
