@@ -242,6 +242,9 @@ class TapedSlices(Slices):
     def map(
         self, body: Body, rows: Tensors, shared: Tensors, size: int
     ) -> tuple[Tensors, Tensors]:
+        # An argument may be a variable, and only its value can be a gradient's source.
+        read = functools.partial(self.snapshot, may_change=False)
+        rows, shared = each(read, rows), each(read, shared)
         return self._map(self._as_called(body), rows, shared, size)
 
     def _as_called(self, body: Body) -> Body:

@@ -123,7 +123,10 @@ class TorchSlices(slices.TapedSlices):
             return x if isinstance(x, torch.nn.Parameter) else torch.ops.aten.alias(x)
 
         inputs = each(source, inputs, wanted)
-        positions = [i for i, x in present(inputs) if wanted[i] and x.requires_grad]
+        # A parameter stays itself, so it is one source even if it is also an argument.
+        # Its whole gradient goes to its last place, as weights follow the arguments.
+        last = {id(x): i for i, x in present(inputs) if wanted[i] and x.requires_grad}
+        positions = list(last.values())
         with torch.enable_grad():
             pairs = [
                 (result, gradient.to(result.dtype))

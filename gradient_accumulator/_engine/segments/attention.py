@@ -60,7 +60,7 @@ def _in_slices(attend: Callable[[Arguments], Tensor], arguments: Arguments) -> T
     if not is_sliced(arguments):
         return attend(arguments)
     tensors = {
-        name: backend.slices.snapshot(ops.convert_to_tensor(x), False)
+        name: ops.convert_to_tensor(x)
         for name, x in arguments.items()
         if hasattr(x, "shape")
     }
