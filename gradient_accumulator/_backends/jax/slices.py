@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import keras
 import numpy as np
 
-from gradient_accumulator._backends import slices
+from gradient_accumulator._backends import loops, slices
 from gradient_accumulator._backends.jax.gradients import JaxGradients
 from gradient_accumulator._backends.slices import Backward, Body, Tensors, each, present
 from gradient_accumulator._keras import Hook, calls
@@ -31,7 +31,7 @@ class JaxSlices(slices.Slices):
         once, wide = jax.checkpoint(narrowed), each(slices.widened, shared)
         # An eager scan would compile anew at each call.
         if not _is_jitted():
-            return slices.host_loop(once, rows, wide, size, _add)
+            return loops.host_loop(once, rows, wide, size, _add)
         count, rest = divmod(slices.count_of(rows), size)
         full = each(
             lambda x: x[: count * size].reshape(count, size, *x.shape[1:]), rows

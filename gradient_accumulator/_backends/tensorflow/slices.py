@@ -12,7 +12,7 @@ from tensorflow.python.framework import random_seed
 from tensorflow.python.ops import custom_gradient, gradients_util
 from tensorflow.python.ops.resource_variable_ops import BaseResourceVariable
 
-from gradient_accumulator._backends import slices
+from gradient_accumulator._backends import loops, slices
 from gradient_accumulator._backends.slices import Backward, Body, Tensors, each, present
 from gradient_accumulator._backends.tensorflow import convolution
 from gradient_accumulator._backends.tensorflow.custom_gradients import (
@@ -24,7 +24,7 @@ from gradient_accumulator._keras.variables import stored
 from gradient_accumulator._kernel import Tensor, Variable, is_float
 
 
-class TfSlices(slices.TapedSlices):
+class TfSlices(loops.TapedSlices):
     loop_cost = 4
 
     def starts_at_end(self) -> bool:
@@ -57,7 +57,7 @@ class TfSlices(slices.TapedSlices):
             # gradient as it vectorizes, so the loop's own must be there to take over.
             return _graph_loop(body, rows, shared, size)
         rows, shared = (each(tf.stop_gradient, xs) for xs in (rows, shared))
-        return slices.host_loop(body, rows, shared, size, _add)
+        return loops.host_loop(body, rows, shared, size, _add)
 
     def with_gradient(
         self, results: Tensors, inputs: Tensors, backward: Backward

@@ -8,7 +8,7 @@ from typing import Any
 import keras
 import torch
 
-from gradient_accumulator._backends import slices
+from gradient_accumulator._backends import loops, slices
 from gradient_accumulator._backends.slices import Backward, Body, Tensors, each, present
 from gradient_accumulator._backends.torch import devices
 from gradient_accumulator._backends.torch.symbols import is_in_custom_gradient
@@ -38,7 +38,7 @@ class _CustomGradient(torch.autograd.Function):
         return None, None, *backward(list(gradients), needed)
 
 
-class TorchSlices(slices.TapedSlices):
+class TorchSlices(loops.TapedSlices):
     # Code may put a hook on any tensor, or on any node of the graph.
     hides_gradients = True
 
@@ -65,7 +65,7 @@ class TorchSlices(slices.TapedSlices):
         self, body: Body, rows: Tensors, shared: Tensors, size: int
     ) -> tuple[Tensors, Tensors]:
         with torch.no_grad():
-            return slices.host_loop(body, rows, shared, size, _add)
+            return loops.host_loop(body, rows, shared, size, _add)
 
     def with_gradient(
         self, results: Tensors, inputs: Tensors, backward: Backward

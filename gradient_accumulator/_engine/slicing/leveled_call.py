@@ -18,13 +18,13 @@ import optree
 from keras import ops
 
 from gradient_accumulator._backends import backend
+from gradient_accumulator._backends.loops import joined_rows
 from gradient_accumulator._backends.protocols import Function, Mode
 from gradient_accumulator._backends.replicas import Replicas
 from gradient_accumulator._backends.slices import (
     Tensors,
     count_of,
     each,
-    joined_rows,
     present,
     widened,
 )
