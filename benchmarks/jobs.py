@@ -176,16 +176,15 @@ def _remat(backends: list[str], quick: bool) -> list[Job]:
         *itertools.product(usual, ["Context"], ["largest"], runs),
         *itertools.product(usual[-1:], ["Bag"], ["largest"], runs),
     ]
-    names = "setup", "case", "what", "run"
     return [
         Job(
-            b,
+            backend,
             "remat",
-            dict(zip(names, (setup, *x, run), strict=True)),
-            bool(run),
-            not run,
+            {"setup": setup, "case": case, "what": what, "run": run},
+            counts_memory=what != "time",
+            is_timed=what == "time",
         )
-        for (b, setup), *x, run in cases
+        for (backend, setup), case, what, run in cases
     ]
 
 
