@@ -5,8 +5,7 @@ from collections.abc import Callable
 from typing import Any
 
 from gradient_accumulator._keras.guards import imported
-from gradient_accumulator._keras.patching import Hook
-from gradient_accumulator._keras.random import arguments_of
+from gradient_accumulator._keras.patching import Hook, arguments_of
 from gradient_accumulator._kernel import Tensor
 
 Arguments = dict[str, Any]

@@ -170,3 +170,10 @@ def _write(owner: Any, name: str, *value: Any) -> None:
         setattr(owner, name, *value)
     elif name in vars(owner):
         delattr(owner, name)
+
+
+def arguments_of(function: Any, args: Any, kwargs: Any) -> dict[str, Any]:
+    """The arguments that a handler got, by their names and with the defaults."""
+    call = inspect.signature(function).bind(*args, **kwargs)
+    call.apply_defaults()
+    return call.arguments

@@ -2,7 +2,6 @@
 
 import contextlib
 import functools
-import inspect
 import math
 import random
 from collections.abc import Callable, Iterator, Sequence
@@ -15,7 +14,7 @@ from keras import ops
 from gradient_accumulator._keras import frames
 from gradient_accumulator._keras.graph import all_layers
 from gradient_accumulator._keras.guards import imported, private
-from gradient_accumulator._keras.patching import Hook
+from gradient_accumulator._keras.patching import Hook, arguments_of
 from gradient_accumulator._keras.variables import get_global, set_global
 from gradient_accumulator._kernel import Array, Tensor, Variable
 
@@ -197,12 +196,6 @@ def no_dropout(functional: Any, notify: Callable[[], None]) -> Hook:
         return inputs
 
     return Hook(functional, "dropout", dropout)
-
-
-def arguments_of(function: Any, args: Any, kwargs: Any) -> dict[str, Any]:
-    call = inspect.signature(function).bind(*args, **kwargs)
-    call.apply_defaults()
-    return call.arguments
 
 
 def ramp(shape: Sequence[int], slope: int) -> Array:

@@ -10,7 +10,8 @@ import tensorflow as tf
 from tensorflow.python.util import _pywrap_util_port
 
 from gradient_accumulator._backends.tensorflow.devices import TfDevices
-from gradient_accumulator._keras import Hook, calls, random
+from gradient_accumulator._keras import Hook, calls
+from gradient_accumulator._keras.patching import arguments_of
 from gradient_accumulator._kernel import Tensor
 
 # Those copies are left alone if they have at most this many numbers.
@@ -23,7 +24,7 @@ def hooks() -> list[Hook]:
 
 
 def _convolve(_: str, convolve: Any, *args: Any, **kwargs: Any) -> Tensor:
-    call = random.arguments_of(convolve, args, kwargs)
+    call = arguments_of(convolve, args, kwargs)
     volumes, kernel = map(tf.convert_to_tensor, (call["input"], call["filters"]))
     if not _is_wasteful(volumes, kernel, call):
         return convolve(*args, **kwargs)

@@ -20,6 +20,7 @@ from gradient_accumulator._backends.tensorflow.custom_gradients import (
 )
 from gradient_accumulator._backends.tensorflow.inlining import inlining
 from gradient_accumulator._keras import Hook, attributes, call_with, calls, random
+from gradient_accumulator._keras.patching import arguments_of
 from gradient_accumulator._keras.variables import stored
 from gradient_accumulator._kernel import Tensor, Variable, is_float
 
@@ -147,7 +148,7 @@ class TfSlices(loops.TapedSlices):
 
     def on_sources(self, handler: Callable[[list[Any]], None]) -> list[Hook]:
         def note(_: str, original: Any, *args: Any, **kwargs: Any) -> Any:
-            arguments = random.arguments_of(original, args, kwargs)
+            arguments = arguments_of(original, args, kwargs)
             handler(tf.nest.flatten(arguments.get("sources", arguments.get("xs"))))
             return original(*args, **kwargs)
 
@@ -182,7 +183,7 @@ class TfSlices(loops.TapedSlices):
     ) -> list[Hook]:
         def replace(name: str, draw: Any, *args: Any, **kwargs: Any) -> Tensor:
             notify()
-            arguments = random.arguments_of(draw, args, kwargs)
+            arguments = arguments_of(draw, args, kwargs)
             if arguments.get("maxval") is None:
                 arguments["maxval"] = 1
             return random.stand_in(
