@@ -17,7 +17,7 @@ from tests.shared.oracle import ROOT
 
 MODEL, WEIGHT = keras.Sequential(name="net"), keras.Variable(0.0, name="centre")
 NORM = [keras.layers.BatchNormalization(name="norm")]
-MEAN = TermKind(keras.losses.Huber(), False, False, True, False, False, False, False)
+MEAN = TermKind(keras.losses.Huber(), False, False, True, False, False, False)
 DICE = MEAN._replace(loss=keras.losses.Dice(), is_known_to_couple=True)
 MIXES = Obstacle("mixes samples")
 

@@ -50,8 +50,6 @@ class TermKind(NamedTuple):
     is_known_to_couple: bool
     # Whether only a check can tell that it adds up over micro-batches.
     is_opaque: bool
-    # Whether it hands Keras a scalar, having reduced the batch by itself.
-    is_reduced: bool
     # Whether it has a value for each position, and more padding would change it.
     counts_padding: bool
 
@@ -290,6 +288,5 @@ def _kind(
         is_regular=not term.is_weighted and (is_per_sample or not shape),
         is_known_to_couple=stock.is_known_to_couple(loss, rank),
         is_opaque=not (is_stock and shape) or spans_batch,
-        is_reduced=not shape,
         counts_padding=len(shape) > 1 and not skips_padding,
     )
