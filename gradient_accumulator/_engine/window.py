@@ -195,26 +195,23 @@ class UncutWindow:
     def first_round(self, size: int | None, replicas: Replicas) -> list[Any]:
         """A micro-batch for each local replica, to try the step on."""
         if replicas.are_independent:
-            return [example(self.batches, size, replicas)] * replicas.local
+            return [self._example(size, replicas)] * replicas.local
         return self.cut(size, replicas).micro_batches[: replicas.local]
+
+    def _example(self, size: int | None, replicas: Replicas) -> Any:
+        """One micro-batch for all processes, so that they come to the same plan."""
+        shares = self.shares(replicas)
+        own = next(filter(size_of, shares), None)
+        if own is not None and size and size < size_of(own):
+            own = cut(own, [size, size_of(own) - size])[0]
+        shared = replicas.first(own)
+        return shares[0] if shared is None else shared
 
     def longest_round(self, size: int | None, replicas: Replicas) -> list[Any]:
         """The same, with the longest samples. A length of 1 would show nothing."""
         own = [] if replicas.are_independent else self.cut(size, replicas).filled()
         longest = max(own, key=elements_of, default=None)
         return [longest] * replicas.local if own else self.first_round(size, replicas)
-
-
-def example(batches: Sequence[Any], size: int | None, replicas: Replicas) -> Any:
-    """A share to try the step on. Workers that try the same one come to one plan."""
-    shares = [share for batch in batches for share in replicas.shares(batch)]
-    if not replicas.are_independent:
-        return shares[0]
-    own = next(filter(size_of, shares), None)
-    if own is not None and size and size < size_of(own):
-        own = cut(own, [size, size_of(own) - size])[0]
-    shared = replicas.first(own)
-    return shares[0] if shared is None else shared
 
 
 def filled_up(batches: list[Any], replicas: Replicas, **settings: Any) -> list[Any]:
