@@ -24,11 +24,10 @@ def _with_warnings(route: Route, facts: Facts) -> Route:
     if not (dry_run and facts.needs_gradients and facts.is_divided):
         return route
     has_window_loss = route.name != "sum"
-    causes = known_causes(facts, has_window_loss)
     # Any other route finds out by itself whether the loss reads the padding.
     is_plain = not (has_window_loss or route.is_checked)
     return route._replace(
-        warnings=(*route.warnings, *causes),
+        warnings=tuple(known_causes(facts, has_window_loss)),
         counts_padding=is_plain and any(x.counts_padding for x in dry_run.calls.terms),
     )
 

@@ -46,14 +46,14 @@ _PRODUCTS = {
 }
 
 
-def is_known_to_couple(loss: keras.Loss, rank: int | None = None) -> bool:
+def is_known_to_couple(loss: keras.Loss, rank: int) -> bool:
     """Whether this is one of Keras's losses, set to reduce over the batch axis."""
     function = function_of(loss)
     function = getattr(function, "func", function)
     if function in (keras.losses.dice, keras.losses.tversky):
         axis = option_of(loss, "axis")
         axes = keras.tree.flatten(axis)
-        return axis is None or 0 in axes or (rank is not None and -rank in axes)
+        return axis is None or 0 in axes or -rank in axes
     return function is keras.losses.circle
 
 

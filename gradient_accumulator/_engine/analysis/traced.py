@@ -34,7 +34,7 @@ class Traced(NamedTuple):
     def evaluate(
         self,
         wanted: Any,
-        inputs: Any = (),
+        inputs: Any,
         nodes: Sequence[Node] | None = None,
         others: dict[int, Tensor] | None = None,
         by: Callable[..., list[Tensor]] | None = None,

@@ -58,7 +58,7 @@ class Learning(NamedTuple):
 def evaluate(
     made: Traced,
     wanted: Any,
-    inputs: Any = (),
+    inputs: Any,
     nodes: Sequence[Node] | None = None,
     others: Values | None = None,
     learning: Learning | None = None,
