@@ -1,7 +1,7 @@
 """Measures, cuts and joins batches, which are nested arrays of any form."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import keras
@@ -80,9 +80,14 @@ def shows_padding(batches: list[Any]) -> bool:
     return False
 
 
+def numbers_in(shape: Iterable[int | None]) -> int:
+    """The product of the sizes. One that is zero or isn't known counts as 1."""
+    return math.prod(size or 1 for size in shape)
+
+
 def elements_of(batch: Any) -> int:
-    """How many numbers a sample has. A size that isn't known counts as 1."""
-    return sum(math.prod(x or 1 for x in shape) for shape in sample_shapes(batch))
+    """How many numbers a sample has."""
+    return sum(map(numbers_in, sample_shapes(batch)))
 
 
 def largest_size(batches: Sequence[Any]) -> int:

@@ -25,6 +25,7 @@ from gradient_accumulator._engine.analysis.probe_by_numbers import agree
 from gradient_accumulator._engine.analysis.probe_by_trace import judge_by_trace
 from gradient_accumulator._engine.analysis.probe_runs import ProbeRuns
 from gradient_accumulator._engine.analysis.verdicts import Traits
+from gradient_accumulator._engine.batch import numbers_in
 from gradient_accumulator._keras import call_with, calls, graph
 from gradient_accumulator._kernel import Array, Tensor
 
@@ -54,7 +55,7 @@ def mixes_in_crowd(piece: Piece, specs: Sequence[Spec], count: int, size: int) -
 
 
 def _numbers(specs: Sequence[Spec]) -> int:
-    return max(1, sum(math.prod(x or 1 for x in spec.shape) for spec in specs))
+    return max(1, sum(numbers_in(spec.shape) for spec in specs))
 
 
 class _WithoutCopies:

@@ -1,7 +1,6 @@
 """Runs the step's Python code once, to find what the step is made of."""
 
 import functools
-import math
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, TypeVar
 
@@ -13,7 +12,13 @@ from keras.layers import BatchNormalization as BatchNorm
 from gradient_accumulator._backends import backend
 from gradient_accumulator._backends.protocols import Mode
 from gradient_accumulator._engine.analysis import harness, stock
-from gradient_accumulator._engine.batch import bytes_of, elements_of, is_folded, size_of
+from gradient_accumulator._engine.batch import (
+    bytes_of,
+    elements_of,
+    is_folded,
+    numbers_in,
+    size_of,
+)
 from gradient_accumulator._engine.deferred.tensor import (
     Deferred,
     Read,
@@ -216,7 +221,7 @@ def _watch(step: Step, batch: Any, sandbox: Sandbox) -> DryRun:
         in_loss = calls.terms[len(before_loss.terms) :]
         is_opaque = step.has_opaque_loss() or any(term.is_opaque for term in in_loss)
         outputs = tensors_in(y_pred)
-        largest: Any = max((x.shape for x in outputs), key=_size, default=())
+        largest: Any = max((x.shape for x in outputs), key=numbers_in, default=())
         return DryRun(
             calls,
             before_loss,
@@ -232,7 +237,7 @@ def _watch(step: Step, batch: Any, sandbox: Sandbox) -> DryRun:
             folded_norms=[x for x in folded if x in before_loss.pooled_layers],
             calls_network=adds_loss or any(layer.weights for layer in called),
             width=(largest[-1] or 0) if len(largest) > 1 else 0,
-            size_per_element=_size(largest) / elements,
+            size_per_element=numbers_in(largest) / elements,
             has_deferred_output=any(isinstance(x, Deferred) for x in outputs),
         )
 
@@ -243,10 +248,6 @@ def _watch(step: Step, batch: Any, sandbox: Sandbox) -> DryRun:
 
 def _bytes_in(outputs: Any) -> int:
     return sum(map(bytes_of, tensors_in(outputs)))
-
-
-def _size(shape: Any) -> int:
-    return math.prod(x or 1 for x in shape)
 
 
 def _may_hide(model: keras.Model) -> bool:

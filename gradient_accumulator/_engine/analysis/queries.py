@@ -1,13 +1,13 @@
 """Questions that a trace answers with no regard to where its samples are."""
 
 import collections
-import math
 from typing import Any
 
 import numpy as np
 from keras import ops
 
 from gradient_accumulator._backends.traces import Node, Trace, Untraceable, needed_for
+from gradient_accumulator._engine.batch import numbers_in
 
 # An operation's name, its result's dtype, and whether any input's value reaches it.
 # What a trace does with shapes alone differs with how many of them it knows.
@@ -54,7 +54,7 @@ def reads_length(first: Trace, second: Trace, loss: int) -> bool:
 
     def divisor(trace: Trace, node: Node) -> float:
         shapes = (trace.specs[x].shape for x in (node.operands[0], node.results[0]))
-        taken, left = (math.prod(x or 1 for x in shape) for shape in shapes)
+        taken, left = map(numbers_in, shapes)
         return taken / left
 
     fed = fed_keys(first)

@@ -31,6 +31,7 @@ from gradient_accumulator._engine.analysis.queries import (
     size_source,
     value_of,
 )
+from gradient_accumulator._engine.batch import numbers_in
 
 # The level of a total that needs the network. A total of the data has a level from 1
 # on, and needs only those of lower levels.
@@ -301,7 +302,7 @@ class _Reader:
         rows = [(shape, axis) for shape, axis in pairs if axis is not None]
         if node.kind == "reshape":
             # Samples stay in one piece if the axes ahead of theirs keep their size.
-            layouts = {math.prod(x or 1 for x in shape[:axis]) for shape, axis in rows}
+            layouts = {numbers_in(shape[:axis]) for shape, axis in rows}
         else:
             layouts = {shape[axis] or 0 for shape, axis in rows}
         is_picked = any(shape[axis] is None for shape, axis in rows)

@@ -1,7 +1,6 @@
 """Reads a step's totals, and confirms the reading by numbers."""
 
 import functools
-import math
 from typing import Any
 
 import numpy as np
@@ -20,7 +19,7 @@ from gradient_accumulator._engine.analysis.made_up import (
 from gradient_accumulator._engine.analysis.queries import reads_length
 from gradient_accumulator._engine.analysis.reading import NETWORK, Reading
 from gradient_accumulator._engine.analysis.sketch import on_host
-from gradient_accumulator._engine.batch import join, size_of
+from gradient_accumulator._engine.batch import join, numbers_in, size_of
 from gradient_accumulator._engine.step.protocol import Step
 from gradient_accumulator._engine.summing.objectives import CacheObjective
 from gradient_accumulator._engine.totals.objective import predicted
@@ -90,8 +89,8 @@ def _confirm(program: Program, reading: Reading, specs: Any, samples: int) -> No
     leaves, structure = optree.tree_flatten(specs)
     # For a single sample, a framework may take other operations.
     short, rows = shortened(leaves), max(2, reading.unit)
-    elements = sum(_elements(resized(x, samples, 2 * rows)) for x in short)
-    is_cheap = elements <= max(_FEW, sum(map(_elements, leaves)))
+    elements = sum(numbers_in(resized(x, samples, 2 * rows).shape) for x in short)
+    is_cheap = elements <= max(_FEW, sum(numbers_in(x.shape) for x in leaves))
     tries = [(short, rows)] * is_cheap + [(leaves, reading.unit)] * reading.moves_rows
     for number, (shapes, size) in enumerate(tries, 1):
         try:
@@ -105,10 +104,6 @@ def _confirm(program: Program, reading: Reading, specs: Any, samples: int) -> No
         if not is_same:
             raise Untraceable("depends on where a sample stands in its batch")
         return
-
-
-def _elements(spec: Spec) -> int:
-    return math.prod(size or 1 for size in spec.shape)
 
 
 def _adds_up(program: Program, specs: Any, samples: int, size: int) -> bool:
