@@ -1,6 +1,7 @@
 """Questions that a trace answers with no regard to where its samples are."""
 
 import collections
+from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
@@ -24,11 +25,16 @@ def by_family(trace: Trace) -> dict[Family, list[Node]]:
 
 def fed_keys(trace: Trace) -> set[int]:
     """The keys that the value of some input reaches."""
-    fed = set(trace.inputs)
-    for node in trace.nodes:
-        if node.kind != "shape" and not fed.isdisjoint(node.operands):
-            fed.update(node.results)
-    return fed
+    return reached_from(trace.inputs, trace.nodes)
+
+
+def reached_from(keys: Iterable[int], nodes: Iterable[Node]) -> set[int]:
+    """These keys, and all that depend on their values and not just on their shapes."""
+    reached = set(keys)
+    for node in nodes:
+        if node.kind != "shape" and not reached.isdisjoint(node.operands):
+            reached.update(node.results)
+    return reached
 
 
 def has_inner_result(trace: Trace, results: int) -> bool:

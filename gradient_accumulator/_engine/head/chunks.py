@@ -10,6 +10,7 @@ from keras import ops
 from gradient_accumulator import _kernel
 from gradient_accumulator._backends import backend
 from gradient_accumulator._backends.traces import Node
+from gradient_accumulator._engine.analysis.queries import reached_from
 from gradient_accumulator._engine.analysis.traced import Traced
 from gradient_accumulator._engine.deferred.formula import Slot, compute, formulas_in
 from gradient_accumulator._engine.head.flow import Flow, Group, size_of
@@ -164,9 +165,7 @@ class _Loops:
         live = {key for variable, key in pairs if variable.trainable} | made.trace.live
         parts = optree.tree_leaves(made.inputs, lambda x: isinstance(x, Prediction))
         live.update(optree.tree_leaves([x for x in parts if isinstance(x, Prediction)]))
-        for node in self._nodes:
-            if node.kind != "shape" and not live.isdisjoint(node.operands):
-                live.update(node.results)
+        live = reached_from(live, self._nodes)
         keys = dict.fromkeys(slot.index for slot in group.slots)
         floats = (x for x in keys if ops.is_tensor(self._known[x]))
         inside = formulas_in(*group.formulas.values())
