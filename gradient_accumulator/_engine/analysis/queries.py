@@ -1,7 +1,7 @@
 """Questions that a trace answers with no regard to where its samples are."""
 
 import collections
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import numpy as np
@@ -35,6 +35,17 @@ def reached_from(keys: Iterable[int], nodes: Iterable[Node]) -> set[int]:
         if node.kind != "shape" and not reached.isdisjoint(node.operands):
             reached.update(node.results)
     return reached
+
+
+def is_linear_in(trace: Trace, node: Node, taken: Sequence[bool]) -> bool:
+    """Whether the node is linear in the operands that are `taken`, all together."""
+    if not trace.specs[node.results[0]].is_float:
+        return False
+    if node.kind == "quotient":
+        return not any(taken[1:])
+    if node.kind in ("product", "sum", "mean"):
+        return sum(taken) <= 1
+    return node.kind in ("linear", "reshape", "move")
 
 
 def has_inner_result(trace: Trace, results: int) -> bool:

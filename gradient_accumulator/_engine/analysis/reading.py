@@ -28,6 +28,7 @@ from gradient_accumulator._backends.traces import (
 from gradient_accumulator._engine.analysis.queries import (
     Family,
     by_family,
+    is_linear_in,
     size_source,
     value_of,
 )
@@ -338,13 +339,7 @@ class _Reader:
         if any(total.part == "size" and total.level == NETWORK for total in own):
             return False
         taken = [self._origin(x).has_live_total for x in node.operands]
-        if not self._trace.specs[key].is_float:
-            return False
-        if node.kind == "quotient":
-            return not any(taken[1:])
-        if node.kind in ("product", "sum", "mean"):
-            return sum(taken) <= 1
-        return node.kind in ("linear", "reshape", "move")
+        return is_linear_in(self._trace, node, taken)
 
 
 def _is_float_array(spec: Spec) -> bool:

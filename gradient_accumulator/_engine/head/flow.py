@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 from keras import ops
 
 from gradient_accumulator._backends.traces import Node, Trace, names_in, needed_for
+from gradient_accumulator._engine.analysis.queries import is_linear_in
 from gradient_accumulator._engine.deferred.formula import Formula, Slot, leaves_of
 from gradient_accumulator._engine.deferred.tensor import Unchunkable
 from gradient_accumulator._engine.head.tracing import formula_of, is_read
@@ -97,16 +98,12 @@ class Flow:
 
         def is_linear(node: Node) -> bool:
             taken = [key in self.reached for key in node.operands]
-            if not self._trace.specs[node.results[0]].is_float:
+            if not is_linear_in(self._trace, node, taken):
                 return False
-            if node.kind == "quotient":
-                return not any(taken[1:])
-            if node.kind in ("product", "sum", "mean"):
-                return sum(taken) == 1
             # An index or a condition is no float, and may be local all the same.
             specs = (self._trace.specs[x] for x in node.operands if x in self.reached)
-            is_float = all(spec.is_float for spec in specs)
-            return is_float and node.kind in ("linear", "reshape", "move")
+            may_select = node.kind in ("linear", "reshape", "move")
+            return not may_select or all(spec.is_float for spec in specs)
 
         nodes = needed_for([scalar], self.nodes)
         return all(is_linear(x) for x in nodes if x.results[0] not in self._local)
