@@ -282,7 +282,7 @@ class Analyzer:
 
     def with_second_pass(self, facts: Facts, step: Step, window: Window) -> Facts:
         """Finds out whether two passes from the same seeds give the same outputs."""
-        if all(map(stock.runs_only_keras, graph.all_layers(step.model))):
+        if not stock.has_own_code(step.model):
             return facts._replace(is_replayable=True)
 
         def outputs(batch: Any) -> list[Tensor]:

@@ -142,7 +142,7 @@ def dry_run(step: Step, batches: Sequence[Any]) -> DryRun:
             before.restore()
 
     result = trace(_watch)
-    if result.has_opaque_loss and result.trainable and _may_hide(step.model):
+    if result.has_opaque_loss and result.trainable and stock.has_own_code(step.model):
         return result._replace(has_hidden_output=trace(_has_hidden_output))
     return result
 
@@ -248,11 +248,6 @@ def _watch(step: Step, batch: Any, sandbox: Sandbox) -> DryRun:
 
 def _bytes_in(outputs: Any) -> int:
     return sum(map(bytes_of, tensors_in(outputs)))
-
-
-def _may_hide(model: keras.Model) -> bool:
-    """Whether any code of the user's runs in the forward pass."""
-    return not all(map(stock.runs_only_keras, graph.all_layers(model)))
 
 
 def _has_hidden_output(step: Step, batch: Any, _: Sandbox) -> bool:

@@ -117,6 +117,11 @@ def runs_only_keras(layer: keras.Layer) -> bool:
     return is_stock and not isinstance(layer, _WRAPPERS)
 
 
+def has_own_code(model: keras.Model) -> bool:
+    """Whether any code of the user's runs in the forward pass."""
+    return not all(map(runs_only_keras, graph.all_layers(model)))
+
+
 def _activations(layer: keras.Layer) -> list[Any]:
     names = "activation", "recurrent_activation"
     return list(filter(callable, (getattr(layer, name, None) for name in names)))
