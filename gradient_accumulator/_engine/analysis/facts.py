@@ -56,7 +56,8 @@ class Facts(NamedTuple):
     # Whether an output, such as a table of prototypes, is the same for all samples.
     has_shared_output: bool = False
 
-    # What a dry run on one micro-batch has found. None is made for a sliced step.
+    # What a dry run on one micro-batch has found. A step that is sliced from the start
+    # has none, and neither has a `test_step` of the user's.
     dry_run: DryRun | None = None
     fails_dry_run: bool = False
     # This completes "The step can't be summed, as ...".
@@ -70,6 +71,7 @@ class Facts(NamedTuple):
     unpooled_layers: Sequence[keras.Layer] = ()
     # Those of batch norm whose bags the user wants sliced, as in `Route`.
     bag_norms: Mapping[keras.Layer, int | None] = {}
+    # Whether a variable is split over the devices.
     is_sharded: bool = False
     # Whether the step runs on one device's share of a batch.
     runs_per_device: bool | None = None
@@ -96,6 +98,7 @@ class Facts(NamedTuple):
     join_failure: bool = False
     # Whether it divides by all the positions of batches that show padding.
     counts_padding: bool = False
+    # Whether a window has run to its end in more than one slice.
     has_sliced: bool = False
     # The error with which code that takes one size of batch has refused a window,
     # and that window's size.
@@ -109,7 +112,9 @@ class Facts(NamedTuple):
     needs_host: bool = False
     # Whether each entry of a batch has its own size. A short window can't show that.
     are_streams: bool = False
+    # Why exact batch norm can't read the network as a list of calls.
     why_unreadable: str | None = None
+    # Why its padding can't be trimmed.
     why_untrimmable: str | None = None
 
     # This window alone. `for_next_window` forgets these.
@@ -122,9 +127,11 @@ class Facts(NamedTuple):
     layer_bytes: int = 0
     # Whether its micro-batches differ in more than their number of samples.
     is_uneven: bool = False
+    # How the check of a summed loss has failed, if it has.
     check: CheckResult | None = None
     # Whether its totals have been read anew, as the code has changed.
     is_read_anew: bool = False
+    # Whether exact batch norm can store what passes from one level to the next.
     has_room_for_levels: bool = True
 
     @property
