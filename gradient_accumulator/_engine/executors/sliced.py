@@ -2,7 +2,6 @@
 
 import contextlib
 import functools
-import warnings
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -12,13 +11,13 @@ from keras import ops
 from gradient_accumulator import _kernel
 from gradient_accumulator._backends import backend
 from gradient_accumulator._backends.protocols import Compiled, Grads
-from gradient_accumulator._backends.slices import each, placed, present
 from gradient_accumulator._checks import Refusal
 from gradient_accumulator._engine import messages
 from gradient_accumulator._engine.analysis import harness
 from gradient_accumulator._engine.analysis.facts import Replan
 from gradient_accumulator._engine.analysis.probes import Probes
 from gradient_accumulator._engine.batch import size_of
+from gradient_accumulator._engine.executors.sliced_updates import SlicedUpdates
 from gradient_accumulator._engine.route import Route
 from gradient_accumulator._engine.segments.cost import NormCost
 from gradient_accumulator._engine.slicing.leveled_call import Levels
@@ -26,15 +25,16 @@ from gradient_accumulator._engine.slicing.slicer import Slicer
 from gradient_accumulator._engine.state import Rollback
 from gradient_accumulator._engine.step.forward_pass import StopPass
 from gradient_accumulator._engine.step.protocol import Step
-from gradient_accumulator._engine.update.overflow import as_in_float16
-from gradient_accumulator._keras import call_with, graph, optimizers
-from gradient_accumulator._keras.variables import Sandbox, on_assign, state_variable
-from gradient_accumulator._kernel import Logs, Tensor, Variable
+from gradient_accumulator._keras import call_with, graph
+from gradient_accumulator._keras.variables import Sandbox, on_assign
+from gradient_accumulator._kernel import Logs, Variable
 from gradient_accumulator.normalization._layers import runs_exactly, trained_norms
 
 
 class SliceExecutor:
-    """The step does all of its own work, so this only steps in on its updates.
+    """Compiles and runs the step, and undoes a run that fails or is skipped.
+
+    The step makes its own updates, whose gradients go through `SlicedUpdates`.
 
     A step in training mode that needs no gradients is a preview, as in `SumExecutor`.
     """
@@ -48,7 +48,8 @@ class SliceExecutor:
         self._step, self._model, self._updater = step, step.model, step.updater
         self._probes, self._cost = probes, cost
         self._is_preview = step.training and not step.needs_gradients
-        self._may_skip = step.needs_gradients and self._updater.skip_nonfinite
+        self._updates = SlicedUpdates(step)
+        self._may_skip = self._updates.may_skip
         # Whether a step that has made updates may have to be undone. That takes a copy
         # of the weights and the optimizers' state, so it is done only where needed.
         self._must_guard = self._is_preview or self._may_skip or step.finds_size
@@ -66,34 +67,20 @@ class SliceExecutor:
         norms = trained_norms(self._model)
         self._has_norms = runs_exactly(step.batch_norm_mode, self._model, norms)
         # How many updates the last run has made.
-        self._updates = 0
+        self._update_count = 0
         self._rollback = Rollback()
         self._compiled: dict[Any, Compiled] = {}
-        self._optimizers: dict[int, Any] = {}
-        # What the clipper and the monitor have written in this run, on jax.
-        self._written: dict[int, tuple[Variable, Tensor]] = {}
-        self._has_run = False
         # Whether the last run failed after it had changed something for good.
         self.has_changed = False
         self._slicer: Slicer | None = None
-        with backend.compiling.outside_trace(), step.replicas.scope():
-            self._is_finite = state_variable((), "bool", "is_finite")
-        self._build_update()
         self._hooks = []
         if step.replicas.are_independent:
             self._hooks = backend.trainer.on_replicas(self._model, step.training)
 
-    def _build_update(self) -> None:
-        self._version = self._updater.version
-        with backend.compiling.outside_trace(), self._step.replicas.scope():
-            self._updater.monitor.build()
-            if graph.is_built(self._model):
-                self._updater.build(self._model.trainable_variables)
-
     def run(self, route: Route, shares: list[Any], size: int | None) -> Logs:
         """Takes one batch for each local replica. A `size` of None slices nothing."""
-        if self._step.needs_gradients and self._version != self._updater.version:
-            self._build_update()
+        if self._step.needs_gradients and self._updates.is_outdated:
+            self._updates.build()
             self._compiled.clear()
         if self._can_uncompile and not route.is_compiled:
             self._can_uncompile = False
@@ -199,8 +186,8 @@ class SliceExecutor:
         levels, replicas = self._levels[0], self._step.replicas
         may_fail = levels.store not in (None, "memory") and not levels.can_uncompile
         may_fail &= size is not None and (self._has_norms or bool(levels.known))
-        self._is_guarded = self._must_guard or (may_fail and self._updates != 1)
-        self._updates = 0
+        self._is_guarded = self._must_guard or (may_fail and self._update_count != 1)
+        self._update_count = 0
         key = tuple(map(size_of, shares)), size
         is_new = key not in self._compiled
         if is_new:
@@ -220,7 +207,7 @@ class SliceExecutor:
                 *model.non_trainable_variables, *model.metrics_variables
             )
         if self._may_skip:
-            self._is_finite.assign(True)
+            self._updates.is_finite.assign(True)
         try:
             # A replica's number is the key of a dict, which gets into a trace as it is.
             by_replica = self._compiled[key]([{i: x} for i, x in enumerate(shares)])
@@ -244,7 +231,7 @@ class SliceExecutor:
     def _compile(self, size: int | None) -> Compiled:
         call = functools.partial(self._call, size)
         function = self._step.function(call)
-        state = [*function.state, *self._updater.variables, self._is_finite]
+        state = [*function.state, *self._updater.variables, self._updates.is_finite]
         # Like Keras, this lets the step reuse the buffers that it replaces.
         donated = () if self._is_guarded else state
         mode = function.mode if self._can_uncompile else "eager"
@@ -257,17 +244,13 @@ class SliceExecutor:
         mode, levels = step.batch_norm_mode, self._levels[index]
         slicer = self._new_slicer(batch, size, mode, levels, self._on_inner_gradient)
         self._slicer = self._slicer if index else slicer
-        if step.needs_gradients:
-            self._updater.start_window()
-        self._written = {}
+        self._updates.start()
         hooks = [*step.on_update(self._on_update), on_assign(self._on_assign)]
         hooks += self._hooks
         other = backend.trainer.on_other_optimizer(self._on_other_update)
         with other, contextlib.closing(slicer):
             logs: Logs = call_with(hooks, slicer.run, step.run, batch)
-        while self._written:
-            variable, value = self._written.popitem()[1]
-            variable.assign(value)
+        self._updates.end()
         return logs
 
     def _on_assign(self, variable: Variable) -> None:
@@ -278,96 +261,33 @@ class SliceExecutor:
     def _before_update(self) -> None:
         # From here on, it is too late to run the window in another way.
         self.has_changed = True
-        self._updates += 1
+        self._update_count += 1
 
     def _on_other_update(self, optimizer: Any, save: Any) -> None:
         self._before_update()
         if self._is_guarded:
             self._rollback.note_other(optimizer, save)
-        if self._step.replicas.are_independent:
-            gradients = backend.trainer.gradients_in(optimizer)
-            for own, mean in zip(
-                gradients, self._over_replicas(gradients), strict=True
-            ):
-                if own is not None:
-                    backend.slices.put_back(own, mean)
-
-    def _over_replicas(self, gradients: Grads) -> Grads:
-        """The mean of the replicas' gradients."""
-        replicas, own = self._step.replicas, present(gradients)
-        sums = replicas.all_sum([gradient for _, gradient in own])
-        means = [total / replicas.total for total in sums]
-        return placed(means, [i for i, _ in own], len(gradients))
+        self._updates.average_in_place(optimizer)
 
     def _on_update(
         self, optimizer: Any, gradients: Grads, variables: list[Variable]
     ) -> Grads | None:
         if self._is_preview:
             return None
-        if id(optimizer) not in self._optimizers:
-            with backend.compiling.outside_trace():
-                if not optimizer.built:
-                    optimizer.build(variables)
-                if not (self._optimizers or self._updater.saved):
-                    self._updater.build(self._model.trainable_variables)
-            self._optimizers[id(optimizer)] = optimizer
+        self._updates.build_for(optimizer, variables)
         self._before_update()
         if self._is_guarded:
             self._rollback.note(*variables, *optimizer.variables)
-        # As everywhere in this library, a sparse gradient's repeated rows are summed.
-        gradients = [g if g is None else backend.gradients.dense(g) for g in gradients]
-        # The updater needs the sum over TensorFlow's replicas, which Keras takes later.
-        replicas = self._step.replicas
-        summands = replicas.loss_divisor if self._updater.reads_gradients else 1
-        if replicas.are_independent or summands > 1:
-            gradients = self._over_replicas(gradients)
-        if summands == 1:
-            return self._clipped(optimizer, gradients, variables)
-        gradients = each(lambda g: g * summands, gradients)
-        return each(
-            lambda g: g / summands, self._clipped(optimizer, gradients, variables)
-        )
-
-    def _clipped(self, optimizer: Any, gradients: Grads, variables: Any) -> Grads:
-        gradients = as_in_float16(self._model, optimizer, gradients, variables)
-        if self._may_skip and (own := [g for _, g in present(gradients)]):
-            is_finite = _kernel.all_finite(own)
-            self._is_finite.assign(ops.logical_and(self._is_finite, is_finite))
-        if not backend.trainer.is_stateless:
-            return self._updater.clipped(optimizer, gradients, variables)
-        # The step may be in a scope of its own, which would drop these writes.
-        with Sandbox(self._written.values()) as sandbox:
-            clipped = self._updater.clipped(optimizer, gradients, variables)
-        self._written |= {id(pair[0]): pair for pair in sandbox.writes}
-        return clipped
+        return self._updates.gradients_for(optimizer, gradients, variables)
 
     def _finish(self, logs: Logs) -> Logs:
-        model, updater = self._model, self._updater
-        is_first, self._has_run = not self._has_run, True
-        if is_first and self._step.needs_gradients and not self._optimizers:
-            updater.build(model.trainable_variables)
-            unused = {
-                "`clipper` had nothing to clip": updater.clipper,
-                "`monitor` had nothing to log": updater.monitor.names,
-            }
-            for what in filter(unused.get, unused):
-                warnings.warn(
-                    f"{what}, as `{type(model).__name__}.train_step` used none of "
-                    "Keras's optimizers.",
-                    stacklevel=2,
-                )
+        model = self._model
+        self._updates.warn_if_none()
         if self._is_preview:
             self._rollback.restore(but=model.metrics_variables)
         elif self._may_skip and self._step.replicas.most(not self._went_well(logs)):
-            # A loss scaler must remember that it overflowed.
-            scalers = filter(
-                None, map(optimizers.loss_scaler, self._optimizers.values())
-            )
-            kept = [v for x in scalers for v in (x.dynamic_scale, x.step_counter)]
-            # The norm of the skipped window is what shows why it was skipped.
-            kept.append(updater.monitor.logs().get("gradient_norm"))
-            self._rollback.restore(but=kept)
-            updater.count_skipped()
+            self._rollback.restore(but=self._updates.kept_by_skip())
+            self._updater.count_skipped()
             results = model.get_metrics_result()
             logs |= {key: results[key] for key in logs.keys() & results.keys()}
         self._rollback.drop()
@@ -381,7 +301,7 @@ class SliceExecutor:
             for v, old in self._rollback.before(self._model.weights)
             if _kernel.is_float(v)
         ]
-        checks = [self._is_finite.value, *map(ops.isfinite, losses), *changes]
+        checks = [self._updates.is_finite.value, *map(ops.isfinite, losses), *changes]
         return bool(ops.all(ops.stack(list(map(ops.all, checks)))))
 
 
