@@ -12,8 +12,6 @@ import functools
 from collections.abc import Callable
 from typing import Any
 
-from keras import ops
-
 from gradient_accumulator._backends import backend
 from gradient_accumulator._backends.protocols import Grads
 from gradient_accumulator._engine import messages
@@ -21,77 +19,20 @@ from gradient_accumulator._engine.analysis import stock
 from gradient_accumulator._engine.step.forward_pass import WindowContext
 from gradient_accumulator._engine.step.prediction import Prediction
 from gradient_accumulator._engine.summing import joining
-from gradient_accumulator._engine.summing.joining import Joiner, Shape
+from gradient_accumulator._engine.summing.joining import Shape
 from gradient_accumulator._engine.summing.loss_order import check_order
-from gradient_accumulator._engine.summing.objectives import CacheObjective, Objective
+from gradient_accumulator._engine.summing.objectives import CacheObjective
 from gradient_accumulator._engine.summing.plan import Contribution, MicroBatch, Plan
 from gradient_accumulator._engine.summing.sweeper import Sweeper
+from gradient_accumulator._engine.summing.window_loss import WindowLoss
 from gradient_accumulator._engine.update.sums import Sums
 from gradient_accumulator._engine.window import Window
 from gradient_accumulator._keras import attributes
-from gradient_accumulator._kernel import Tensor
 
 # A loss is taken to hold this many copies of the outputs, and of a number for each pair
 # of samples. It may run beside a micro-batch's activations if it adds no more than this
 # share to them, or than these few bytes.
 _LOSS_COPIES, _SPARE_SHARE, _SPARE_BYTES = 4, 0.2, 2**20
-
-
-class WindowLoss:
-    """Takes the loss and the metrics on a whole window, as the large batch does."""
-
-    def __init__(self, objective: Objective) -> None:
-        self._objective = objective
-        self._step = objective.step
-
-    def join(self, window: Window, parts: list[Prediction]) -> tuple[Any, Any, bool]:
-        """The window's data and prediction, and whether they had to be padded.
-
-        It empties `parts`, so that the outputs aren't held twice.
-        """
-        step, replicas = self._step, self._step.replicas
-        gather = replicas.gather if replicas.workers > 1 else None
-        joiner = Joiner(window.sizes, window.samples, gather, window.order)
-        whole = joiner.predictions(parts)
-        parts.clear()
-        # Padding the data too would say nothing of the outputs, so this is read first.
-        is_padded = joiner.has_padded
-        needs_x = step.has_own_loss or step.has_own_metrics
-        return joiner.data(window.micro_batches, needs_x), whole, is_padded
-
-    def add(
-        self,
-        sums: Sums,
-        for_outputs: bool,
-        data: Any,
-        whole: Prediction,
-        context: WindowContext,
-        weight: Tensor,
-    ) -> tuple[Grads, Contribution]:
-        """Runs compiled. Adds to the sums, and may return the gradients `for_outputs`.
-
-        `weight` is that of all the window's micro-batches together.
-        """
-        objective, step = self._objective, self._step
-
-        def scalar(floats: list[Tensor]) -> tuple[Tensor, Tensor]:
-            loss = objective.loss(data, whole.with_floats(floats))
-            return objective.scaled(ops.sum(loss)), ops.mean(loss)
-
-        def run() -> Any:
-            inputs = whole.floats() if for_outputs else []
-            loss, *rest = backend.gradients.compute(scalar, objective.variables, inputs)
-            update = functools.partial(step.update_metrics, data, whole.y_pred(), loss)
-            return loss, *rest, objective.with_all_metrics(update)
-
-        loss, gradients, by_output, logs = objective.as_part(None, context, run)
-        # These are the gradients of weights that the loss itself reads. They count
-        # towards the divisor only if no sweep is going to count the samples.
-        counts, share = not step.needs_gradients, weight / step.replicas.total
-        if not objective.is_cached:
-            sums.spread_shared(gradients, share)
-        added = sums.add(enumerate([*gradients, loss]), share, False, counts)
-        return list(by_output), Contribution.of(logs, added, len(gradients))
 
 
 class OutputGradients:

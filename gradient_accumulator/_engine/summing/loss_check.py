@@ -12,7 +12,6 @@ from typing import Any
 
 import numpy as np
 import optree
-from keras import ops
 
 from gradient_accumulator._backends import backend
 from gradient_accumulator._backends.protocols import Grads
@@ -20,12 +19,14 @@ from gradient_accumulator._engine.analysis import sketch
 from gradient_accumulator._engine.analysis.sketch import Gap, Goal, on_host
 from gradient_accumulator._engine.step.forward_pass import WindowContext
 from gradient_accumulator._engine.step.prediction import Prediction
-from gradient_accumulator._engine.summing.cache import WindowLoss
 from gradient_accumulator._engine.summing.objectives import Objective
 from gradient_accumulator._engine.summing.sweeper import Sweeper, WindowResult
+from gradient_accumulator._engine.summing.window_loss import (
+    WindowLoss,
+    output_gradients,
+)
 from gradient_accumulator._engine.window import Window
 from gradient_accumulator._keras import Sandbox
-from gradient_accumulator._kernel import Tensor
 
 
 class NotASum(Exception):
@@ -104,11 +105,7 @@ class LossCheck:
         objective = self._objective
 
         def gradients(factor: float) -> Grads:
-            def scalar(floats: list[Tensor]) -> tuple[Tensor, None]:
-                loss = objective.loss(data, whole.with_floats(floats))
-                return factor * objective.scaled(ops.sum(loss)), None
-
             with Sandbox():
-                return backend.gradients.compute(scalar, [], whole.floats())[2]
+                return output_gradients(objective, data, whole, factor)
 
         return objective.as_part(None, context, lambda: sketch.rounding(gradients))

@@ -1,5 +1,6 @@
 """The check of the batches' order, for a loss on a window's joined outputs."""
 
+import functools
 from collections.abc import Sequence
 from typing import Any
 
@@ -12,6 +13,7 @@ from gradient_accumulator._engine.analysis import harness, sketch
 from gradient_accumulator._engine.analysis.order import OrderCheck
 from gradient_accumulator._engine.step.prediction import Prediction
 from gradient_accumulator._engine.summing.objectives import Objective
+from gradient_accumulator._engine.summing.window_loss import output_gradients
 from gradient_accumulator._engine.window import Window
 from gradient_accumulator._keras import random
 from gradient_accumulator._kernel import Array, Tensor
@@ -27,14 +29,7 @@ def check_order(objective: Objective, window: Window, data: Any, whole: Any) -> 
         data, part = optree.tree_map(
             lambda x: ops.take(x, rows, axis=0) if len(x.shape) else x, (data, whole)
         )
-
-        def scalar(floats: list[Tensor]) -> tuple[Tensor, None]:
-            loss = objective.loss(data, part.with_floats(floats))
-            return objective.scaled(ops.sum(loss)), None
-
-        def run() -> Any:
-            return backend.gradients.compute(scalar, [], part.floats())[2]
-
+        run = functools.partial(output_gradients, objective, data, part)
         gradients = check.without_draws(seeds, shift, run)
         return [sketch.sketch(g) for g in gradients if g is not None and len(g.shape)]
 
