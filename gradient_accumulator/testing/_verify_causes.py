@@ -10,8 +10,8 @@ from gradient_accumulator._engine.analysis.analyzer import Analyzer
 from gradient_accumulator._engine.analysis.facts import Facts
 from gradient_accumulator._engine.batch import can_join, size_of
 from gradient_accumulator._engine.details import known_causes
+from gradient_accumulator._engine.summing.cache import CacheObjective
 from gradient_accumulator._engine.summing.objectives import (
-    CacheObjective,
     LossObjective,
     Objective,
     OwnStepObjective,

@@ -15,12 +15,10 @@ from gradient_accumulator._engine.segments.cost import NormCost
 from gradient_accumulator._engine.segments.norm_sweeps import NormSweeps
 from gradient_accumulator._engine.segments.stage import LevelByLevel
 from gradient_accumulator._engine.step.protocol import Step
-from gradient_accumulator._engine.summing.cache import OutputGradients
+from gradient_accumulator._engine.summing.cache import CacheObjective, OutputGradients
 from gradient_accumulator._engine.summing.denominators import Denominators
-from gradient_accumulator._engine.summing.loss_check import LossCheck
+from gradient_accumulator._engine.summing.loss_check import CheckedObjective, LossCheck
 from gradient_accumulator._engine.summing.objectives import (
-    CacheObjective,
-    CheckedObjective,
     LossObjective,
     Objective,
     OwnStepObjective,

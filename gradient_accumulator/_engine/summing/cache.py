@@ -10,29 +10,81 @@ step would need a third copy of the network's graph.
 
 import functools
 from collections.abc import Callable
-from typing import Any
+from typing import Any, final
+
+from keras import ops
 
 from gradient_accumulator._backends import backend
 from gradient_accumulator._backends.protocols import Grads
 from gradient_accumulator._engine import messages
 from gradient_accumulator._engine.analysis import stock
+from gradient_accumulator._engine.analysis.recordable import recorder_for
 from gradient_accumulator._engine.step.forward_pass import WindowContext
+from gradient_accumulator._engine.step.packing import pack_all, unpack_all
 from gradient_accumulator._engine.step.prediction import Prediction
 from gradient_accumulator._engine.summing import joining
 from gradient_accumulator._engine.summing.joining import Shape
 from gradient_accumulator._engine.summing.loss_order import check_order
-from gradient_accumulator._engine.summing.objectives import CacheObjective
+from gradient_accumulator._engine.summing.objectives import Objective, Outcome
 from gradient_accumulator._engine.summing.plan import Contribution, MicroBatch, Plan
 from gradient_accumulator._engine.summing.sweeper import Sweeper
 from gradient_accumulator._engine.summing.window_loss import WindowLoss
 from gradient_accumulator._engine.update.sums import Sums
 from gradient_accumulator._engine.window import Window
 from gradient_accumulator._keras import attributes
+from gradient_accumulator._keras.variables import stored
+from gradient_accumulator._kernel import Tensor
 
 # A loss is taken to hold this many copies of the outputs, and of a number for each pair
 # of samples. It may run beside a micro-batch's activations if it adds no more than this
 # share to them, or than these few bytes.
 _LOSS_COPIES, _SPARE_SHARE, _SPARE_BYTES = 4, 0.2, 2**20
+
+
+@final
+class CacheObjective(Objective):
+    """The outputs times their gradients, which `OutputGradients` has found."""
+
+    takes_window = has_window_loss = is_cached = True
+
+    def start_window(self) -> None:
+        """Lets the backend record the network anew, for both of the window's passes."""
+        step, variables = self.step, self.step.model.variables
+        self.predict = step.predict
+        written = set(map(id, self.dry_run.written))
+        # A recording would hide writes and calls of batch norm from the sweeper.
+        has_writes = not written.isdisjoint(map(id, variables))
+        if self.calls.pooled_layers or has_writes or step.remat:
+            return
+        if recorder := recorder_for([step.model], stored(variables)):
+
+            def packed(batch: Any) -> Any:
+                return pack_all(step.predict(batch))
+
+            self.predict = lambda batch: unpack_all(recorder(packed, batch))
+
+    def forward(self, batch: Any) -> Any:
+        return self.predict(batch)
+
+    def scalar(
+        self, batch: MicroBatch, context: WindowContext
+    ) -> tuple[Tensor, Outcome]:
+        y_pred, seen = self.watch(self.forward, batch.data, context)
+        prediction, by_output = self.prediction(y_pred, seen), batch.output_gradients
+        outputs = prediction.floats()
+        if batch.find_gradients:
+            cut = prediction.with_floats(list(map(backend.gradients.detached, outputs)))
+            by_output = batch.find_gradients(cut)
+        # The micro-batch is about to be weighted by its share of the samples. That is
+        # right for a scalar output, of which the loss got the weighted mean. Any other
+        # output's rows must count in full, so their gradient undoes the weight.
+        factor = seen.inverse_share()
+        gradients = [
+            g if g is None or not len(g.shape) else ops.cast(g, self.dtype) * factor
+            for g in by_output or ()
+        ]
+        value = backend.gradients.push_back(gradients, outputs, self.dtype)
+        return seen.through_moments(value), Outcome(seen.samples, seen.moments)
 
 
 class OutputGradients:

@@ -8,25 +8,28 @@ reads all come from that one run, so they need no check.
 """
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, final
 
 import numpy as np
 import optree
 
 from gradient_accumulator._backends import backend
 from gradient_accumulator._backends.protocols import Grads
+from gradient_accumulator._backends.slices import each
 from gradient_accumulator._engine.analysis import sketch
 from gradient_accumulator._engine.analysis.sketch import Gap, Goal, on_host
-from gradient_accumulator._engine.step.forward_pass import WindowContext
+from gradient_accumulator._engine.step.forward_pass import ForwardPass, WindowContext
 from gradient_accumulator._engine.step.prediction import Prediction
-from gradient_accumulator._engine.summing.objectives import Objective
+from gradient_accumulator._engine.summing.objectives import Objective, Outcome
+from gradient_accumulator._engine.summing.plan import MicroBatch
 from gradient_accumulator._engine.summing.sweeper import Sweeper, WindowResult
 from gradient_accumulator._engine.summing.window_loss import (
     WindowLoss,
     output_gradients,
 )
 from gradient_accumulator._engine.window import Window
-from gradient_accumulator._keras import Sandbox
+from gradient_accumulator._keras import Sandbox, call_with
+from gradient_accumulator._kernel import Tensor
 
 
 class NotASum(Exception):
@@ -35,6 +38,61 @@ class NotASum(Exception):
 
 class NothingShown(Exception):
     """A gradient isn't finite, for a reason that may not be the loss's form."""
+
+
+@final
+class CheckedObjective(Objective):
+    """The outputs times the gradients of their own loss, which `LossCheck` checks."""
+
+    takes_window = True
+
+    def forward(self, batch: Any) -> Any:
+        return self.step.loss(batch, self.predict(batch))
+
+    def scalar(
+        self, batch: MicroBatch, context: WindowContext
+    ) -> tuple[Tensor, Outcome]:
+        y_pred, seen = self.watch(self.predict, batch.data, context)
+        prediction, detached = self.prediction(y_pred, seen), backend.gradients.detached
+        cut = prediction.with_floats(list(map(detached, prediction.floats())))
+        own_gradients, weight = self._own_gradients(batch.data, cut, context)
+        gradients = [g if g is None else detached(g) for g in own_gradients]
+        value = backend.gradients.push_back(gradients, prediction.floats(), self.dtype)
+        sketched = sketch.sketches(gradients)
+        if self.takes_share:
+            share = self.share(batch.data, context)
+            value, sketched = value / share, each(lambda x: x / share, sketched)
+        kept = cut, sketched, weight
+        return seen.through_moments(value), Outcome(weight, seen.moments, kept=kept)
+
+    def _own_gradients(
+        self,
+        data: Any,
+        prediction: Prediction,
+        context: WindowContext,
+    ) -> tuple[Grads, Tensor]:
+        """What a part of the window would push back, and the weight it would have.
+
+        These are the gradients of its own loss, times its `share`. Nothing is written.
+        """
+        rescaling, counts = None, context.denominators
+        if not self.weighs_by_denominator:
+            earlier = len(self.dry_run.calls_before_loss.terms)
+            counts = counts if counts is None else counts[earlier:]
+            rescaling = context._replace(denominators=counts)
+
+        def scalar(floats: list[Tensor]) -> tuple[Tensor, Tensor]:
+            seen = ForwardPass(self.samples((data, prediction)), None, rescaling)
+            hooks = seen.hooks(add_loss=False, norms=False)
+            loss = call_with(hooks, self.loss, data, prediction.with_floats(floats))
+            value = self.scaled(self.weighted(loss, seen))
+            if self.takes_share:
+                value = value * self.share((data, prediction), context)
+            return value, self.weight(seen)
+
+        with Sandbox():
+            differentiated = backend.gradients.compute(scalar, [], prediction.floats())
+        return differentiated[2], differentiated[0]
 
 
 class LossCheck:

@@ -1,4 +1,8 @@
-"""What each micro-batch differentiates, on the routes sum and cache."""
+"""What each micro-batch differentiates, on any route but slice.
+
+This has the base class, and the two objectives that only run the step's own code.
+Each of the others stands with its method: in `cache`, `loss_check`, `head` or `totals`.
+"""
 
 import copy
 from abc import ABC, abstractmethod
@@ -11,22 +15,19 @@ from keras import ops
 
 from gradient_accumulator import _kernel
 from gradient_accumulator._backends import backend
-from gradient_accumulator._backends.protocols import Add, Grads
-from gradient_accumulator._backends.slices import each
+from gradient_accumulator._backends.protocols import Add
 from gradient_accumulator._engine import messages
 from gradient_accumulator._engine.analysis.dry_run import DryRun
-from gradient_accumulator._engine.analysis.recordable import recorder_for
-from gradient_accumulator._engine.analysis.sketch import sketches
 from gradient_accumulator._engine.batch import positions_of, size_of
 from gradient_accumulator._engine.step.forward_pass import ForwardPass, WindowContext
-from gradient_accumulator._engine.step.packing import pack_all, unpack_all
+from gradient_accumulator._engine.step.packing import pack_all
 from gradient_accumulator._engine.step.prediction import Prediction
 from gradient_accumulator._engine.step.protocol import Step
 from gradient_accumulator._engine.step.trimmed import share_of
 from gradient_accumulator._engine.summing.plan import MicroBatch
 from gradient_accumulator._keras import Hook, Sandbox, call_with, graph, losses, only_if
 from gradient_accumulator._keras.optimizers import scales_loss
-from gradient_accumulator._keras.variables import read, stored
+from gradient_accumulator._keras.variables import read
 from gradient_accumulator._kernel import Logs, Moments, Tensor, Variable
 from gradient_accumulator.normalization._layers import runs_exactly
 
@@ -286,35 +287,6 @@ class Objective(ABC):
         with losses.added_losses(step.model, pairs, step.freezes_losses):
             return step.loss(data, prediction.y_pred())
 
-    def output_gradients(
-        self,
-        data: Any,
-        prediction: Prediction,
-        context: WindowContext,
-    ) -> tuple[Grads, Tensor]:
-        """What a part of the window would push back, and the weight it would have.
-
-        These are the gradients of its own loss, times its `share`. Nothing is written.
-        """
-        rescaling, counts = None, context.denominators
-        if not self.weighs_by_denominator:
-            earlier = len(self.dry_run.calls_before_loss.terms)
-            counts = counts if counts is None else counts[earlier:]
-            rescaling = context._replace(denominators=counts)
-
-        def scalar(floats: list[Tensor]) -> tuple[Tensor, Tensor]:
-            seen = ForwardPass(self.samples((data, prediction)), None, rescaling)
-            hooks = seen.hooks(add_loss=False, norms=False)
-            loss = call_with(hooks, self.loss, data, prediction.with_floats(floats))
-            value = self.scaled(self.weighted(loss, seen))
-            if self.takes_share:
-                value = value * self.share((data, prediction), context)
-            return value, self.weight(seen)
-
-        with Sandbox():
-            differentiated = backend.gradients.compute(scalar, [], prediction.floats())
-        return differentiated[2], differentiated[0]
-
     def weighted(self, loss: Tensor, seen: ForwardPass) -> Tensor:
         """Once `scaled`, its gradient is to be added with the micro-batch's weight."""
         if len(loss.shape):
@@ -344,78 +316,6 @@ class LossObjective(Objective):
         loss = ops.mean(loss) if len(loss.shape) else loss
         prediction = self.prediction(y_pred)
         return value, Outcome(self.weight(seen), seen.moments, loss, prediction)
-
-
-@final
-class CheckedObjective(Objective):
-    """The outputs times the gradients of their own loss, which `LossCheck` checks."""
-
-    takes_window = True
-
-    def forward(self, batch: Any) -> Any:
-        return self.step.loss(batch, self.predict(batch))
-
-    def scalar(
-        self, batch: MicroBatch, context: WindowContext
-    ) -> tuple[Tensor, Outcome]:
-        y_pred, seen = self.watch(self.predict, batch.data, context)
-        prediction, detached = self.prediction(y_pred, seen), backend.gradients.detached
-        cut = prediction.with_floats(list(map(detached, prediction.floats())))
-        own_gradients, weight = self.output_gradients(batch.data, cut, context)
-        gradients = [g if g is None else detached(g) for g in own_gradients]
-        value = backend.gradients.push_back(gradients, prediction.floats(), self.dtype)
-        sketched = sketches(gradients)
-        if self.takes_share:
-            share = self.share(batch.data, context)
-            value, sketched = value / share, each(lambda x: x / share, sketched)
-        kept = cut, sketched, weight
-        return seen.through_moments(value), Outcome(weight, seen.moments, kept=kept)
-
-
-@final
-class CacheObjective(Objective):
-    """The outputs times their gradients, which `OutputGradients` has found."""
-
-    takes_window = has_window_loss = is_cached = True
-
-    def start_window(self) -> None:
-        """Lets the backend record the network anew, for both of the window's passes."""
-        step, variables = self.step, self.step.model.variables
-        self.predict = step.predict
-        written = set(map(id, self.dry_run.written))
-        # A recording would hide writes and calls of batch norm from the sweeper.
-        has_writes = not written.isdisjoint(map(id, variables))
-        if self.calls.pooled_layers or has_writes or step.remat:
-            return
-        if recorder := recorder_for([step.model], stored(variables)):
-
-            def packed(batch: Any) -> Any:
-                return pack_all(step.predict(batch))
-
-            self.predict = lambda batch: unpack_all(recorder(packed, batch))
-
-    def forward(self, batch: Any) -> Any:
-        return self.predict(batch)
-
-    def scalar(
-        self, batch: MicroBatch, context: WindowContext
-    ) -> tuple[Tensor, Outcome]:
-        y_pred, seen = self.watch(self.forward, batch.data, context)
-        prediction, by_output = self.prediction(y_pred, seen), batch.output_gradients
-        outputs = prediction.floats()
-        if batch.find_gradients:
-            cut = prediction.with_floats(list(map(backend.gradients.detached, outputs)))
-            by_output = batch.find_gradients(cut)
-        # The micro-batch is about to be weighted by its share of the samples. That is
-        # right for a scalar output, of which the loss got the weighted mean. Any other
-        # output's rows must count in full, so their gradient undoes the weight.
-        factor = seen.inverse_share()
-        gradients = [
-            g if g is None or not len(g.shape) else ops.cast(g, self.dtype) * factor
-            for g in by_output or ()
-        ]
-        value = backend.gradients.push_back(gradients, outputs, self.dtype)
-        return seen.through_moments(value), Outcome(seen.samples, seen.moments)
 
 
 @final

@@ -21,7 +21,7 @@ from gradient_accumulator._engine.analysis.reading import NETWORK, Reading
 from gradient_accumulator._engine.analysis.sketch import on_host
 from gradient_accumulator._engine.batch import join, numbers_in, size_of
 from gradient_accumulator._engine.step.protocol import Step
-from gradient_accumulator._engine.summing.objectives import CacheObjective
+from gradient_accumulator._engine.summing.cache import CacheObjective
 from gradient_accumulator._engine.totals.objective import predicted
 from gradient_accumulator._engine.totals.program import Program
 from gradient_accumulator._engine.totals.rewiring import Rewired, bounds
