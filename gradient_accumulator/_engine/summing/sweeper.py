@@ -32,8 +32,6 @@ from gradient_accumulator._kernel import Logs, Tensor, Variable
 class WindowResult(NamedTuple):
     """A window that has run. `Sweeper.finish` turns it into gradients."""
 
-    # The weighted gradients and then the loss, in place on each replica.
-    sums: Sums
     context: WindowContext
     # The positions of the variables that got no gradient.
     missing: set[int]
@@ -66,6 +64,7 @@ class Sweeper:
         templates = [*objective.variables, keras.KerasTensor((), self._dtype)]
         spread = Spread(self._dtype) if self._step.measures_noise else None
         spare = self._step.updater.spare_sums(objective.variables)
+        # The weighted gradients and then the loss, in place on each replica.
         self.sums = Sums(templates, spread, spare)
         self.moments = PooledMoments(self._norm_layers)
         self._own = [*self.sums.variables, *self.moments.variables]
@@ -225,7 +224,7 @@ class Sweeper:
         own_logs = [(part.logs, n) for part, n in parts if part.logs and n]
         missing, logs = self._over_workers(missing, own_logs)
         kept = [part.kept for part in contributions]
-        result = WindowResult(self.sums, plan.context, missing, logs, kept, moments)
+        result = WindowResult(plan.context, missing, logs, kept, moments)
         return result.with_whole(plan.contribution) if plan.contribution else result
 
     def _over_workers(
@@ -283,7 +282,7 @@ class Sweeper:
         One compiled function sums over the replicas, moves batch norm's statistics,
         calls `use`, which may replace the variables in `writes`, and clears the sums.
         """
-        fixed = result.sums, use, frozenset(result.missing)
+        fixed = use, frozenset(result.missing)
         writes = [*self._own, *writes]
         shared = result.context.samples, result.moments
         returned = self.once(self._finish, *shared, fixed=fixed, writes=writes)
@@ -295,10 +294,8 @@ class Sweeper:
         for key in [x for x in self._compiled if x[1][:1] == (self._finish,)]:
             del self._compiled[key]
 
-    def _finish(
-        self, sums: Sums, use: Any, missing: Any, samples: Tensor, moments: Any
-    ) -> Any:
-        means = sums.take([i for i in range(self._count + 1) if i not in missing])
+    def _finish(self, use: Any, missing: Any, samples: Tensor, moments: Any) -> Any:
+        means = self.sums.take([i for i in range(self._count + 1) if i not in missing])
         *gradients, loss = map(means.get, range(self._count + 1))
         pooled = list(map(ops.unstack, moments)) if moments else self.moments.take()
         # Keras moves the statistics again whenever it rematerializes the layer.
@@ -308,7 +305,7 @@ class Sweeper:
         returned = use(gradients, loss, samples)
         # The gradients have the sums' memory, which is freed before new zeros are made.
         del means, gradients
-        sums.clear()
+        self.sums.clear()
         return returned
 
 
