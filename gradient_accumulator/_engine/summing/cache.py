@@ -191,5 +191,5 @@ class OutputGradients:
             return parts
         is_read = any(map(joining.reaches_padding, parts, shapes))
         if self._objective.step.replicas.most(is_read):
-            raise joining.ReadsPadding(messages.reads_padding())
+            raise ValueError(messages.reads_padding())
         return list(map(joining.cropped, parts, shapes))

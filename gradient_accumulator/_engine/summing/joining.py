@@ -22,10 +22,6 @@ from gradient_accumulator._kernel import Tensor, is_float
 Shape = tuple[int, ...]
 
 
-class ReadsPadding(ValueError):
-    """The loss depends on positions that only the large batch has."""
-
-
 class Joiner:
     """Joins parts that have `sizes` samples, and then all workers' results.
 
