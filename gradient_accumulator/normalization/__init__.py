@@ -1,6 +1,5 @@
 """Normalizations: the contract, the layers, and converting a model."""
 
-from gradient_accumulator.normalization import _built_in
 from gradient_accumulator.normalization._built_in import share_weights
 from gradient_accumulator.normalization._contract import (
     Normalization,

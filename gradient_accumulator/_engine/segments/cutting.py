@@ -106,7 +106,7 @@ class Segment:
         """
         return _run(self.calls, boundary, (), self.unread if for_gradient else ())
 
-    def run_in_order(self, values: Values, for_gradient: bool = False) -> Values:
+    def run_in_order(self, values: Values, for_gradient: bool) -> Values:
         """Returns what it gives. The calls draw in turn; batch norm is the caller's."""
         caller = _Caller(values, self.unread if for_gradient else ())
         hooks = caller.hooks(self.calls)
@@ -139,7 +139,7 @@ class Segment:
         return seen | (_run(others, Boundary(values, {}), norms)[1] if others else {})
 
 
-def cut(program: Program, by_size: bool = False) -> list[Segment]:
+def cut(program: Program, by_size: bool) -> list[Segment]:
     """At the batch norm calls. The last segment hides none, and gives the outputs."""
     # A layer that hides batch norm has an odd stage, and any other call an even one.
     stages: dict[int, int] = {}

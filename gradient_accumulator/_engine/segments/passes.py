@@ -85,9 +85,7 @@ class Passes:
         target: Takes the weights' gradients. Without it they are returned.
     """
 
-    def __init__(
-        self, program: Program, like: Function, target: Target | None = None
-    ) -> None:
+    def __init__(self, program: Program, like: Function, target: Target | None) -> None:
         self._program, self._target = program, target
         self._like = like._replace(executables={})
         # Only a summed step's outputs go on to a loss in the same compiled function.

@@ -71,8 +71,8 @@ class Space:
         program: Program,
         segments: list[Segment],
         store: str,
-        workers: int = 1,
-        is_lean: bool = False,
+        workers: int,
+        is_lean: bool,
     ) -> None:
         self._segments, self._store, self._workers = segments, store, workers
         self._sizes = {key: size or 0 for key, size in program.sizes.items()}
