@@ -67,7 +67,7 @@ class _Parts:
 
 
 class Pipelines:
-    """Those of one step.
+    """Makes the `Pipeline` for each route that one step takes.
 
     Attributes:
         objective: That of a window with no check. All of the step's objectives have the

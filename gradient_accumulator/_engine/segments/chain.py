@@ -35,8 +35,8 @@ class Chain:
     ) -> Values:
         """Returns the outputs' values. `once` makes a call that isn't recomputed.
 
-        The backward pass begins with a network's last segment, which so is kept. That
-        doesn't hold for a program that `is_inner`, as more of the network follows it.
+        A network's last segment isn't recomputed, as the backward pass begins with it.
+        That of a program that `is_inner` is, as more of the network follows it.
         """
         last_uses = {key: i for i, x in enumerate(segments) for key in x.takes}
         last_uses |= dict.fromkeys(program.outputs, len(segments))

@@ -140,7 +140,10 @@ class Segment:
 
 
 def cut(program: Program, by_size: bool) -> list[Segment]:
-    """At the batch norm calls. The last segment hides none, and gives the outputs."""
+    """Cuts at the batch norm calls, and with `by_size` where `sizing` says too.
+
+    The last segment hides no batch norm, and gives the outputs.
+    """
     # A layer that hides batch norm has an odd stage, and any other call an even one.
     stages: dict[int, int] = {}
     run_at: dict[int, list[Call]] = {}

@@ -1,4 +1,6 @@
-"""Takes apart a layer whose own code calls batch norm, into steps that can run apart.
+"""Takes apart a layer's own code, into steps that can run apart.
+
+That is done for a layer that calls batch norm, and under `remat` for a large one.
 
 The steps are its inner calls, and the glue that works out each argument of those and
 each of its results. Glue starts from the nearest tensors that earlier steps have made,

@@ -46,7 +46,7 @@ class Call(NamedTuple):
     is_product: bool = False
     # The bytes of the tensors inside it, or None if there may be any number of those.
     scratch: int | None = 0
-    # If it hides batch norm, this completes "it ...".
+    # If the reader has failed to take it apart, this completes "it ...".
     why_whole: str | None = None
     # The bytes of the results of the layers that it calls.
     inner: int = 0

@@ -1,4 +1,4 @@
-"""Checks that a slice gives the same when it runs again for its gradient.
+"""Checks that a slice or a segment gives the same when it runs again for its gradient.
 
 The layers' attributes and closures are put back for that run. This finds what can't
 be: an array or a buffer that has been written in place since.
@@ -17,7 +17,10 @@ _ENTRIES = 1024
 
 
 class SecondPassCheck:
-    """Both of a call's loops start with the same slice, which it compares."""
+    """Compares the first results of the forward pass and of the backward pass.
+
+    For a sliced call that is enough, as both of its loops start with the same slice.
+    """
 
     def __init__(self, name: str, is_narrow: bool) -> None:
         self._name, self._tolerance = name, 5e-2 if is_narrow else 1e-3

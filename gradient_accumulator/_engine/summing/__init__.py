@@ -1,1 +1,1 @@
-"""Adds up the gradients of a window's micro-batches: the routes sum and cache."""
+"""Adds up the gradients of a window's micro-batches, on any route but slice."""

@@ -68,20 +68,23 @@ class Objective(ABC):
     takes_window = False
     # Whether it takes neighbouring samples together, so that they must not be sorted.
     keeps_order = False
-    # Whether no micro-batch has a loss of its own, and whether the outputs are kept.
-    has_window_loss = is_cached = False
+    # Whether no micro-batch has a loss of its own, as on the routes totals and cache.
+    has_window_loss = False
+    # Whether the loss is taken on the joined outputs alone, as on the route cache.
+    is_cached = False
 
     def __init__(self, step: Step, dry_run: DryRun) -> None:
         calls = dry_run.micro_batch_calls(self.has_window_loss)
         self.step, self.dry_run, self.calls = step, dry_run, calls
-        # Runs the network on a batch; and the end of it, from a micro-batch's boundary.
+        # Runs the network on a batch.
         self.predict: Callable[[Any], Any] = step.predict
+        # Level by level, this runs its last segment from a micro-batch's boundary.
         self.resume: Any = None
         self.is_from_inputs = True
         self.variables = dry_run.trainable if step.needs_gradients else []
         dtypes = (variable.dtype for variable in step.model.trainable_variables)
         self.dtype = _kernel.sum_dtype(*dtypes)
-        # Those of the last `ForwardPass`.
+        # The `repeats` of the last `ForwardPass`, which `Sweeper.finish` needs.
         self.repeats: list[int] = []
         self.layers = graph.all_layers(step.model)
         self._has_norms = bool(calls.pooled_layers) or any(

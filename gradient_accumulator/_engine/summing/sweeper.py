@@ -37,7 +37,7 @@ class WindowResult(NamedTuple):
     missing: set[int]
     # The means over the window of the user's own logs.
     logs: Logs
-    # For a check, what each micro-batch kept.
+    # What each micro-batch has kept, for the loss check or for the totals.
     kept: list[Any]
     # Those of batch norm, as `EarlierLevels` gives them, unless the sweeper has them.
     moments: list[Tensor] | None = None
