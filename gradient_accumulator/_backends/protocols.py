@@ -316,10 +316,6 @@ class Buffers(Protocol):
         """The value, safe from the caller refilling the array that it came from."""
         return ops.copy(value)
 
-    def snapshot(self, values: list[Tensor]) -> list[Tensor]:
-        """Variables' values, safe from the next step, without waiting for the last."""
-        return list(map(ops.copy, values))
-
     def keep(self, batch: Any) -> Any:
         """A batch from one of Keras's loops, safe from a loader that reuses arrays."""
         return optree.tree_map(self.copy, self.to_tensors(batch))

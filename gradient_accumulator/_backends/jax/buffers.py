@@ -50,9 +50,6 @@ class JaxBuffers(Buffers):
         sharding = value.sharding if value.committed else None
         return jax.device_put(np.array(value), sharding)
 
-    def snapshot(self, values: list[Tensor]) -> list[Tensor]:
-        return list(_copies(values))
-
     def split(self, value: Tensor, sizes: Sequence[int]) -> list[Tensor]:
         if not isinstance(value, jax.Array):
             return super().split(value, sizes)
@@ -84,11 +81,6 @@ def _spread(part: Tensor, like: Tensor) -> Tensor:
     parts = len(like) // like.sharding.shard_shape(like.shape)[0]
     is_even = not len(part) % parts
     return jax.device_put(part, like.sharding) if is_even else part
-
-
-@jax.jit
-def _copies(values: list[Tensor]) -> Any:
-    return jax.tree.map(jax.numpy.copy, values)
 
 
 @functools.partial(jax.jit, static_argnums=1)

@@ -97,9 +97,6 @@ class TfBuffers(Buffers):
         with tf.device(getattr(value, "device", None)):
             return tf.raw_ops.DeepCopy(x=value)
 
-    def snapshot(self, values: list[Tensor]) -> list[Tensor]:
-        return [value.read_value() for value in values]
-
     def split(self, value: Tensor, sizes: Sequence[int]) -> list[Tensor]:
         if isinstance(value, tf.RaggedTensor):
             return super().split(value, sizes)
