@@ -37,7 +37,7 @@ class JaxBuffers(Buffers):
             variable.assign(zeros)
 
     def copy(self, value: Tensor) -> Tensor:
-        if not isinstance(value, jax.Array) or isinstance(value, jax.core.Tracer):
+        if not isinstance(value, jax.Array):
             return jax.numpy.array(value)
         # jax copies in the background, and so perhaps too late. On an accelerator, it
         # is enough to wait for the transfer. On a CPU, an array shares NumPy's memory.
