@@ -35,7 +35,7 @@ _OUT_OF_MEMORY = (
 class Devices(ABC):
     # The errors that always mean a full memory, and those that may say so in words.
     memory_errors: tuple[type[BaseException], ...] = ()
-    general_errors: tuple[type[BaseException], ...] = ()
+    general_errors: tuple[type[BaseException], ...]
 
     def is_out_of_memory(self, error: BaseException) -> bool:
         if isinstance(error, (MemoryError, *self.memory_errors)):

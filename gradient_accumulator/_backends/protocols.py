@@ -348,7 +348,7 @@ class Buffers(Protocol):
 class Trainer:
     """How Keras's `fit` and files work on the framework. The engine never asks."""
 
-    loop: type[WindowedLoop] = WindowedLoop
+    loop: type[WindowedLoop]
     # A base class that brings an object's `variables` into the framework's checkpoints.
     holder: type = object
     # Whether its step passes state around, so an optimizer can't write a layer's.
@@ -356,7 +356,7 @@ class Trainer:
     # Whether Keras builds a model ahead of its first step, and not by tracing that.
     builds_ahead = True
     # The method of a data adapter that gives the batches in the framework's form.
-    reader = "get_numpy_iterator"
+    reader: str
 
     def run_step(self, model: keras.Model, training: bool, batch: Any) -> Any:
         """Runs the model's train or test step on its variables, for the logs."""

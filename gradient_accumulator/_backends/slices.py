@@ -127,8 +127,9 @@ class Slices(ABC):
     def saved(self, variable: Variable, may_change: bool = True) -> Tensor | None:
         """A variable's present value, even during a trace. None if it has none yet."""
 
+    @abstractmethod
     def is_dense(self, tensor: Tensor) -> bool:
-        return True
+        """Whether it is neither sparse nor ragged."""
 
     def inlining(self) -> list[Hook]:
         """Runs the Python code of the user's compiled functions, not an old trace."""

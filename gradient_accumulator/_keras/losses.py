@@ -226,7 +226,7 @@ def weighting_means(
     by_samples: Callable[[], Sequence[keras.Metric]],
     samples: Tensor,
     share: Tensor,
-    kept: Tensor | None = None,
+    kept: Tensor | None,
 ) -> Hook:
     """Counts a micro-batch's scalar in a `Mean` as its `share` of one batch.
 

@@ -83,7 +83,7 @@ def no_randomness(applies: Callable[[], bool] = lambda: True) -> list[Hook]:
 
 
 def predictable(
-    on_draw: Callable[[Variable, tuple[int, ...]], None], slope: int = 0
+    on_draw: Callable[[Variable, tuple[int, ...]], None], slope: int
 ) -> list[Hook]:
     """Replaces draws by constants, or by values that rise or fall along the batch.
 
