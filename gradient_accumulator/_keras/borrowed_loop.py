@@ -13,6 +13,7 @@ import keras
 from gradient_accumulator._keras import compiled, frames, patching
 from gradient_accumulator._keras.guards import changed
 from gradient_accumulator._keras.loop import AFTER_BATCHES
+from gradient_accumulator._keras.optimizers import instead_of
 from gradient_accumulator._keras.patching import Hook
 from gradient_accumulator._kernel import Logs
 
@@ -76,8 +77,7 @@ class BorrowedLoop:
     def hooks(self) -> Iterator[Hook]:
         for name in (*_OVERRIDDEN, *_MAKERS):
             if hasattr(keras.Model, name):
-                method = functools.partial(_without_original, getattr(self, name))
-                yield Hook(self.model, name, method)
+                yield instead_of(self.model, name, getattr(self, name))
         yield Hook(self.model, AFTER_BATCHES, self._after_batches)
         yield Hook(self.model, "save_own_variables", self._save)
 
@@ -95,7 +95,3 @@ class BorrowedLoop:
         """To be called after a `fit` that has trained."""
         if not self._has_ended_epoch:
             raise changed(f"its `fit` no longer calls `{AFTER_BATCHES}`")
-
-
-def _without_original(method: Any, _: Any, /, *args: Any, **kwargs: Any) -> Any:
-    return method(*args, **kwargs)

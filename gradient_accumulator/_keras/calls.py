@@ -12,6 +12,7 @@ from gradient_accumulator._keras.batch_norm import is_symbolic
 from gradient_accumulator._keras.graph import is_built
 from gradient_accumulator._keras.guards import changed, imported
 from gradient_accumulator._keras.patching import Hook, call_with
+from gradient_accumulator._keras.symbolic import entry_of
 from gradient_accumulator._keras.variables import get_global
 
 T = TypeVar("T")
@@ -43,7 +44,7 @@ def on_call(handler: CallHandler) -> list[Hook]:
                 raise changed("`current_call_ctx` is gone")
             return handler(layer, lambda *a, **k: run(a, k), (args, kwargs))
 
-        name = "quantized_call" if layer.quantization_mode else "call"
+        name = entry_of(layer)
         hooks = [Hook(layer, name, call), no_remat(layer)]
         return call_with(hooks, _apply, original, (layer, *args), kwargs)
 

@@ -46,9 +46,10 @@ def running_step() -> tuple[Any, Caller] | None:
     if (step := next(running("train_step"), None)) is not None:
         return step.get("self"), step
     # The method may have been defined under another name, or converted by AutoGraph.
-    for model in (fit.get("self") for fit in running("fit") if fit.is_keras):
-        return next(((model, step) for step in _steps_of(model)), None)
-    return None
+    if (fit := running_fit()) is None:
+        return None
+    model = fit.get("self")
+    return next(((model, step) for step in _steps_of(model)), None)
 
 
 def loop_of_running_step() -> Caller | None:

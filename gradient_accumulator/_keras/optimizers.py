@@ -107,9 +107,9 @@ def stateless_apply(optimizer: Any, *arguments: Any, **options: Any) -> Any:
     return call_with([hook], keras.Optimizer.stateless_apply, optimizer, *arguments)
 
 
-def instead_of(optimizer: Any, method: str, function: Callable[..., Any]) -> Hook:
-    """Calls `function` in place of a public method of an optimizer, or of its class."""
-    return Hook(optimizer, method, lambda _, *args, **kwargs: function(*args, **kwargs))
+def instead_of(owner: Any, method: str, function: Callable[..., Any]) -> Hook:
+    """Calls `function` in place of a method of any object, or of a class."""
+    return Hook(owner, method, lambda _, *args, **kwargs: function(*args, **kwargs))
 
 
 def check_each_update(optimizer: Any, check: Callable[[Any, Any], None]) -> None:

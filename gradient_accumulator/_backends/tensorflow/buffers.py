@@ -27,8 +27,7 @@ class TfBuffers(Buffers):
             # This is how Keras gets a None through `tf.data`.
             if isinstance(value, tf.experimental.Optional):
                 return None
-            is_ready = isinstance(value, tf.distribute.DistributedValues)
-            return value if is_ready else as_tensor(value)
+            return value if is_distributed(value) else as_tensor(value)
 
         return optree.tree_map(leaf, batch)
 
