@@ -11,7 +11,7 @@ from gradient_accumulator._keras import threads
 from gradient_accumulator._keras.batch_norm import is_symbolic
 from gradient_accumulator._keras.graph import is_built
 from gradient_accumulator._keras.guards import changed, imported
-from gradient_accumulator._keras.patching import Hook, call_with
+from gradient_accumulator._keras.patching import Hook, as_it_is, call_with
 from gradient_accumulator._keras.symbolic import entry_of
 from gradient_accumulator._keras.variables import get_global
 
@@ -36,7 +36,7 @@ def on_call(handler: CallHandler) -> list[Hook]:
         entry: str, original: Any, layer: keras.Layer, /, *args: Any, **kwargs: Any
     ) -> Any:
         def call(own: Any, /, *args: Any, **kwargs: Any) -> Any:
-            run = functools.partial(call_with, [_as_it_is(layer, name)], _apply, own)
+            run = functools.partial(call_with, [as_it_is(layer, name)], _apply, own)
             if infers_shapes(args, kwargs):
                 return run(args, kwargs)
             # Before Keras 3.16, `stateless_call` makes no context.
@@ -77,7 +77,7 @@ def on_operation(
 
 def on_no_operation() -> list[Hook]:
     """Undoes `on_operation`."""
-    return [_as_it_is(owner, "__call__") for owner in _CALLED]
+    return [as_it_is(owner, "__call__") for owner in _CALLED]
 
 
 def instead_of_cond(handler: Callable[[Any, Any, Any], Any]) -> Hook:
@@ -130,7 +130,7 @@ def instead_of_remat(wrap: Callable[[Callable[..., Any]], Callable[..., Any]]) -
 
 def on_no_call() -> list[Hook]:
     """Undoes `on_call`."""
-    return [_as_it_is(keras.Layer, name) for name in _ENTRIES]
+    return [as_it_is(keras.Layer, name) for name in _ENTRIES]
 
 
 def on_callable(cls: type, handler: Callable[..., Any]) -> Hook:
@@ -141,10 +141,6 @@ def on_callable(cls: type, handler: Callable[..., Any]) -> Hook:
 def on_function(module: Any, name: str, handler: Callable[..., Any]) -> Hook:
     """Sends the calls of a module's function to `handler(name, original, ...)`."""
     return Hook(module, name, functools.partial(handler, name))
-
-
-def _as_it_is(owner: Any, name: str) -> Hook:
-    return Hook(owner, name, lambda original, /, *a, **k: original(*a, **k))
 
 
 def _apply(function: Callable[..., T], args: Any, kwargs: Any) -> T:

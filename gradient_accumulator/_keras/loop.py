@@ -27,7 +27,7 @@ from gradient_accumulator._keras.iterators import (
     limit_of,
     only_stacks,
 )
-from gradient_accumulator._keras.patching import Hook
+from gradient_accumulator._keras.patching import Hook, before_method
 from gradient_accumulator._keras.variables import store, stored
 from gradient_accumulator._kernel import Logs, Variable
 
@@ -293,12 +293,7 @@ def tell(message: str) -> None:
 
 def on_plain_training(notify: Callable[[keras.Model], None]) -> Hook:
     """Tells of each model that is about to train with Keras's own step function."""
-
-    def handler(original: Any, model: keras.Model, *args: Any, **kwargs: Any) -> Any:
-        notify(model)
-        return original(model, *args, **kwargs)
-
-    return Hook(keras.Model, "make_train_function", handler)
+    return before_method(keras.Model, "make_train_function", notify)
 
 
 def after_last_batch(model: keras.Model, action: Callable[[], None]) -> None:

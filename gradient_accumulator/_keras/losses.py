@@ -8,7 +8,7 @@ import keras
 from keras import ops, tree
 
 from gradient_accumulator._keras.guards import changed, imported, private, set_private
-from gradient_accumulator._keras.patching import Hook, defining
+from gradient_accumulator._keras.patching import Hook, before_method, defining
 from gradient_accumulator._keras.saving import config_of
 from gradient_accumulator._kernel import Tensor
 
@@ -211,15 +211,8 @@ def on_result(handler: Callable[[keras.Metric, Any], None]) -> list[Hook]:
 
 def on_update(handler: Callable[[keras.Metric], None]) -> list[Hook]:
     """Calls `handler(metric)` whenever a metric is updated."""
-
-    def update(
-        original: Any, metric: keras.Metric, /, *args: Any, **kwargs: Any
-    ) -> Any:
-        handler(metric)
-        return original(metric, *args, **kwargs)
-
     classes = defining(keras.Metric, "update_state")
-    return [Hook(cls, "update_state", update) for cls in classes]
+    return [before_method(cls, "update_state", handler) for cls in classes]
 
 
 def weighting_means(

@@ -99,6 +99,21 @@ def keep(hook: Hook) -> None:
     _install((id(hook.owner), hook.name), hook._replace(all_threads=True), keep)
 
 
+def before_method(cls: type, name: str, handler: Callable[[Any], Any]) -> Hook:
+    """Calls `handler(object)` ahead of each call of the method, which then runs."""
+
+    def call(original: Any, self: Any, /, *args: Any, **kwargs: Any) -> Any:
+        handler(self)
+        return original(self, *args, **kwargs)
+
+    return Hook(cls, name, call)
+
+
+def as_it_is(owner: Any, name: str) -> Hook:
+    """Takes the place of any outer hook on the function, and runs the original."""
+    return Hook(owner, name, lambda original, /, *a, **k: original(*a, **k))
+
+
 def defining(base: type, name: str) -> set[type]:
     """The classes to hook, so that all objects of a class call a hooked method."""
     classes = {base}

@@ -6,7 +6,7 @@ from typing import Any
 import keras
 
 from gradient_accumulator._keras.optimizers import built_variables, no_build
-from gradient_accumulator._keras.patching import Hook, call_with, defining
+from gradient_accumulator._keras.patching import Hook, as_it_is, call_with, defining
 from gradient_accumulator._keras.variables import Sandbox
 from gradient_accumulator._kernel import Tensor, Variable
 
@@ -75,7 +75,7 @@ def on_update(
         for function in (apply, stateless_apply)
         for cls in defining(keras.Optimizer, function.__name__)
     ]
-    inside = [hook._replace(handler=lambda f, /, *a, **k: f(*a, **k)) for hook in hooks]
+    inside = [as_it_is(hook.owner, hook.name) for hook in hooks]
     return hooks
 
 

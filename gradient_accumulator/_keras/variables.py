@@ -8,7 +8,7 @@ import keras
 from keras import ops
 
 from gradient_accumulator._keras.guards import changed, imported, private
-from gradient_accumulator._keras.patching import Hook
+from gradient_accumulator._keras.patching import Hook, before_method
 from gradient_accumulator._kernel import Tensor, Variable
 
 get_global = imported("backend.common.global_state:get_global_attribute")
@@ -92,12 +92,7 @@ def scope() -> Any:
 
 def on_assign(handler: Callable[[Variable], None]) -> Hook:
     """Calls `handler(variable)` before each of Keras's ways to assign to it."""
-
-    def assign(original: Any, variable: Variable, value: Tensor) -> Any:
-        handler(variable)
-        return original(variable, value)
-
-    return Hook(_Variable, "assign", assign)
+    return before_method(_Variable, "assign", handler)
 
 
 def _value_in(scope: Any, variable: Variable) -> Tensor:

@@ -13,6 +13,7 @@ from gradient_accumulator._backends.slices import Backward, Body, Tensors, each,
 from gradient_accumulator._backends.torch import devices
 from gradient_accumulator._backends.torch.symbols import is_in_custom_gradient
 from gradient_accumulator._keras import Hook, attributes, calls, random, threads
+from gradient_accumulator._keras.patching import before_method
 from gradient_accumulator._keras.variables import read, stored
 from gradient_accumulator._kernel import Tensor, Variable
 
@@ -149,12 +150,8 @@ class TorchSlices(loops.TapedSlices):
             handler(list(args[4]))
             return run(*args, **kwargs)
 
-        def on_tensor(_: str, method: Any, tensor: Tensor, *a: Any, **k: Any) -> Any:
-            handler([tensor])
-            return method(tensor, *a, **k)
-
         names = "retain_grad", "register_hook"
-        hooks = [calls.on_function(torch.Tensor, name, on_tensor) for name in names]
+        hooks = [before_method(torch.Tensor, x, lambda t: handler([t])) for x in names]
         return [
             *hooks,
             calls.on_function(torch.autograd, "_engine_run_backward", on_run),
