@@ -346,7 +346,7 @@ class Buffers(Protocol):
 
 
 class Trainer:
-    """How Keras's `fit` and files work on the framework. The engine never asks."""
+    """How Keras's steps, its `fit` and its files work on the framework."""
 
     loop: type[WindowedLoop]
     # A base class that brings an object's `variables` into the framework's checkpoints.

@@ -169,6 +169,7 @@ class SavedAttributes:
         )
 
     def reset(self) -> None:
+        """Gives them their old values, and leaves any that have been set since."""
         for layer, saved in self._saved:
             vars(layer).update(saved)
 

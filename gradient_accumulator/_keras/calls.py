@@ -100,7 +100,10 @@ def of_any_length() -> Hook:
 
 
 def no_remat(only: keras.Layer | None = None) -> Hook:
-    """Keras's rematerialization would call a layer again, outside hooks and scopes."""
+    """Switches Keras's rematerialization off, for all layers or `only` for one.
+
+    It would call a layer again, outside hooks and scopes.
+    """
 
     def remat(
         original: Any, layer: Any, call: Any, /, *args: Any, **kwargs: Any

@@ -1,6 +1,6 @@
-"""Replaces functions of Keras for the length of one call.
+"""Replaces functions of Keras, or of a framework, for the length of one call.
 
-This is a function that takes a function, and no context manager, because an
+`call_with` is a function that takes a function, and no context manager, because an
 interrupt can land between the end of a `with` block and its clean-up.
 """
 

@@ -1,4 +1,4 @@
-"""Puts the library's state in a `tf.train.Checkpoint`."""
+"""How Keras trains on TensorFlow, and how state gets into a `tf.train.Checkpoint`."""
 
 import io
 from typing import Any
