@@ -10,7 +10,6 @@ from keras import layers, ops
 import gradient_accumulator as ga
 from gradient_accumulator._engine import choose
 from gradient_accumulator._engine.deferred import head
-from gradient_accumulator.strategies.model._wrapped import accumulation_of
 from tests.shared import own_losses
 from tests.shared.heads import hand_masked, tied, xent
 from tests.shared.heads import labelled as labelled_texts
@@ -24,6 +23,7 @@ from tests.shared.oracle import (
     flat,
     innermost,
     large,
+    latest_route,
     mlp,
     normal,
     regression,
@@ -102,7 +102,7 @@ class Case(NamedTuple):
         ):
             logs = self._fit(model, shares[index], validation)
         if self.chunks_head:
-            assert accumulation_of(model).planners.route().chunks_head
+            assert latest_route(model).chunks_head
         return flat(model), flat(innermost(model.optimizer).variables), logs
 
     def reference(self):

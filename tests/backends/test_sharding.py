@@ -7,7 +7,6 @@ import pytest
 from keras import layers, ops
 
 from benchmarks.collectives import count_collectives
-from gradient_accumulator.strategies.model._wrapped import accumulation_of
 from tests.shared.models import SPARSE, OwnStep
 from tests.shared.oracle import (
     BACKEND,
@@ -16,6 +15,7 @@ from tests.shared.oracle import (
     compare,
     fit,
     large,
+    latest_route,
     mlp,
     normal,
     normed,
@@ -88,7 +88,7 @@ def test_several_terms_are_counted_on_each_device():
     data = x, {"tags": y, "score": normal(24, 2)}
     loss = {"tags": SPARSE, "score": "mse"}
     model = compare("model", build, data, sgd, loss, scope=data_parallel)
-    assert accumulation_of(model).route().per_device
+    assert latest_route(model).per_device
 
 
 @pytest.mark.slow

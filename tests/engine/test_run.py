@@ -20,6 +20,7 @@ from tests.shared.oracle import (
     compare,
     fit,
     flat,
+    latest_route,
     mlp,
     normal,
     normed,
@@ -63,7 +64,7 @@ def test_each_route_is_exact_in_the_memory_of_a_micro_batch(name):
     model = compare(
         **{"data": regression(24), **ROUTES[name]}, route=name.split(",")[0]
     )
-    assert str(accumulation_of(model).route()).startswith(name)
+    assert str(latest_route(model)).startswith(name)
 
 
 @pytest.mark.as_users_do
@@ -99,7 +100,7 @@ def test_an_error_in_a_sliced_step_is_not_taken_for_a_fixed_size():
     with pytest.raises(ValueError, match="the wrong size"):
         fit(model, DATA, 4)
     fit(model, DATA, 4)
-    assert accumulation_of(model).route().name == "slice"
+    assert latest_route(model).name == "slice"
 
 
 def limited(most, error):
@@ -159,4 +160,4 @@ def test_a_window_that_fails_on_every_route_teaches_nothing():
         fit(model, (x, odd), 4)
     assert np.array_equal(flat(model), before)
     fit(model, (x, y), 4)
-    assert accumulation_of(model).route().is_checked
+    assert latest_route(model).is_checked

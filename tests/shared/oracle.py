@@ -18,6 +18,7 @@ import gradient_accumulator as ga
 from gradient_accumulator._backends import backend
 from gradient_accumulator._engine.analysis import probe, traced
 from gradient_accumulator._engine.run import Planner
+from gradient_accumulator.strategies.model._wrapped import accumulation_of
 
 BACKEND = keras.backend.backend()
 ROOT = Path(__file__).parents[2]
@@ -181,6 +182,11 @@ def batches(data, size):
     return [
         keras.tree.map_structure(lambda a, i=i: a[i : i + size], data) for i in starts
     ]
+
+
+def latest_route(model):
+    """That of a wrapped model's latest window of training."""
+    return accumulation_of(model).planners._planners["train"].planner.route  # noqa: SLF001
 
 
 def assert_exact(model, reference, start, limit=EXACT):

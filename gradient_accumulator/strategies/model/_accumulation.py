@@ -6,7 +6,6 @@ from typing import Any
 import keras
 
 from gradient_accumulator._backends import backend
-from gradient_accumulator._engine.route import Route
 from gradient_accumulator._engine.update import noise
 from gradient_accumulator._engine.update.monitor import joined
 from gradient_accumulator._engine.window import Window
@@ -120,9 +119,6 @@ class Accumulation:
                 "made an update are dropped.",
                 stacklevel=2,
             )
-
-    def route(self) -> Route | None:
-        return self.planners.route()
 
     def build_state(self) -> None:
         """Creates the state that a model saves and loads even before it trains."""

@@ -13,7 +13,6 @@ from gradient_accumulator._checks import Warner
 from gradient_accumulator._engine.analysis import stock
 from gradient_accumulator._engine.analysis.facts import Facts
 from gradient_accumulator._engine.analysis.harness import is_final
-from gradient_accumulator._engine.route import Route
 from gradient_accumulator._engine.run import Planner
 from gradient_accumulator._engine.window import UncutWindow
 from gradient_accumulator._keras import attributes, compiled, graph, loop, random
@@ -140,11 +139,6 @@ class Planners:
         if not made.setup:
             made.setup[:] = _setup_of(self.model, made.is_traced)
             made.listeners[:] = windowed.listeners(self.model)
-
-    def route(self) -> Route | None:
-        """That of the latest window of training."""
-        made = self._planners.get("train")
-        return made.planner.route if made else None
 
     def _make(self, kind: Kind, key: Any) -> _Made:
         flags = kind != "test", kind == "train"

@@ -13,7 +13,6 @@ from keras import layers, losses, ops
 import gradient_accumulator as ga
 from gradient_accumulator._engine.summing.joining import Joiner
 from gradient_accumulator._engine.summing.sweeper import Sweeper
-from gradient_accumulator.strategies.model._wrapped import accumulation_of
 from tests.shared.models import Counter, labelled, segmenter
 from tests.shared.oracle import (
     BACKEND,
@@ -25,6 +24,7 @@ from tests.shared.oracle import (
     fit,
     flat,
     large,
+    latest_route,
     mlp,
     normal,
     only_on,
@@ -93,7 +93,7 @@ def test_a_function_of_totals(loss, work):
 def test_what_is_no_function_of_totals_is_cached_after_a_line(loss, capsys):
     function, why = COUPLED[loss]
     model = compare(loss=function, data=regression(24), route="cache")
-    assert re.search(why, accumulation_of(model).route().reason)
+    assert re.search(why, latest_route(model).reason)
     (line,) = capsys.readouterr().out.splitlines()
     assert re.match(r"Caching: .* keeps 0.0 MB of outputs", line)
 
@@ -162,7 +162,7 @@ def test_any_loss_of_sums_ratios_roots_and_couplings(work, recipe, batch_size, s
     couples = {*keras.tree.flatten(recipe)} & COUPLINGS.keys()
     # To centre the data alone is still a function of totals.
     if couples != {"centring"}:
-        assert accumulation_of(model).route().name == ("cache" if couples else "totals")
+        assert latest_route(model).name == ("cache" if couples else "totals")
         assert ("predictions" in work) == bool(couples)
 
 
@@ -232,7 +232,7 @@ def test_batches_that_are_each_padded_to_their_longest(padding, monkeypatch):
 
     assert_same_logs(train(model, 4), train(goal, 12))
     assert distance(model, goal, start) <= EXACT
-    assert accumulation_of(model).route().name == "totals"
+    assert latest_route(model).name == "totals"
 
 
 @pytest.mark.parametrize("store", ["auto", pytest.param(None, marks=pytest.mark.slow)])
@@ -324,7 +324,7 @@ def test_both_passes_draw_the_same_dropout():
             "model", lambda: mlp(layers.Dropout(0.5, seed=1)), loss=loss, steps=3
         )
         fit(model, regression(24), 4)
-        return accumulation_of(model).route().name, flat(model)
+        return latest_route(model).name, flat(model)
 
     def centred_at_no_cost(y, y_pred):
         return rmse(y, y_pred + 0 * ops.mean(y_pred, 0))
@@ -448,7 +448,7 @@ def test_a_metric_that_keeps_its_tensors_is_cached():
     logs = fit(model, regression(24), 4, epochs=2)
     wanted = fit(large(metrics=[Keeping()]), regression(24), 12, epochs=2)
     assert logs["kept"][1] == pytest.approx(wanted["kept"][1])
-    assert "keeps its tensors" in accumulation_of(model).route().reason
+    assert "keeps its tensors" in latest_route(model).reason
 
 
 @ON_TORCH
@@ -463,7 +463,7 @@ def test_bad_data_raises_its_own_error_and_leaves_the_route():
         fit(model, (x, y + 5), 4)
     assert np.array_equal(flat(model), before)
     fit(model, (x, y), 4)
-    assert accumulation_of(model).route().name == "totals"
+    assert latest_route(model).name == "totals"
 
 
 @ON_TORCH
