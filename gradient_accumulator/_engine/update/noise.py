@@ -31,6 +31,11 @@ def refusal_of_slicing(why_sliced: str) -> str:
     )
 
 
+def refusal_of_one_micro_batch(remedy: str) -> str:
+    why = "it compares a window's micro-batches, and there is only one"
+    return refusal(why, remedy)
+
+
 def refusal(why: str, remedy: str = "") -> str:
     return (
         f'`monitor` holds "noise_scale", which means nothing here: {why}. '

@@ -89,9 +89,8 @@ class Accumulation:
         if not Window(
             tensors, self.steering.micro_batch_size, self._replicas
         ).is_divided:
-            why = "it compares a window's micro-batches, and there is only one"
             remedy = "raise `steps`, or lower `micro_batch_size`"
-            raise ValueError(noise.refusal(why, remedy))
+            raise ValueError(noise.refusal_of_one_micro_batch(remedy))
 
     def _hold(self, batch: Any) -> Logs:
         """Holds the batch back, unless it completes a window."""

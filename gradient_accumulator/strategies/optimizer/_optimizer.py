@@ -78,8 +78,7 @@ class AccumulatingOptimizer(OptimizerWrapper):
         check_choice("reduction", reduction, ("mean", "sum"))
         updater = Updater(clipper, skip_nonfinite, monitor)
         if updater.monitor.measures_noise and schedule.most == 1:
-            why = "it compares a window's micro-batches, and there is only one"
-            raise ValueError(noise.refusal(why, "raise `steps`"))
+            raise ValueError(noise.refusal_of_one_micro_batch("raise `steps`"))
         optimizer = get_optimizer("optimizer", optimizer)
         refuse_accumulating("optimizer", optimizer)
         super().__init__(optimizer, name)
