@@ -99,7 +99,7 @@ class PaddingCheck:
         if scores is not None:
             for guess in _guesses(sample):
                 whole, filled = _filled(whole, sample, guess)
-                self._compare(scores, self.runs.scores(sample.full, filled), 1e-5)
+                _refuse_other_scores(scores, self.runs.scores(sample.full, filled))
                 del filled
         del whole
 
@@ -212,18 +212,21 @@ class PaddingCheck:
             if axes and len(x.shape) > 2 and is_float(x) and not is_mask_name(name)
         }
 
-    def _compare(self, goal: Scores, scores: Scores, tolerance: float) -> None:
-        def differs(one: Any, other: Any) -> bool:
-            # A value that is no probability may give NaN, even at a weight of zero.
-            is_valid = np.isfinite(one).all() and np.isfinite(other).all()
-            return bool(is_valid) and not np.allclose(one, other, tolerance, 0)
 
-        if differs(goal.loss, scores.loss):
-            raise ValueError(refusals.loss_reads())
-        # A metric comes after the one that holds it, and has the better name.
-        for key in sorted(goal.metrics, reverse=True):
-            if any(map(differs, goal.metrics[key], scores.metrics[key])):
-                raise ValueError(refusals.metric_reads(key[1]))
+def _refuse_other_scores(goal: Scores, scores: Scores) -> None:
+    """Raises if the loss or a metric has changed with the outputs at the padding."""
+
+    def differs(one: Any, other: Any) -> bool:
+        # A value that is no probability may give NaN, even at a weight of zero.
+        is_valid = np.isfinite(one).all() and np.isfinite(other).all()
+        return bool(is_valid) and not np.allclose(one, other, 1e-5, 0)
+
+    if differs(goal.loss, scores.loss):
+        raise ValueError(refusals.loss_reads())
+    # A metric comes after the one that holds it, and has the better name.
+    for key in sorted(goal.metrics, reverse=True):
+        if any(map(differs, goal.metrics[key], scores.metrics[key])):
+            raise ValueError(refusals.metric_reads(key[1]))
 
 
 def _agree(one: Scores, other: Any, tolerance: float) -> bool:

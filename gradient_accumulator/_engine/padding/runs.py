@@ -16,14 +16,15 @@ from gradient_accumulator._engine.analysis.made_up import opened
 from gradient_accumulator._engine.analysis.sketch import on_host
 from gradient_accumulator._engine.batch import size_of
 from gradient_accumulator._engine.head import chunks, tracing
+from gradient_accumulator._engine.padding.sequences import StreamAxes
 from gradient_accumulator._engine.step.forward_pass import ForwardPass, WindowContext
 from gradient_accumulator._engine.step.prediction import Prediction
 from gradient_accumulator._engine.summing.objectives import Objective
 from gradient_accumulator._keras import Sandbox, call_with, graph, losses
 from gradient_accumulator._kernel import Array, Tensor, is_float
 
-# For each tensor of a prediction, its axes that run along a stream, by its number.
-OutputAxes = tuple[tuple[tuple[int, int], ...], ...]
+# For each tensor of a prediction, its axes that run along a stream.
+OutputAxes = tuple[StreamAxes, ...]
 
 # Outputs are compared this many entries at a time, as that takes several temporaries.
 _PIECE = 2**19

@@ -78,7 +78,7 @@ class Trimmer:
 
     def __init__(self, objective: Objective, tell: Callable[[str], None]) -> None:
         self._objective, self._step, self._tell = objective, objective.step, tell
-        self._is_compiled = backend.compiling.is_traced(self._step.function(None).mode)
+        self._is_compiled = backend.compiling.is_traced(self._step.mode)
         # Whether samples may change their neighbours where the outputs aren't joined.
         self._adds_up: bool | None = None
         self._masks: masks.Masks | None = None
