@@ -7,10 +7,10 @@ from typing import Any
 
 import keras
 import numpy as np
-from keras import ops
 
 from gradient_accumulator._backends import backend
 from gradient_accumulator._backends.protocols import Function, Mode
+from gradient_accumulator._engine.analysis.sketch import on_host
 from gradient_accumulator._kernel import Array, Tensor, Variable
 
 MODES: tuple[Mode, ...] = ("eager", "graph", "XLA")
@@ -43,7 +43,7 @@ def require(holds: Any, message: str) -> None:
 
 
 def arrays(values: Sequence[Tensor]) -> list[Array]:
-    return [np.array(ops.convert_to_numpy(value), "float64") for value in values]
+    return list(map(on_host, values))
 
 
 def agree(left: Sequence[Array], right: Sequence[Array]) -> bool:
