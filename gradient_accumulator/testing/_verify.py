@@ -52,7 +52,7 @@ class _Strategy(NamedTuple):
     model: keras.Model
     steps: int
     settings: Settings
-    # How an optimizer that sees only gradients combines them.
+    # How the batches' gradients are combined, unless the engine runs the window.
     reduction: str | None = None
     # The layers that slice themselves, if nothing else accumulates.
     sliced: tuple[keras.Layer, ...] = ()
@@ -139,7 +139,7 @@ class _Verification:
         if has_own_call and not backend.trainer.builds_ahead:
             # The runs put Python's generator back, from which new layers take seeds.
             build_model(self._meter.step, batches[:1] * replicas.local, "graph")
-        # That of the model strategy, once the window has run.
+        # That of the engine, if the window has run on it.
         self._route: Route | None = None
 
     def report(self) -> Report:
@@ -165,7 +165,7 @@ class _Verification:
         if strategy.sliced:
             return goal, meter.each_batch([self._whole])
         if strategy.reduction is not None:
-            # An optimizer leaves the logs to Keras, which takes them batch by batch.
+            # Without the engine, the logs are Keras's, which takes them batch by batch.
             window = meter.each_batch(self._batches, self._optimizer_window)
             return goal, window._replace(logs=None)
         window, self._route = meter.routed(self._batches)

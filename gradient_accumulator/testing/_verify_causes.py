@@ -32,7 +32,7 @@ def summed_causes(
     """Finds the parts that don't add up, by comparing the window with its parts.
 
     A loss that has run on the window's joined outputs can't be at fault. `reduction` is
-    that of an optimizer, which gives all batches the same weight.
+    given where the engine doesn't run the window, so that all batches weigh the same.
     """
     window = UncutWindow(batches)
     facts = Facts(
@@ -43,7 +43,7 @@ def summed_causes(
     kind: type[Objective] = CacheObjective if is_loss_joined else LossObjective
     objective = (OwnStepObjective if step.has_own_step else kind)(step, facts.dry_run)
     causes = list(known_causes(facts, is_loss_joined))
-    # An optimizer leaves batch norm to each batch, whatever the step's default is.
+    # Without the engine, batch norm sees each batch alone, whatever the default is.
     mode, norms = step.batch_norm_mode, objective.calls.pooled_layers
     if norms and (reduction or not runs_exactly(mode, step.model, norms)):
         causes.append(messages.batch_norm(norms))

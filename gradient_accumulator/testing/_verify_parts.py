@@ -57,8 +57,11 @@ class Comparison:
         measures = self._compiled(batch, context)
         return _Measures(*optree.tree_map(on_host, measures))
 
-    def _first_totals(self, parts: Sequence[Any]) -> WindowContext:
-        """The ones and zeros stand in for the unknown, so that one trace serves all."""
+    def _first_context(self, parts: Sequence[Any]) -> WindowContext:
+        """Has stand-ins for the denominators, and for which added losses are sums.
+
+        They have the shapes of the real ones, so that one trace serves all passes.
+        """
         calls, dtype = self._objective.calls, self._objective.dtype
         return WindowContext(
             np.array(sum(map(size_of, parts)), dtype),
@@ -69,7 +72,7 @@ class Comparison:
     def run(self, parts: Sequence[Any], tolerance: float) -> Findings:
         objective = self._objective
         step, calls, dtype = objective.step, objective.calls, objective.dtype
-        whole, context = join(parts), self._first_totals(parts)
+        whole, context = join(parts), self._first_context(parts)
         mean = functools.partial(np.average, axis=0, weights=list(map(size_of, parts)))
         large = self._measure(whole, context)
         if calls.terms:

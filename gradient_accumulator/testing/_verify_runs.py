@@ -245,7 +245,7 @@ class Meter:
             return dict(metrics.result())
 
     def routed(self, batches: list[Any]) -> tuple[Measurement, Route]:
-        """The model strategy's own run of the window, on the route that it chooses.
+        """The engine's run of the window, on the route that it chooses.
 
         This follows a `plain` run, which has shown what variables the step writes.
         """

@@ -1,4 +1,4 @@
-"""One wrapped model's training: which batches make a window, and at what size."""
+"""One wrapped model's training: its held batches, its logs and its saved state."""
 
 import warnings
 from typing import Any

@@ -32,8 +32,9 @@ class _Made(NamedTuple):
     """A planner, and what it was made for."""
 
     planner: Planner
-    # The structure of its batches, and whether it may have to run a window again.
+    # The structure of its batches, and whether `micro_batch_size` is "auto".
     key: Any
+    # What `_setup_of` gave after its first window; until then, empty.
     setup: list[Any]
     is_traced: bool
     # The layers that are told of each window's end.
