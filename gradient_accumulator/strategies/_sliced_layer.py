@@ -82,6 +82,7 @@ class SlicedLayer:
             "micro_batch_size": size,
             "normalization": mode,
             "store": levels.store,
+            # Only its presence is read: it tells these files from those of 1.1.0.
             "is_chosen": mode is not None,
             **({"remat": True} if levels.remat else {}),
         }

@@ -51,7 +51,7 @@ class _Sample(NamedTuple):
     # For each tensor of the prediction, its shape at full length and its axes.
     shapes: list[tuple[int, ...]]
     layout: OutputAxes
-    # The same two for each float, and which of its positions are real.
+    # For each float among them, its shape and axes, and which positions are real.
     floats: list[Any]
     real: list[Array]
 

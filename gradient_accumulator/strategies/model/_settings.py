@@ -50,7 +50,8 @@ class Settings:
                 f"samples' lengths. Received: trim_padding={trim_padding!r}."
             )
         self.trim_padding = trim_padding
-        # The option, and whether "auto" has turned to it.
+        # The option; and whether `micro_batch_size="auto"` has switched it on, as even
+        # one sample ran out of memory.
         self.remat, self.needs_remat = check_flag("remat", remat), False
         self.normalization = (
             None if normalization is None else get_normalization(normalization)
@@ -71,7 +72,7 @@ class Settings:
 
     @property
     def batch_norm_mode(self) -> str | None:
-        """As in `Step`. None is the default, and also follows a conversion."""
+        """As in `Step`. It is None by default, and where the layers were converted."""
         return self.in_place.mode if self.in_place else None
 
     def training_options(self) -> list[str]:

@@ -42,14 +42,18 @@ from gradient_accumulator.strategies.model._settings import Settings
 
 
 def any_replicas_of(model: keras.Model) -> Replicas:
-    """In one process, jax's devices are one replica until a step is to be summed."""
+    """The replicas that share the model's windows, even if the engine can't use them.
+
+    On several processes of jax, each device is a replica. In one process, its devices
+    together are one, until a route asks for a sum on each (`Route.per_device`).
+    """
     together = backend.replicas(model)
     per_device = together.per_device()
     return per_device if per_device.workers > 1 else together
 
 
 def replicas_of(model: keras.Model) -> Replicas:
-    """The same, unless the engine can't run on them."""
+    """As `any_replicas_of`, but raises if the engine can't run on them."""
     if (replicas := any_replicas_of(model)).spans_processes:
         raise ValueError(
             "On several processes, the model strategy doesn't support "

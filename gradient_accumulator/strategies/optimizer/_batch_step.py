@@ -63,7 +63,12 @@ class BatchStep:
         return may_overflow(self._step)
 
     def run(self, batch: Any, unit: Tensor | None) -> tuple[Logs, Tensor | None]:
-        """Takes and returns `Link.unit`. A zero has this batch's count become that."""
+        """Runs the step, and returns its logs and the window's `Link.unit`.
+
+        The batch weighs its count of samples or tokens, divided by `unit`. A `unit` of
+        zero opens a window: the batch's own count takes its place. With None, the
+        batch has the weight that the step passes to `apply`.
+        """
         step, shares, is_weighed = self._step, self._shares(batch), unit is not None
         takes_share = is_weighed and self._may_overflow
         divisor = self._accumulators[0].steps if takes_share else 1

@@ -26,7 +26,8 @@ class Peers:
     def __init__(self, replicas: Replicas) -> None:
         self._replicas, self._warn = replicas, Warner()
         self._has_met = False
-        # The weight of the window's last gradient, and a number by which to know that.
+        # The weight of the window's last gradient, and the squared norm of its last
+        # tensor. That norm is the same on all processes if they have averaged it.
         self._last: tuple[float, Tensor] | None = None
 
     def note(self, gradients: Sequence[Tensor | None], weight: float) -> None:

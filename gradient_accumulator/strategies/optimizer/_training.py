@@ -232,7 +232,7 @@ class Training:
                     unit = self._links[0].unit
 
     def _first_unit(self) -> Tensor | None:
-        """A sum needs no weights."""
+        """The `unit` with which `BatchStep.run` opens a window. A sum needs none."""
         is_mean = self.optimizers[0].reduction == "mean"
         return np.zeros((), self._batch_step.dtype) if is_mean else None
 
