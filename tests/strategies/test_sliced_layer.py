@@ -267,6 +267,16 @@ def test_a_sliced_model_and_the_plain_one_each_have_their_own_step():
     assert Narrow.most == 4
 
 
+def test_a_sliced_model_trains_with_an_accumulating_optimizer():
+    goal, model, data = large(), sliced(fresh(mlp)), regression(24)
+    model.compile(ga.get_accumulator("optimizer", sgd(), steps=2), "mse")
+    start = flat(goal)
+    expected = fit(goal, data, 12, validation_data=data)
+    logs = fit(model, data, 6, validation_data=data)
+    assert distance(model, goal, start) < 1e-5
+    np.testing.assert_allclose(logs["val_loss"], expected["val_loss"], 1e-5)
+
+
 @pytest.mark.parametrize("kind", ["graph", "layer", "whole"])
 def test_it_saves_loads_and_unwraps(kind, tmp_path):
     def build(wrap):

@@ -176,7 +176,7 @@ class FitLoop(EngineLoop, borrowed_loop.BorrowedLoop):
         self.training.refresh(force)
         function = self._step_function(self._train)
         function.loop = self
-        vars(self.model)["train_function"] = function
+        self._install("train_function", function)
         return function
 
     def make_test_function(self, force: bool = False) -> Any:
@@ -186,14 +186,18 @@ class FitLoop(EngineLoop, borrowed_loop.BorrowedLoop):
             return type(model).make_test_function(model, force)
         planners.refresh(force, for_training=False)
         self._replaced = model.test_function, compiled.loss_tracker(model)
-        vars(model)["test_function"] = self._step_function(planners.test)
+        self._install("test_function", self._step_function(planners.test))
         return model.test_function
 
     def _put_test_function_back(self) -> None:
         """Outside `fit`, `evaluate` is Keras's own."""
         if self._replaced and self._replaced[1] is compiled.loss_tracker(self.model):
-            vars(self.model)["test_function"] = self._replaced[0]
+            self._install("test_function", self._replaced[0])
         self._replaced = None
+
+    def _install(self, name: str, function: Any) -> None:
+        # This skips Keras's tracking, but not a sliced layer's own step functions.
+        object.__setattr__(self.model, name, function)
 
     def _train(self, batches: list[Any], is_in_fit: bool) -> Logs:
         # A callback may have loaded a file with an open window.
