@@ -10,7 +10,6 @@ from keras import layers, ops
 
 from gradient_accumulator._checks import check_number
 from gradient_accumulator._keras.graph import all_layers, own_variables
-from gradient_accumulator._keras.optimizers import held_by
 from gradient_accumulator._kernel import Tensor, Variable
 from gradient_accumulator.clippers._contract import Clipper, register_clipper
 from gradient_accumulator.clippers._norms import limited, norm
@@ -78,10 +77,8 @@ class Adaptive(Clipper):
         self._units: dict[int, Axes | None] = {}
 
     def set_model(self, model: keras.Model) -> None:
-        # In an optimizer, this clipper goes by its `model` option alone. Other units
-        # would change how an existing program trains.
-        is_held = any(getattr(x, "clipper", None) is self for x in held_by(model))
-        if not is_held or len(self._saved_units or ()) == len(model.weights):
+        # Units that an optimizer has saved may be for its own variables alone.
+        if self._saved_units is None or len(self._saved_units) == len(model.weights):
             self._model, self._is_attached = model, True
 
     def build(self, variables: Sequence[Variable]) -> None:

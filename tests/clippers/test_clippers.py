@@ -115,7 +115,7 @@ def test_adaptive_with_exclusions_trains_and_reloads_as_the_large_batch(
         )
         model.compile(sgd(), loss)
     else:
-        clipper = ga.get_clipper("adaptive", model=model, **options)
+        clipper = ga.get_clipper("adaptive", **options)
         model.compile(
             ga.get_accumulator("optimizer", sgd(), steps=3, clipper=clipper), loss
         )
