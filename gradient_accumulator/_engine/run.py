@@ -110,6 +110,17 @@ class Planner:
         self._analyzer.note_choices(facts)
         return logs
 
+    def run_early(self, batch: UncutWindow, index: int) -> Logs | None:
+        """As `EarlyBatches.add`, for one batch of the next window."""
+        if not (self._summed and self.route and self.route.name == "sum"):
+            return None
+        try:
+            return self._summed.early.add(self._cut(batch, self._summed.step), index)
+        except Exception:
+            # The preview, or else the window, finds out what the error means.
+            self._step.model.reset_metrics()
+            return None
+
     @contextlib.contextmanager
     def with_facts(self, window: UncutWindow) -> Iterator[Facts]:
         """For a block that runs the step by itself, given what the dry run finds."""

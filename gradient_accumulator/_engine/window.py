@@ -32,6 +32,7 @@ class Window:
     """This process's micro-batches, at first in the order of the data.
 
     Attributes:
+        batches: The batches as they were given.
         micro_batches: With empty ones at the end, so that each replica gets as many.
         sizes: The number of samples in each.
         batch_sizes: The same for each of the batches that they were cut from.
@@ -45,6 +46,7 @@ class Window:
     def __init__(
         self, batches: Sequence[Any], size: int | None, replicas: Replicas
     ) -> None:
+        self.batches = batches
         by_batch = list(map(replicas.shares, batches))
         shares = list(itertools.chain.from_iterable(by_batch))
         self.batch_sizes = [sum(map(size_of, each)) for each in by_batch]

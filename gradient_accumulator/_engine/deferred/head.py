@@ -41,11 +41,15 @@ class Head(NamedTuple):
     @classmethod
     def guess(cls, model: keras.Model, batches: list[Any]) -> "Head | None":
         """For these micro-batches, while their outputs aren't known."""
-        widths = _projections(model).values() or _vocabularies(model)
-        width = max(widths, default=0)
+        width = widest(model)
         may_be_large = width and largest_size(batches) * width >= LARGE
         head = cls.of(model, width) if may_be_large else None
         return head and head._replace(least_size=LARGE)
+
+
+def widest(model: keras.Model) -> int:
+    """The width of the widest layer that may be a head, or 0 if none may."""
+    return max(_projections(model).values() or _vocabularies(model), default=0)
 
 
 def _vocabularies(model: keras.Model) -> list[int]:

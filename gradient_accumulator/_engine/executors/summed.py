@@ -31,6 +31,7 @@ from gradient_accumulator._engine.segments.store_file import StoreError
 from gradient_accumulator._engine.state import ReplicaState, Rollback
 from gradient_accumulator._engine.step.protocol import Step
 from gradient_accumulator._engine.summing.drift import Drift
+from gradient_accumulator._engine.summing.early import Done, EarlyBatches
 from gradient_accumulator._engine.summing.loss_check import NothingShown
 from gradient_accumulator._engine.summing.objectives import Objective
 from gradient_accumulator._engine.summing.sweeper import Sweeper, WindowResult
@@ -93,6 +94,7 @@ class SumExecutor:
             self._updated = step.build_update(self._trained) if self._trained else []
             with backend.compiling.outside_trace(), step.replicas.scope():
                 self._sweeper = Sweeper(objective)
+        self.early = EarlyBatches(objective, self._sweeper)
         self._version = self._updater.version
         self._has_updated, self._measures_noise = False, step.measures_noise
         self._check_noise(first_route)
@@ -121,34 +123,44 @@ class SumExecutor:
         pipeline = self._pipelines.of(route, facts)
         window = self._trimmed(route, window, pipeline.objective)
         self._check_padding(route, window)
+        done = self.early.take(route, pipeline.objective, window)
         self._save_state(route)
         try:
-            result = self._sweep_or_replan(route, facts, pipeline, window)
+            if route.falls_back or route.chunks_head:
+                result = self._sweep_or_replan(route, facts, pipeline, window)
+            else:
+                result = self._sweep(pipeline, window, done)
             self._check_noise(route)
         except BaseException as error:
             self._rollback.restore()
             if self._pipelines.levels.can_do_with_less(error):
                 raise Replan() from error
             raise
+        self.early.expect(route, pipeline.objective, window, result.context)
         return functools.partial(self._finish, result)
 
-    def _sweep(self, pipeline: Pipeline, window: Window) -> WindowResult:
+    def _sweep(
+        self, pipeline: Pipeline, window: Window, done: Done | None = None
+    ) -> WindowResult:
         """Sums the micro-batches' gradients so that their mean is the large batch's."""
         sweeper = self._sweeper
         window = pipeline.prepare(sweeper, window)
         pipeline.objective.start_window()
         with contextlib.ExitStack() as resources:
-            plan = sweeper.start(window, resources)
+            plan = sweeper.start(window, resources, goes_on=bool(done))
             for stage in pipeline.stages:
                 plan = stage(sweeper, window, plan)
+            if done:
+                rest = plan.micro_batches[done.micro_batches :]
+                plan = plan._replace(micro_batches=rest)
             result = sweeper.accumulate(pipeline.objective, window, plan)
+        if done:
+            result = result._replace(missing=result.missing & done.missing)
         return pipeline.check(sweeper, window, result) if pipeline.check else result
 
     def _sweep_or_replan(
         self, route: Route, facts: Facts, pipeline: Pipeline, window: Window
     ) -> WindowResult:
-        if not (route.falls_back or route.chunks_head):
-            return self._sweep(pipeline, window)
         replicas = self.step.replicas
         try:
             return replicas.together(lambda: self._sweep(pipeline, window))

@@ -29,7 +29,6 @@ from gradient_accumulator._engine.summing.objectives import Objective, Outcome
 from gradient_accumulator._engine.summing.plan import Contribution, MicroBatch, Plan
 from gradient_accumulator._engine.summing.sweeper import Sweeper
 from gradient_accumulator._engine.summing.window_loss import WindowLoss
-from gradient_accumulator._engine.update.sums import Sums
 from gradient_accumulator._engine.window import Window
 from gradient_accumulator._keras import attributes
 from gradient_accumulator._keras.variables import stored
@@ -100,7 +99,7 @@ class OutputGradients:
             return self._with_last_once(sweeper, window, plan)
         parts, plan = sweeper.replay(self._predict, plan)
         run = functools.partial(sweeper.after_replay, plan)
-        by_batch, whole = self._take_loss(run, sweeper.sums, window, plan, parts)
+        by_batch, whole = self._take_loss(run, sweeper, window, plan, parts)
         return plan.with_each("output_gradients", by_batch)._replace(contribution=whole)
 
     def _can_run_last_once(self, window: Window, plan: Plan) -> bool:
@@ -112,6 +111,9 @@ class OutputGradients:
             return False
         # Exact batch norm still has stages to run before any backward pass.
         if plan.earlier or plan.context.moments or not objective.variables:
+            return False
+        # The other micro-batches' metrics would be weighted as a part of the last one.
+        if self._loss.metrics_by_part(plan.context):
             return False
         outputs, layers = dry_run.bytes_for(window)
         needed = _LOSS_COPIES * (outputs + 4 * window.samples**2)
@@ -127,8 +129,8 @@ class OutputGradients:
 
         def find_gradients(prediction: Prediction) -> Grads:
             parts.append(prediction)
-            run, sums = sweeper.once, sweeper.sums
-            by_batch, whole = self._take_loss(run, sums, window, plan, parts)
+            run = sweeper.once
+            by_batch, whole = self._take_loss(run, sweeper, window, plan, parts)
             taken.append((by_batch[:-1], whole))
             return by_batch[-1]
 
@@ -142,14 +144,14 @@ class OutputGradients:
     def _take_loss(
         self,
         run: Callable[..., Any],
-        sums: Sums,
+        sweeper: Sweeper,
         window: Window,
         plan: Plan,
         parts: list[Prediction],
     ) -> tuple[list[Grads], Contribution]:
         """Returns each micro-batch's output gradients. `run` is like `Sweeper.once`."""
         shapes = [[tuple(x.shape) for x in part.floats()] for part in parts]
-        data, whole, is_padded = self._loss.join(window, parts)
+        data, whole, is_padded = self._loss.join(sweeper, window, parts, plan.context)
         if plan.checks_order:
             check_order(self._objective, window, data, whole)
         for_outputs = bool(self._objective.variables) or is_padded
@@ -160,8 +162,8 @@ class OutputGradients:
             whole,
             plan.context,
             plan.context.samples,
-            fixed=(sums, for_outputs),
-            writes=sums.variables,
+            fixed=(sweeper.sums, for_outputs),
+            writes=sweeper.sums.variables,
         )
         del data, whole
         # The network runs again, and must not yet see what the loss has set in Python.

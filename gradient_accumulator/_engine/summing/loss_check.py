@@ -107,7 +107,7 @@ class LossCheck:
     ) -> WindowResult:
         parts, sketches, weights = map(list, zip(*result.kept, strict=True))
         result.kept.clear()
-        data, whole, _ = self._loss.join(window, parts)
+        data, whole, _ = self._loss.join(sweeper, window, parts, result.context)
         replicas = self._objective.step.replicas
         total = replicas.over_workers(backend.buffers.add_up(weights))
         gradients, contribution = sweeper.once(

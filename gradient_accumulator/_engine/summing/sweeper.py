@@ -79,9 +79,11 @@ class Sweeper:
         self._compiled: dict[Any, Compiled] = {}
         self._is_clear = True
 
-    def start(self, window: Window, resources: contextlib.ExitStack) -> Plan:
-        """The plan before any stage. Drops what an unfinished window has left."""
-        if not self._is_clear:
+    def start(
+        self, window: Window, resources: contextlib.ExitStack, goes_on: bool = False
+    ) -> Plan:
+        """The plan before any stage. Drops any sums, unless it `goes_on` from those."""
+        if not (self._is_clear or goes_on):
             self.moments.clear()
             self.sums.clear()
         self._is_clear, self._draws = False, None
@@ -117,6 +119,13 @@ class Sweeper:
         """Runs `call(*fixed, *shared)` on each replica, for the first one's result."""
         compiled = self.compiled(_without_batch, call, fixed, writes=writes)
         return compiled([None] * self._step.replicas.local, *shared)[0]
+
+    def each(self, function: Any, arguments: list[Any], context: WindowContext) -> None:
+        """Runs `function(argument, context)` for each, on its micro-batch's replica."""
+        compiled, local = self.compiled(function), self._step.replicas.local
+        context = backend.buffers.to_tensors(context)
+        for start in range(0, len(arguments), local):
+            compiled(arguments[start : start + local], context)
 
     def replay(
         self,

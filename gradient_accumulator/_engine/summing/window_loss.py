@@ -3,6 +3,7 @@
 import functools
 from typing import Any
 
+import keras
 from keras import ops
 
 from gradient_accumulator._backends import backend
@@ -12,8 +13,10 @@ from gradient_accumulator._engine.step.prediction import Prediction
 from gradient_accumulator._engine.summing.joining import Joiner
 from gradient_accumulator._engine.summing.objectives import Objective
 from gradient_accumulator._engine.summing.plan import Contribution
+from gradient_accumulator._engine.summing.sweeper import Sweeper
 from gradient_accumulator._engine.update.sums import Sums
 from gradient_accumulator._engine.window import Window
+from gradient_accumulator._keras import call_with, losses
 from gradient_accumulator._kernel import Tensor
 
 
@@ -24,12 +27,34 @@ class WindowLoss:
         self._objective = objective
         self._step = objective.step
 
-    def join(self, window: Window, parts: list[Prediction]) -> tuple[Any, Any, bool]:
+    def metrics_by_part(self, context: WindowContext) -> list[keras.Metric]:
+        """Keras's own metrics, if they would count the padding that joining adds."""
+        if context.positions is None or self._step.has_own_metrics:
+            return []
+        opaque = set(map(id, self._step.opaque_metrics()))
+        return [x for x in self._step.metrics() if id(x) not in opaque]
+
+    def _count_part(self, part: tuple[Any, Prediction], context: WindowContext) -> None:
+        step, (data, prediction) = self._step, part
+        hooks = list(map(losses.no_update, step.opaque_metrics()))
+        update = functools.partial(step.update_metrics, data, prediction.y_pred(), None)
+        self._objective.as_part(data, context, lambda: call_with(hooks, update))
+
+    def join(
+        self,
+        sweeper: Sweeper,
+        window: Window,
+        parts: list[Prediction],
+        context: WindowContext,
+    ) -> tuple[Any, Any, bool]:
         """The window's data and prediction, and whether they had to be padded.
 
         It empties `parts`, so that the outputs aren't held twice.
         """
         step, replicas = self._step, self._step.replicas
+        if self.metrics_by_part(context):
+            pairs = zip(window.micro_batches, parts, strict=True)
+            sweeper.each(self._count_part, list(pairs), context)
         gather = replicas.gather if replicas.workers > 1 else None
         joiner = Joiner(window.sizes, window.samples, gather, window.order)
         whole = joiner.predictions(parts)
@@ -62,7 +87,8 @@ class WindowLoss:
             inputs = whole.floats() if for_outputs else []
             loss, *rest = backend.gradients.compute(scalar, objective.variables, inputs)
             update = functools.partial(step.update_metrics, data, whole.y_pred(), loss)
-            return loss, *rest, objective.with_all_metrics(update)
+            hooks = list(map(losses.no_update, self.metrics_by_part(context)))
+            return loss, *rest, call_with(hooks, objective.with_all_metrics, update)
 
         loss, gradients, by_output, logs = objective.as_part(None, context, run)
         # These are the gradients of weights that the loss itself reads. They count

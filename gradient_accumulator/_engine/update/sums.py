@@ -57,6 +57,11 @@ class Sums:
         lowest = initializers.Constant(_LOWEST)
         return state_variable(shape, dtype, "peak", initializer=lowest)
 
+    @property
+    def of_loss(self) -> list[Variable]:
+        """The last sum, which a `Sweeper` has for the loss, and the divisor."""
+        return [self._totals[-1], self._weight]
+
     def variables_at(self, positions: Iterable[int]) -> list[Variable]:
         return [self._totals[position] for position in positions]
 

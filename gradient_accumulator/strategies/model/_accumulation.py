@@ -6,6 +6,7 @@ from typing import Any
 import keras
 
 from gradient_accumulator._backends import backend
+from gradient_accumulator._engine.deferred.head import widest
 from gradient_accumulator._engine.update import noise
 from gradient_accumulator._engine.update.monitor import joined
 from gradient_accumulator._engine.window import Window
@@ -41,6 +42,14 @@ class Accumulation:
     def has_state(self) -> bool:
         """Whether there is anything to save, or to warn of when saving."""
         return bool(self.settings.updater.saved or self._held or self.steering.export())
+
+    @property
+    def divides_tests(self) -> bool:
+        """Whether the engine would run a batch to test otherwise than Keras does."""
+        own = self.settings
+        cuts = own.size or own.finds_size or own.trim_padding or widest(self.model)
+        has_bags = own.remat or own.needs_remat or own.batch_norm_mode
+        return bool(cuts or has_bags) or self._replicas.total > 1
 
     def refresh(self, force: bool, for_training: bool) -> None:
         """Forgets what was compiled, if forced or if the model has changed since."""
@@ -94,16 +103,18 @@ class Accumulation:
 
     def _hold(self, batch: Any) -> Logs:
         """Holds the batch back, unless it completes a window."""
-        batch = backend.buffers.to_tensors(batch)
+        batch = backend.buffers.keep(backend.buffers.to_tensors(batch))
         check_joins(batch, self._held)
         if not self._held:
             self._held_steps = self.steering.steps
         is_last = len(self._held) + 1 >= self._held_steps
-        logs = {} if is_last else self.planners.preview(batch, self._held_steps)
+        logs = {} if is_last else self.planners.run_early(batch, len(self._held))
+        if logs is None:
+            logs = self.planners.preview(batch, self._held_steps)
         if not self._held:
             # The logs of a held batch must have the same names as an update's.
             self.build_state()
-        self._held.append(backend.buffers.keep(batch))
+        self._held.append(batch)
         return self._flush_held() if is_last else logs
 
     def _flush_held(self) -> Logs:

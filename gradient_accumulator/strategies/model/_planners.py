@@ -88,6 +88,13 @@ class Planners:
     def test(self, batches: list[Any], is_window: bool) -> Logs:
         return self._run("test", batches)
 
+    def run_early(self, batch: Any, index: int) -> Logs | None:
+        """The logs of a held batch, if it can run for real ahead of its window."""
+        if "train" not in self._planners or self.replicas.total > 1:
+            return None
+        with self._planning("train", [batch]) as (planner, window):
+            return planner.run_early(window, index)
+
     def preview(self, batch: Any, steps: int) -> Logs:
         """The logs of a held batch. Code that needs a whole window gets copies."""
         copies = [batch] * steps
@@ -156,10 +163,14 @@ class Planners:
 def check_joins(batch: Any, held: list[Any]) -> None:
     """Raises unless the batch can be in one window with those that are held."""
     if held and tree_structure(batch) != tree_structure(held[0]):
-        raise ValueError(
-            "The batches of one window must have the same structure. Received: "
-            f"{tree_structure(batch)} after {tree_structure(held[0])}."
-        )
+        raise unlike_batches(tree_structure(batch), tree_structure(held[0]))
+
+
+def unlike_batches(structure: Any, earlier: Any) -> ValueError:
+    return ValueError(
+        "The batches of one window must have the same structure. Received: "
+        f"{structure} after {earlier}."
+    )
 
 
 def _ignore(message: str) -> None:

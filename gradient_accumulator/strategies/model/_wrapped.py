@@ -137,12 +137,18 @@ class AccumulatingModel(EngineLoop):
         accumulation = accumulation_of(self)
         is_new = force or self.test_function is None
         accumulation.refresh(is_new, for_training=False)
-        if not self._runs_tests():
-            return super().make_test_function(force)
-        if is_new:
+        if self._runs_tests():
             accumulation.bypass.refuse_own_maker("make_test_function", "test_step")
             self.test_function = self._step_function(accumulation.planners.test)
+        else:
+            accumulation.model.make_test_function(force)
+            self.test_function = accumulation.model.test_function
         return self.test_function
+
+    def _runs_tests(self) -> bool:
+        # Only the validation of a `fit` has windows. Keras is quicker on one batch.
+        is_needed = frames.running_fit() or accumulation_of(self).divides_tests
+        return bool(is_needed) and super()._runs_tests()
 
     def without_accumulation(self) -> keras.Model:
         return accumulation_of(self).model

@@ -16,6 +16,7 @@ from typing import Any
 
 import keras
 import numpy as np
+from optree import tree_structure
 
 from gradient_accumulator._backends import backend
 from gradient_accumulator._checks import Refusal
@@ -26,7 +27,11 @@ from gradient_accumulator._keras.step_optimizers import accumulators
 from gradient_accumulator._kernel import Logs, Tensor
 from gradient_accumulator.normalization import _windowed as windowed
 from gradient_accumulator.strategies.model._bypass import Bypass
-from gradient_accumulator.strategies.model._planners import Planners, check_joins
+from gradient_accumulator.strategies.model._planners import (
+    Planners,
+    check_joins,
+    unlike_batches,
+)
 from gradient_accumulator.strategies.model._settings import Settings
 from gradient_accumulator.strategies.model._step import any_replicas_of
 from gradient_accumulator.strategies.optimizer._batch_step import BatchStep
@@ -74,6 +79,8 @@ class Training:
         self.is_fitting = False
         # Whether the optimizers have sums. None says that they must be asked.
         self._has_sums: bool | None = None
+        # That of the batch whose step was found to add up.
+        self._structure: Any = None
 
     @property
     def has_windows(self) -> bool:
@@ -171,6 +178,7 @@ class Training:
             self._add(batch, None)
             return True
         if self._is_open():
+            self._check_adds_up(batch)
             self._add(batch, self._links[0].unit)
             return True
         is_for_engine = is_fit or self.planners.replicas.workers > 1
@@ -178,11 +186,20 @@ class Training:
             return False
         with self.planners.with_facts(batch) as facts:
             is_exact = self._batch_step.is_exact(facts, batch)
+            self._structure = tree_structure(batch) if is_exact else None
             if self._is_sharded and not (is_exact or self._is_plain_sum):
                 raise Refusal(_SHARDED)
             if is_exact or self._is_sharded:
                 self._add(batch, self._first_unit() if is_exact else None)
         return is_exact or self._is_sharded
+
+    def _check_adds_up(self, batch: Any) -> None:
+        """A batch with more in it, such as sample weights, may change the counts."""
+        if self._structure in (None, structure := tree_structure(batch)):
+            return
+        with self.planners.with_facts(batch) as facts:
+            if not self._batch_step.is_exact(facts, batch):
+                raise unlike_batches(structure, self._structure)
 
     def forget_count(self) -> None:
         self._has_sums = None
@@ -226,7 +243,7 @@ class Training:
             if has_norms and not with_norms:
                 return
             if self._batch_step.is_exact(facts, self.held[0]):
-                unit = self._first_unit()
+                unit, self._structure = self._first_unit(), tree_structure(self.held[0])
                 for batch in self.release():
                     self._add(batch, unit)
                     unit = self._links[0].unit

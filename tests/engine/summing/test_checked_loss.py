@@ -27,6 +27,7 @@ from tests.shared.oracle import (
     only_on,
     regression,
     sgd,
+    tagger,
 )
 from tests.shared.own_losses import CASES, Net, boxes, cases, mean_square, rmse, told
 
@@ -45,6 +46,43 @@ def test_a_loss_that_is_no_sum(case):
     compare(
         **options, route=route, fitting=lambda: {"validation_data": options["data"]}
     )
+
+
+class Labelled(keras.metrics.Mean):
+    """The largest label in each call, which no micro-batch can give."""
+
+    def update_state(self, y, y_pred, sample_weight=None):
+        super().update_state(ops.cast(ops.max(y), "float32"))
+
+
+@pytest.mark.parametrize("options", [{}, {"coupled_loss": True}], ids=str)
+def test_a_stock_metric_does_not_count_the_padding_of_joined_outputs(options):
+    def loss(y, y_pred):
+        each = losses.sparse_categorical_crossentropy(y, y_pred) * ops.cast(
+            y > 0, "float32"
+        )
+        return ops.mean(ops.sort(ops.sum(each, 1))[2:])
+
+    rng = np.random.default_rng(0)
+    data = [
+        (rng.integers(1, 7, (4, n)), rng.integers(1, most, (4, n)))
+        for n, most in ((2, 2), (20, 3))
+    ]
+    compiling = {"metrics": ["sparse_categorical_accuracy", Labelled(name="most")]}
+    model = accumulating(
+        "model",
+        lambda: tagger(mask_zero=False),
+        sgd,
+        loss,
+        compiling,
+        steps=2,
+        **options,
+    )
+    # Keras's accuracy is a mean over each sample's positions, and then over samples.
+    hits = [(np.argmax(model.predict_on_batch(x), -1) == y).mean() for x, y in data]
+    logs = fit(model, (batch for batch in data))
+    assert logs["sparse_categorical_accuracy"] == pytest.approx([np.mean(hits)])
+    assert logs["most"] == [2]
 
 
 @pytest.mark.parametrize(("bend", "route"), [(0.0, "sum"), (1e-4, "cache")])

@@ -126,6 +126,19 @@ def test_flush_gives_any_batches_their_true_weights(sizes, is_held):
     assert_exact(model, goal, start)
 
 
+def test_a_batch_whose_weights_would_not_add_up_is_refused():
+    goal = large(forked, loss=[BY_WEIGHT] * 2)
+    model = accumulating("optimizer", forked, loss=[BY_WEIGHT] * 2, steps=2)
+    start, weights = flat(goal), X[:5, 0] ** 2
+    first, second = batches((X, (Y, -Y)), 5)
+    model.train_on_batch(*first)
+    with pytest.raises(ValueError, match="same structure"):
+        model.train_on_batch(*second, (weights, 1 / weights))
+    model.train_on_batch(*second)
+    goal.train_on_batch(X, (Y, -Y))
+    assert_exact(model, goal, start)
+
+
 def test_fit_goes_on_with_a_window_that_was_added():
     build, loss, data = ADDED["masks"]
     goal, model, start = pair(build, loss, data)
