@@ -183,10 +183,11 @@ class Planner:
         is_open = window.may_have_layout and self._options.coupled_loss == "auto"
         if facts.is_order_checked or not (is_open and facts.needs_gradients):
             return False
+        if route.name not in ("cache", "slice") or len(window.batches) == 1:
+            return False
         # A check can't build layers, so it waits for a step that does.
-        is_built = facts.has_sliced or graph.are_parts_built(facts.model)
-        joins = route.name == "cache" or (route.name == "slice" and is_built)
-        return joins and len(window.batches) > 1
+        is_ready = route.name == "cache" or facts.has_sliced
+        return is_ready or graph.are_parts_built(facts.model)
 
     def _with_dry_run(self, facts: Facts, window: UncutWindow) -> Facts:
         try:

@@ -130,14 +130,12 @@ def dry_run(step: Step, batches: Sequence[Any]) -> DryRun:
         build_model(step, batches, step.mode)
 
     def trace(inspect: Callable[[Step, Any, Sandbox], T]) -> T:
-        # On torch, these runs draw from the same generator as the training after them.
-        # Setting it aside would give a seeded program other draws than it has had.
         call = functools.partial(inspect, step)
         own = (x for x in graph.all_layers(step.model) if not stock.is_from_keras(x))
         before = attributes.SavedAttributes(own)
         try:
             with reading_by(Read.placeholder):
-                return harness.trace(step, call, batches, keeps_rng_state=False)
+                return harness.trace(step, call, batches)
         finally:
             before.restore()
 

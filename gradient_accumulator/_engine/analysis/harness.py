@@ -70,7 +70,6 @@ def trace(
     step: Step,
     inspect: Callable[[Any, WatchedSandbox], T],
     batches: Sequence[Any],
-    keeps_rng_state: bool = True,
 ) -> T:
     """Returns the Python objects that `inspect(batch, sandbox)` finds.
 
@@ -79,7 +78,7 @@ def trace(
     results: list[T] = []
 
     def call(batch: Any) -> None:
-        with sandboxed(keeps_rng_state=keeps_rng_state) as sandbox:
+        with sandboxed() as sandbox:
             results.append(inspect(batch, sandbox))
 
     with step.replicas.scope():
