@@ -1,6 +1,6 @@
 """Train at the memory of a small batch and get the weights of the large one."""
 
-__version__ = "1.1.0"
+__version__ = "2.0.0"
 
 from gradient_accumulator import testing
 from gradient_accumulator._checks import InexactWarning

@@ -113,6 +113,19 @@ def trimmed():
     return accumulating("model", tagger, loss=SPARSE, steps=3, trim_padding=True)
 
 
+def sliced_by_choice():
+    options = {"micro_batch_size": 2, "normalization": "batch", "remat": True}
+    model = keras.Sequential([ga.get_accumulator("layer", fresh(normed), **options)])
+    model.build((None, 5))
+    model.compile(sgd(), "mse")
+    return model
+
+
+def adaptive():
+    """The clipper learns of the embedding's units from the model that it trains."""
+    return accumulating("optimizer", tagger, loss=SPARSE, steps=3, clipper="adaptive")
+
+
 class Run(NamedTuple):
     make: Any
     # After how many of its 12 batches it is saved.
@@ -146,6 +159,14 @@ RUNS = {
     "sliced": Run(sliced, 6, "1.1.0"),
     "delegated": Run(delegated, 6, "1.1.0"),
     "trimmed": Run(trimmed, 6, "1.1.0", data=tokens(48)),
+    "remat": Run(
+        lambda: accumulating("model", normed, steps=3, remat=True), 6, "2.0.0", True
+    ),
+    "default_norm": Run(
+        lambda: accumulating("optimizer", normed, steps=3), 6, "2.0.0", True
+    ),
+    "sliced_by_choice": Run(sliced_by_choice, 6, "2.0.0"),
+    "adaptive": Run(adaptive, 7, "2.0.0", data=tokens(48)),
 }
 
 
@@ -199,12 +220,15 @@ def test_keras_files(folder, name):
 
 def test_settings_that_change_no_weight_are_loaded_too():
     def config(name):
-        return keras.saving.load_model(SAVED / "1.1.0" / f"{name}.keras").get_config()
+        path = SAVED / RUNS[name].since / f"{name}.keras"
+        return keras.saving.load_model(path).get_config()
 
     assert config("trimmed")["settings"]["trim_padding"] is True
     assert config("steered")["settings"]["monitor"] == ["gradient_norm", "noise_scale"]
     assert config("steered")["settings"]["micro_batch_size"] == 2
     assert config("sliced")["layers"][-1]["config"]["store"] == "memory"
+    assert config("remat")["settings"]["remat"] is True
+    assert config("sliced_by_choice")["layers"][-1]["config"]["remat"] is True
 
 
 def test_a_sliced_layers_old_default_is_told_from_a_new_choice():
