@@ -468,7 +468,7 @@ def test_a_hook_that_keras_bypasses(function, change, program, what, monkeypatch
 
 @pytest.mark.parametrize("method", ["fit", "evaluate"])
 def test_a_loop_that_does_not_show_its_iterator_changes_no_weight(method, monkeypatch):
-    model = accumulating("model", steps=2)
+    model = accumulating("model", steps=2, micro_batch_size=2)
     before = flat(model)
     # Without the overrides, it is as if Keras's methods had other names.
     for cls in (loop.WindowedLoop, loop.JaxLoop):

@@ -14,6 +14,7 @@ import keras
 from gradient_accumulator._backends import backend
 from gradient_accumulator._checks import warn_of_assigning
 from gradient_accumulator._keras import frames
+from gradient_accumulator._keras.compiled import overrides
 from gradient_accumulator._keras.copying import over_same_state
 from gradient_accumulator._keras.saving import SavedState, is_saving_h5
 from gradient_accumulator._registry import PACKAGE
@@ -148,7 +149,8 @@ class AccumulatingModel(EngineLoop):
     def _runs_tests(self) -> bool:
         # Only the validation of a `fit` has windows. Keras is quicker on one batch.
         is_needed = frames.running_fit() or accumulation_of(self).divides_tests
-        return bool(is_needed) and super()._runs_tests()
+        is_refused = overrides(self.without_accumulation(), "make_test_function")
+        return bool(is_needed or is_refused) and super()._runs_tests()
 
     def without_accumulation(self) -> keras.Model:
         return accumulation_of(self).model

@@ -243,6 +243,18 @@ def test_train_on_batch_accumulates_across_calls():
     assert_exact(model, goal, start)
 
 
+def test_evaluate_is_kerass_own_until_a_batch_is_to_be_cut():
+    model, goal = accumulating("model", steps=3), large()
+    for size in (None, 2, None):
+        model.micro_batch_size = size
+        fit(model, DATA, 4, validation_data=DATA)
+        goal.set_weights(model.get_weights())
+        loss = model.evaluate(*DATA, verbose=0)
+        assert loss == pytest.approx(goal.evaluate(*DATA, verbose=0), rel=1e-5)
+        is_plain = model.test_function is ga.unwrap(model).test_function
+        assert is_plain == (size is None)
+
+
 def test_held_batches_are_applied_by_fit_or_reported_as_dropped(tmp_path):
     goal, model = large(), accumulating("model", steps=3)
     start = flat(goal)
