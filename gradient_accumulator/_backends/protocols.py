@@ -48,6 +48,9 @@ class Gradients(Protocol):
     # A product's gradient for its matrix is a new matrix, which must then be added up.
     # That costs little from this many rows on, for each number that a row has.
     rows_for_a_matrix: float = 1
+    # Whether sparse cross-entropy adds up a row of logits in another order when the
+    # rows are the positions of samples than when they are a plain matrix.
+    rounds_by_rank = False
 
     @abstractmethod
     def compute(

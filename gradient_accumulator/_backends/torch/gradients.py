@@ -22,6 +22,7 @@ _LARGE = 2**18
 
 class TorchGradients(Gradients):
     rows_for_a_matrix = 0.5
+    rounds_by_rank = True
 
     def compute(
         self, function: Scalar, variables: Sequence[Variable], inputs: list[Tensor]

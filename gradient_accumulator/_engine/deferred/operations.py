@@ -10,6 +10,7 @@ import numpy as np
 import optree
 from keras import ops
 
+from gradient_accumulator._backends import backend
 from gradient_accumulator._backends.traces import Spec, names_in
 from gradient_accumulator._engine.deferred.formula import Formula, Function, Operand
 from gradient_accumulator._engine.deferred.tensor import (
@@ -32,8 +33,9 @@ _BY_ELEMENT = names_in(
     "Relu Relu6 Round Rsqrt Selu Sigmoid Sign Silu Sin Softplus Softsign Sqrt Square "
     "StopGradient Subtract Tanh TrueDivide Where ZerosLike"
 )
+_SPARSE = "SparseCategoricalCrossentropy"
 # These take a position's label first, which has no axis for the classes.
-_WITH_LABELS = names_in("SparseCategoricalCrossentropy InTopK")
+_WITH_LABELS = names_in(f"{_SPARSE} InTopK")
 # Each of these works along its `axis`, which must be the last.
 _ALONG_AXIS = _WITH_LABELS | names_in(
     "All Amax Amin Any Argmax Argmin CategoricalCrossentropy Concatenate Cumsum "
@@ -139,16 +141,22 @@ def _indexed(wide: Deferred, key: Any) -> Any:
 
 def _called(operation: Any, args: Any, kwargs: Any) -> Any:
     leaves, structure = optree.tree_flatten((args, kwargs))
-    has_labels = type(operation).__name__ in _WITH_LABELS
+    name, rank = type(operation).__name__, len(_first_deferred(leaves).shape)
+    has_labels = name in _WITH_LABELS
+    # With a real vocabulary, the other order would move a gradient's fourth digit. So
+    # the rows go in as the positions of one sample, and round as the large batch's do.
+    is_nested = name == _SPARSE and rank > 2 and backend.gradients.rounds_by_rank
 
     def run(*values: Any) -> Tensor:
         values = (values[0][:, 0], *values[1:]) if has_labels else values
+        values = tuple(ops.expand_dims(x, 0) for x in values) if is_nested else values
         args, kwargs = structure.unflatten(values)
-        return operation.call(*args, **kwargs)
+        result = operation.call(*args, **kwargs)
+        return ops.squeeze(result, 0) if is_nested else result
 
-    if has_labels and len(leaves[0].shape) < len(_first_deferred(args).shape):
+    if has_labels and len(leaves[0].shape) < rank:
         leaves[0] = ops.expand_dims(leaves[0], -1)
-    key = type(operation), repr(symbolic.settings_of(operation)), structure
+    key = type(operation), repr(symbolic.settings_of(operation)), structure, is_nested
     return _applied(Function(key, run), leaves)
 
 

@@ -254,3 +254,19 @@ def test_a_dense_layer_with_its_own_build_trains_as_ever():
             return shape
 
     oracle.compare(build=lambda: oracle.mlp(Scaled(4)))
+
+
+@pytest.mark.parametrize("is_flattened", [False, True])
+def test_a_confident_model_rounds_as_the_large_batch_does(chunks, is_flattened):
+    """The order of adding decides whether the small probabilities are lost."""
+
+    def build():
+        bias = keras.initializers.Constant(17 * np.eye(1, 20_000)[0])
+        return model_with(layers.Dense(20_000, bias_initializer=bias))
+
+    def by_rows(y, logits):
+        y, logits = ops.reshape(y, (-1,)), ops.reshape(logits, (-1, 20_000))
+        return ops.mean(ops.sparse_categorical_crossentropy(y, logits, True))
+
+    options = {"loss": by_rows, "route": "totals"} if is_flattened else {}
+    compare(chunks, build, texts(8)[:2], rows=4 * heads.LENGTH, **options)
