@@ -1,4 +1,4 @@
-"""Six kinds of model that people accumulate gradients for, at sizes for two cores."""
+"""Models that people accumulate gradients for, at sizes for two cores."""
 
 import functools
 from collections.abc import Callable
@@ -8,11 +8,12 @@ import keras
 import numpy as np
 from keras import layers, ops, optimizers
 
-from benchmarks import gan, norm_networks
+from benchmarks import gan, head, norm_networks
 from benchmarks.common import normal
 
 TABLES = [1_000_000, 500_000, 250_000, 100_000, 10_000, 1_000]
 WORDS = 30_000
+SIDE, ORGANS = 48, 13
 
 
 class Architecture(NamedTuple):
@@ -43,9 +44,10 @@ def images(samples: int) -> dict[str, Any]:
 
 
 def volumes(samples: int) -> dict[str, Any]:
-    x = normal(samples, 32, 32, 32, 1)
+    x = normal(samples, SIDE, SIDE, SIDE, 1)
     # As in real scans, the share of foreground differs widely between volumes.
-    return {"x": x, "y": (x > 1 + normal(samples, 1, 1, 1, 1)).astype("float32")}
+    labels = (6 * (x - 0.5 - normal(samples, 1, 1, 1, 1))).clip(0, ORGANS).astype(int)
+    return {"x": x, "y": (labels == np.arange(1 + ORGANS)).astype("float32")}
 
 
 def distilgpt2() -> keras.Model:
@@ -57,9 +59,9 @@ def distilgpt2() -> keras.Model:
     return keras_hub.models.GPT2CausalLM(backbone, preprocessor=None)
 
 
-def texts(samples: int) -> dict[str, Any]:
-    mask = padding_mask(samples, 65)
-    ids = integers(50_000, samples, 65) * mask
+def texts(samples: int, length: int = 64, words: int = 50_000) -> dict[str, Any]:
+    mask = padding_mask(samples, length + 1)
+    ids = integers(words, samples, length + 1) * mask
     x = {"token_ids": ids[:, :-1], "padding_mask": mask[:, :-1]}
     return {"x": x, "y": ids[:, 1:], "sample_weight": mask[:, 1:].astype("float32")}
 
@@ -137,9 +139,23 @@ ARCHITECTURES = {
         has_batch_norm=True,
     ),
     "3D U-Net": Architecture(
-        lambda _: norm_networks.unet(32), volumes, "dice", adam, 2, 8, True
+        lambda _: norm_networks.unet(SIDE, 1 + ORGANS),
+        volumes,
+        "dice",
+        adam,
+        1,
+        6,
+        True,
     ),
     "DistilGPT-2": Architecture(lambda _: distilgpt2(), texts, LOGITS, adam, 2, 8),
+    "Qwen": Architecture(
+        lambda _: head.qwen(has_lora=True),
+        functools.partial(texts, length=512, words=head.WORDS),
+        LOGITS,
+        adam,
+        micro_batch=1,
+        steps=4,
+    ),
     "Two towers": Architecture(
         lambda _: two_towers(), queries_and_passages, info_nce, adam, 16, 16
     ),

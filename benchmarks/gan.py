@@ -8,7 +8,6 @@ from keras import layers, ops
 
 from benchmarks.common import BACKEND
 from benchmarks.own_step import OwnStep, slope
-from benchmarks.peers import Descent
 
 NOISE = 64
 
@@ -69,13 +68,3 @@ class Gan(OwnStep):
         self.descend(
             self.pair[1], self.generator, lambda: self.generator_loss(real, noise)
         )
-
-    def descents(self) -> list[Descent]:
-        """The same two updates, for the floor."""
-
-        def first(real: Any, noise: Any) -> Any:
-            return self.critic_loss(real, ops.stop_gradient(self.generator(noise)))
-
-        networks = self.critic, self.generator
-        parts = zip((first, self.generator_loss), networks, self.pair, strict=True)
-        return [Descent(loss, x.trainable_variables, own) for loss, x, own in parts]

@@ -10,13 +10,21 @@ from collections.abc import Iterable
 from pathlib import Path
 
 from benchmarks.figures import Rows, by_run, is_exact, ratios
-from benchmarks.jobs import HEAD_CASES, PEAKS
+from benchmarks.jobs import REMAT_MODELS
 from benchmarks.report import markdown
 
 RESULTS = Path(__file__).parent / "results"
 README = Path(__file__).parent.parent / "README.md"
 FIGURE = re.compile(r"[\d.e-]+(?:–[\d.e-]+)?<!--([\w-]+)-->")
 TABLE = re.compile(r"(?<=<!-- models -->\n).*(?=<!-- end of models -->)", re.DOTALL)
+COLUMNS = {
+    "share": "Memory",
+    "speed": "Speed",
+    "distance": "Distance",
+    "built-in": "The built-in's",
+    "rounding": "Rounding",
+    "of-large": "Memory, of the large batch's",
+}
 
 
 def rows(suite: str) -> Rows:
@@ -46,23 +54,37 @@ def _exactness() -> dict[str, str]:
     }
 
 
-def _models() -> dict[str, str]:
+def _models() -> dict[str, dict[str, str]]:
     """For each model over the backends: the largest distance, or else the range."""
     timed, peaks, figures = rows("models"), by_run(rows("peaks"), "peak_mb"), {}
     for model in dict.fromkeys(row["model"] for row in timed):
         own = [row for row in timed if row["model"] == model]
         peak = [x for (name, _), x in peaks.items() if name == model]
         runs = {"distance": "model", "rounding": "reversed", "built-in": "built-in"}
-        columns = {
-            name: f"{max(x['distances'][run] for x in own):.1g}"
-            for name, run in runs.items()
+        figures[model] = {
+            "share": span((x["model"] / x["built-in"] for x in peak), ".2f"),
+            "speed": span((ratios(x, "built-in", "model")[1] for x in own), ".1f"),
+            "of-large": span((x["model"] / x["large batch"] for x in peak), ".2f"),
+            **{
+                k: f"{max(x['distances'][r] for x in own):.1g}" for k, r in runs.items()
+            },
         }
-        columns |= {
-            "saving": span((x["large batch"] / x["model"] for x in peak), ".1f"),
-            "speed": span((ratios(x, "built-in", "model")[1] for x in own), ".2f"),
-        }
-        figures |= {f"{_key(model)}-{name}": x for name, x in columns.items()}
     return figures
+
+
+def _with_remat(model: str) -> dict[str, str]:
+    """The built-in is exact in these runs, and takes the large batch's place."""
+    own = [row for row in rows("remat") if row["case"] == model]
+    timed, ours, theirs = (
+        [x for x in own if x["run"] == run] for run in ("", "remat", "built-in")
+    )
+    shares = (a["peak"] / b["peak"] for a, b in zip(ours, theirs, strict=True))
+    speeds = (ratios(row, "built-in", "remat", "seconds")[1] for row in timed)
+    return {
+        "share": span(shares, ".2f"),
+        "speed": span(speeds, ".1f"),
+        "distance": f"{max(row['distance'] for row in timed):.1g}",
+    }
 
 
 def _key(model: str) -> str:
@@ -70,50 +92,24 @@ def _key(model: str) -> str:
 
 
 def _features() -> dict[str, str]:
-    peaks = [row["peak_mb"] for row in rows("memory")]
-    savings = (b / a for a, b in zip(peaks[1::3], peaks[2::3], strict=True))
     gains = (ratios(x, "built-in", "trimmed", "seconds")[1] for x in rows("padding"))
     timed = [row for row in rows("slicing") if row["what"] == "time"]
     slicing = (ratios(row, "sliced", "inexact", "seconds")[1] for row in timed)
-    timed = [row for row in rows("losses") if "seconds" in row]
-    checking = (ratios(row, "mean", "stock", "seconds")[1] for row in timed)
-    tuned = [row for row in rows("head") if row["case"] == next(iter(HEAD_CASES))]
-    timed, ours, theirs = (
-        [x for x in tuned if x["what"] == y] for y in ("time", *PEAKS[:2])
-    )
-    shares = [a["peak"] / b["peak"] for a, b in zip(ours, theirs, strict=True)]
-    speeds = [ratios(row, "built-in", "model", "seconds")[1] for row in timed]
-    long = [row for row in rows("remat") if row["case"] == "DistilGPT-2"]
-    timed, ours, theirs = (
-        [x for x in long if x["run"] == run] for run in ("", "remat", "built-in")
-    )
-    lean = (a["peak"] / b["peak"] for a, b in zip(ours, theirs, strict=True))
-    paces = (ratios(row, "built-in", "remat", "seconds")[1] for row in timed)
-    return {
-        "remat-share": span(lean, ".2f"),
-        "remat-speed": span(paces, ".1f"),
-        "head-share": span(shares, ".2f"),
-        "head-speed": span(speeds, ".1f"),
-        "memory-steps": str(rows("memory")[0]["steps"]),
-        "memory-saving": span(savings, ".0f"),
-        "trimming": span(gains, ".1f"),
-        "slicing": span(slicing, ".1f"),
-        "checking": span(checking, ".2f"),
-    }
+    return {"trimming": span(gains, ".1f"), "slicing": span(slicing, ".1f")}
 
 
 def headlines() -> dict[str, str]:
-    return _exactness() | _models() | _features()
+    by_model = _models() | {f"{x} remat": _with_remat(x) for x in REMAT_MODELS}
+    each = ((_key(model), x) for model, own in by_model.items() for x in own.items())
+    return _exactness() | _features() | {f"{at}-{k}": x for at, (k, x) in each}
 
 
 def filled(readme: str) -> str:
     figures = headlines()
-    header = ["Model", "Distance", "Rounding", "The built-in's", "Less memory", "Speed"]
-    table = [header]
-    for model in dict.fromkeys(row["model"] for row in rows("models")):
-        names = ("distance", "rounding", "built-in", "saving", "speed")
-        *distances, saving, speed = (figures[f"{_key(model)}-{x}"] for x in names)
-        table.append([model, *distances, f"{saving}×", f"{speed}×"])
+    remat = {f"{x}, `remat=True`": _with_remat(x) for x in REMAT_MODELS}
+    table = [["Model", *COLUMNS.values()]]
+    for model, own in (_models() | remat).items():
+        table.append([model, *(own.get(name, "") for name in COLUMNS)])
     text = FIGURE.sub(lambda found: f"{figures[found[1]]}<!--{found[1]}-->", readme)
     return TABLE.sub(lambda _: markdown(table), text)
 

@@ -7,13 +7,17 @@ import subprocess
 import sys
 from typing import Any, NamedTuple
 
-MODELS = ["ResNet-50", "3D U-Net", "DistilGPT-2", "Two towers", "Recommender", "GAN"]
+MODELS = [
+    "ResNet-50",
+    "3D U-Net",
+    "DistilGPT-2",
+    "Qwen",
+    "Two towers",
+    "Recommender",
+    "GAN",
+]
 TASKS = ["Llama", "Gemma", "T5", "SwinUNETR"]
-# Those whose windows are summed, or can be, each with the run that does that.
-SUMMED = {
-    **dict.fromkeys(["ResNet-50", "3D U-Net"], "summed"),
-    **dict.fromkeys(["DistilGPT-2", "Recommender"], "model"),
-}
+REMAT_MODELS = ["DistilGPT-2", "3D U-Net"]
 PEAKS = ["model", "built-in", "large batch"]
 # The MB under which the suite `remat` finds the largest sample.
 REMAT_CAP = 384
@@ -90,12 +94,9 @@ def jobs(suite: str, backends: list[str], quick: bool) -> list[Job]:
         runs = ["micro-batch", "accumulated", "large batch"]
         cases = [{"run": run, "steps": 32} for run in runs]
         return [Job(b, suite, case, True, False) for b in backends for case in cases]
-    if suite == "scaling":
-        return [
-            Job(first, "memory", {"run": run, "steps": steps}, True)
-            for run in ("accumulated", "exact_batch")
-            for steps in ([4] if quick else [4, 32, 320])
-        ]
+    if suite == "interfaces":
+        names = ["Small"] if quick else ["Small", "Large"]
+        return [Job(b, suite, {"network": name}) for name in names for b in backends]
     if suite == "slicing":
         return [
             Job(backend, suite, {"what": what, "has_penalty": has})
@@ -129,7 +130,7 @@ def jobs(suite: str, backends: list[str], quick: bool) -> list[Job]:
     if suite.startswith("levels"):
         return _levels(suite, backends)[: 1 if quick else None]
     if suite == "sweeps":
-        depths = [2] if quick else [4, 16, 50]
+        depths = [2] if quick else [4, 16]
         return [Job(first, suite, {"layers": depth}) for depth in depths]
     chosen = backends if suite in ("soak", "padding", "monitor") else [first]
     return [Job(backend, suite, {}, suite == "soak") for backend in chosen]
@@ -150,21 +151,17 @@ def _models(backends: list[str], quick: bool) -> list[Job]:
 
 def _peaks(backends: list[str], quick: bool) -> list[Job]:
     runs = dict.fromkeys(MODELS, PEAKS) | dict.fromkeys(TASKS, PEAKS[:2])
-    firsts = {model: [run, "built-in"] for model, run in SUMMED.items()}
     return [
-        Job(
-            b, "peaks", {"model": model, "what": what, "run": run}, is_peak, not is_peak
-        )
-        for what, is_peak, by_model in (("peak", True, runs), ("first", False, firsts))
-        for model in list(by_model)[: 1 if quick else None]
+        Job(b, "peaks", {"model": model, "run": run}, True, is_timed=False)
+        for model in list(runs)[: 1 if quick else None]
         for b in backends
-        for run in by_model[model]
+        for run in runs[model]
     ]
 
 
 def _remat(backends: list[str], quick: bool) -> list[Job]:
     models, runs = (
-        ["Bag"] if quick else ["DistilGPT-2", "3D U-Net"],
+        ["Bag"] if quick else REMAT_MODELS,
         ["remat", "built-in"],
     )
     usual = [(backend, "default") for backend in backends]

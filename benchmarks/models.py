@@ -10,7 +10,7 @@ import numpy as np
 from keras import ops
 
 import gradient_accumulator as ga
-from benchmarks import common, gan, peers
+from benchmarks import common, gan
 from benchmarks.architectures import ARCHITECTURES, TINY, Architecture
 
 
@@ -27,9 +27,9 @@ def compiled(chosen: Architecture, run: str) -> keras.Model:
         # This trains as the built-in does: batch norm and the loss see a micro-batch.
         options = {"coupled_loss": False, "normalization": "batch"}
         model = ga.get_accumulator("model", model, steps=chosen.steps, **options)
-    # A GAN has its own optimizers. keras-hub would add a metric that the floor lacks.
+    # A GAN has its own optimizers.
     own = keras.optimizers.SGD() if chosen.loss is None else optimizer()
-    model.compile(own, chosen.loss, weighted_metrics=None)
+    model.compile(own, chosen.loss)
     return model
 
 
@@ -63,34 +63,23 @@ def reversed_large_batch(chosen: Architecture, model: keras.Model) -> Any:
     return found
 
 
-def floor(chosen: Architecture) -> Callable[[], float]:
-    data = chosen.data(chosen.windows * chosen.steps * chosen.micro_batch)
-    windows = peers.windows_of(tuple(data.values()), chosen.micro_batch, chosen.steps)
-    model = compiled(chosen, "plain")
-    descents = model.descents() if isinstance(model, gan.Gan) else None
-    return peers.floor(model, windows, descents)
-
-
 def distances_and_times(chosen: Architecture, quick: bool) -> dict[str, Any]:
     names = ["large batch", "built-in", "model"]
     names += ["summed"] * chosen.has_batch_norm
     models = {name: compiled(chosen, name) for name in names}
     start = trained(models["large batch"])
     weights = {"reversed": reversed_large_batch(chosen, models["large batch"])}
-    for name, model in models.items():
-        trainer(model, chosen, name)()
+    first = {k: common.seconds_of(trainer(x, chosen, k)) for k, x in models.items()}
     weights |= {name: trained(models[name]) for name in ("built-in", "model")}
     goal = trained(models["large batch"])
     distances = {name: common.error(x, goal, start) for name, x in weights.items()}
     runs = {k: trainer(model, chosen, k, chosen.windows) for k, model in models.items()}
-    runs["floor"] = floor(chosen)
-    runs["floor"]()
-    seconds = common.interleaved(runs, *((1, 0) if quick else (5, 30)))
+    seconds = common.interleaved(runs, *((1, 0) if quick else (3, 20)))
     milliseconds = {
         name: [round(1000 * each / chosen.windows, 1) for each in times]
         for name, times in seconds.items()
     }
-    return {"distances": distances, "milliseconds": milliseconds}
+    return {"distances": distances, "first": first, "milliseconds": milliseconds}
 
 
 def measure(model: str, setup: str, quick: bool) -> list[dict[str, Any]]:

@@ -34,7 +34,7 @@ def chain(depth: int, side: int) -> keras.Model:
     return model
 
 
-def unet(side: int) -> keras.Model:
+def unet(side: int, classes: int = 1) -> keras.Model:
     """Three resolutions, with two convolutions at each on the way down and up."""
 
     def block(x: Any, filters: int) -> Any:
@@ -54,7 +54,8 @@ def unet(side: int) -> keras.Model:
         x = block(
             layers.Concatenate()([layers.UpSampling3D()(x), skip]), skip.shape[-1]
         )
-    return keras.Model(inputs, layers.Conv3D(1, 1, activation="sigmoid")(x))
+    activation = "softmax" if classes > 1 else "sigmoid"
+    return keras.Model(inputs, layers.Conv3D(classes, 1, activation=activation)(x))
 
 
 class Normed(layers.Layer):

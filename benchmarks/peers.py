@@ -18,7 +18,7 @@ Window = list[tuple[Any, ...]]
 
 
 class Descent(NamedTuple):
-    """One of a step's updates. Most steps have one, and a GAN's has two."""
+    """What a step differentiates, and what it updates."""
 
     loss: Callable[..., Any]
     variables: list[keras.Variable]
@@ -42,25 +42,18 @@ def stock_descent(model: keras.Model) -> Descent:
     return Descent(loss, model.trainable_variables, model.optimizer)
 
 
-def floor(
-    model: keras.Model, windows: list[Window], descents: list[Descent] | None = None
-) -> Loop:
-    parts = [
-        (
-            *globals()[f"_{BACKEND}"](model, descent),
-            [ops.full(v.shape, 1e-3, v.dtype) for v in descent.variables],
-        )
-        for descent in descents or [stock_descent(model)]
-    ]
+def floor(model: keras.Model, windows: list[Window]) -> Loop:
+    descent = stock_descent(model)
+    gradients, update = globals()[f"_{BACKEND}"](model, descent)
+    ready = [ops.full(v.shape, 1e-3, v.dtype) for v in descent.variables]
     windows = keras.tree.map_structure(ops.convert_to_tensor, windows)
 
     def loop() -> float:
         start = time.perf_counter()
         for window in windows:
-            for gradients, update, ready in parts:
-                for batch in window:
-                    gradients(*batch)
-                update(ready)
+            for batch in window:
+                gradients(*batch)
+            update(ready)
         return time.perf_counter() - start
 
     return loop

@@ -5,10 +5,9 @@ from typing import Any
 import numpy as np
 
 from benchmarks.figures import Rows, by_run, is_exact, ratios, where
+from benchmarks.jobs import PEAKS
 
 Table = list[list[Any]]
-# The slow link of the estimate: bits a second, seconds a collective.
-LINK_BITS, LINK_DELAY = 1e9, 1e-3
 
 
 def spread(row: dict[str, Any], top: str, bottom: str) -> str:
@@ -27,37 +26,36 @@ def distance(error: float | str) -> str:
 
 
 def models(rows: Rows) -> dict[str, Table]:
-    place, ways = ["Model", "Backend"], ["Ours", "Built-in"]
-    distances: Table = [[*place, *ways, "Large batch, reversed"]]
-    times: Table = [[*place, *ways, "Large batch", "Speed-up"]]
-    floors: Table = [[*place, "Ours", "Only summing"]]
-    runs = ["model", "built-in", "large batch"]
+    place = ["Model", "Backend"]
+    distances: Table = [[*place, "Ours", "Built-in", "Large batch, reversed"]]
+    seconds = ["Ours, s", "Built-in", "Large batch"]
+    times: Table = [[*place, *seconds, "Speed-up", "Only summing", "First update"]]
     for row in rows:
-        case = [row["model"], where(row)]
-        found = map(row["distances"].get, ("model", "built-in", "reversed"))
-        distances.append([*case, *map(distance, found)])
-        seconds = [f"{np.median(row['milliseconds'][run]) / 1000:.2f}" for run in runs]
-        times.append([*case, *seconds, spread(row, "built-in", "model")])
-        over = [spread(row, run, "floor") for run in ("model", "summed")]
-        floors.append([*case, *over])
-    tables = {"distance": distances, "time": times, "floor": floors}
-    return {f"models-{name}": table for name, table in tables.items()}
+        case, first = [row["model"], where(row)], row["first"]
+        errors = map(row["distances"].get, ("model", "built-in", "reversed"))
+        distances.append([*case, *map(distance, errors)])
+        cells = [f"{np.median(row['milliseconds'][run]) / 1000:.2f}" for run in PEAKS]
+        cells += [spread(row, "built-in", run) for run in ("model", "summed")]
+        times.append([*case, *cells, f"{first['built-in'] / first['model']:.1f}"])
+    return {"models-distance": distances, "models-time": times}
 
 
 def peaks(rows: Rows) -> dict[str, Table]:
-    header = ["Model", "Backend", "Ours", "Built-in", "Over the built-in's"]
-    memory: Table = [[*header, "Large batch"]]
+    table: Table = [["Model", "Backend", "Share", "Ours", "Built-in", "Large batch"]]
     for case, peak in by_run(rows, "peak_mb").items():
-        ours, built_in, *large = peak.values()
-        cells = [f"{ours:.0f}", f"{built_in:.0f}", f"**{ours / built_in:.2f}**"]
-        memory.append([*case, *cells, f"{large[0]:.0f}" if large else ""])
-    first: Table = [header]
-    for case, seconds in by_run(rows, "seconds").items():
-        ours, built_in = seconds.values()
-        first.append(
-            [*case, f"{ours:.1f}", f"{built_in:.1f}", f"**{ours / built_in:.2f}**"]
-        )
-    return {"peaks": memory, "peaks-first": first}
+        sizes = (f"{peak[run]:.0f}" if run in peak else "" for run in PEAKS)
+        table.append([*case, f"**{peak['model'] / peak['built-in']:.2f}**", *sizes])
+    return {"peaks": table}
+
+
+def interfaces(rows: Rows) -> dict[str, Table]:
+    backends = list(dict.fromkeys(row["backend"] for row in rows))
+    lines: dict[tuple[str, str], list[str]] = {}
+    for row in rows:
+        gain = ratios(row, "plain", "ours", "seconds")[1]
+        lines.setdefault((row["interface"], row["network"]), []).append(f"{gain:.2f}")
+    body = ([*case, *cells] for case, cells in lines.items())
+    return {"interfaces": [["Interface", "Network", *backends], *body]}
 
 
 def speed(rows: Rows) -> dict[str, Table]:
@@ -97,24 +95,6 @@ def memory(rows: Rows) -> dict[str, Table]:
             ]
         )
     return {"memory": table}
-
-
-def scaling(rows: Rows) -> dict[str, Table]:
-    formats = {
-        "run": "",
-        "steps": "",
-        "ms_per_sample": ".1f",
-        "compile_seconds": ".1f",
-        "peak_mb": ".0f",
-        "inputs_mb": ".0f",
-    }
-    header = ["Run", "Steps", "ms per sample", "Compiling, s", "Peak, MB", "Inputs, MB"]
-    return {
-        "scaling": [
-            header,
-            *([format(r[k], f) for k, f in formats.items()] for r in rows),
-        ]
-    }
 
 
 def sweeps(rows: Rows) -> dict[str, Table]:
@@ -276,9 +256,6 @@ def processes(rows: Rows) -> dict[str, Table]:
     names = {"built-in": "Keras's built-in", "model": "model", "optimizer": "optimizer"}
     counts = ["Sums of gradients", "All collectives", "MB sent", "Of the built-in's"]
     table: Table = [["Backend", "Workload", "Strategy", *counts, "ms", "Speed-up"]]
-    slower: Table = [
-        ["Backend", "Workload", "Built-in, estimated s", "Model strategy, estimated s"]
-    ]
     for row in rows:
         sent, place = row["bytes"], [row["backend"], row["workload"]]
         for kind, name in names.items():
@@ -291,12 +268,7 @@ def processes(rows: Rows) -> dict[str, Table]:
             time = f"{np.median(row['milliseconds'][kind]):.0f}"
             gain = "" if kind == "built-in" else spread(row, "built-in", kind)
             table.append([*place, name, *sends, time, gain])
-        waits = [
-            8 * sent[kind] / LINK_BITS + row["collectives"][kind] * LINK_DELAY
-            for kind in ("built-in", "model")
-        ]
-        slower.append([*place, *(f"{x:.2f}" for x in waits)])
-    return {"processes": table, "slow-link": slower}
+    return {"processes": table}
 
 
 def soak(rows: Rows) -> dict[str, Table]:
@@ -346,8 +318,8 @@ def slicing(rows: Rows) -> dict[str, Table]:
 SUITES = {
     f.__name__: f
     for f in (
-        *(models, exactness, speed, memory, scaling, losses, slicing, padding, monitor),
+        *(models, exactness, speed, interfaces, memory, losses, slicing, padding),
         *(totals, head, remat, peaks, levels, levels_memory, levels_exactness, sweeps),
-        *(processes, soak),
+        *(monitor, processes, soak),
     )
 }

@@ -53,7 +53,7 @@ def swapped(text, one, other):
 
 @pytest.mark.parametrize(
     ("one", "other", "form"),
-    [("trimming", "memory-saving", "{}<!--"), ("gan-speed", "gan-saving", "| {}×")],
+    [("trimming", "built-in-exact", "{}<!--"), ("gan-speed", "gan-share", "| {} |")],
 )
 def test_two_swapped_figures_are_found(one, other, form):
     figures = headlines.headlines()
@@ -69,11 +69,11 @@ def test_the_papers_numbers_are_the_measured_ones():
 
 def test_the_figure_shows_each_models_own_results():
     rows = headlines.rows("peaks")
-    distance, memory, _ = plots.models(headlines.rows("models"), rows).axes
-    shown = [x for x in rows if x["backend"] == "tensorflow" and x["what"] == "peak"]
-    names = [label.get_text() for label in distance.get_yticklabels()]
+    memory, *_ = plots.models(headlines.rows("models"), rows).axes
+    shown = [x for x in rows if x["backend"] == "tensorflow"]
+    names = [label.get_text() for label in memory.get_yticklabels()]
     peaks = {(x["model"], x["run"]): x["peak_mb"] for x in shown}
-    ours = [peaks[name, "model"] / peaks[name, "large batch"] for name in names]
+    ours = [peaks[name, "model"] / peaks[name, "built-in"] for name in names]
     assert list(memory.lines[0].get_xdata()) == ours
 
 
