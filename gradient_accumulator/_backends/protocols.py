@@ -50,7 +50,7 @@ class Gradients(Protocol):
     rows_for_a_matrix: float = 1
     # Whether sparse cross-entropy adds up a row of logits in another order when the
     # rows are the positions of samples than when they are a plain matrix.
-    rounds_by_rank = False
+    rounds_by_rank: bool = False
 
     @abstractmethod
     def compute(
