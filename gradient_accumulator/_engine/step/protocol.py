@@ -154,8 +154,12 @@ class Step(Protocol):
     def on_update(self, handler: UpdateHandler) -> list[Hook]:
         """Gives `handler` each update that `run` makes, through any optimizer."""
 
+    @property
+    def loss_tracker(self) -> keras.Metric:
+        """The metric that logs the loss."""
+
     def track_loss(self, loss: Tensor, samples: Tensor) -> None:
-        """Adds to the metric that logs the loss."""
+        """Adds to that metric."""
 
     def metric_results(self) -> Logs:
         """Those of all replicas together."""

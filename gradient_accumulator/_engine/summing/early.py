@@ -23,7 +23,6 @@ from gradient_accumulator._engine.step.forward_pass import WindowContext
 from gradient_accumulator._engine.summing.objectives import Objective
 from gradient_accumulator._engine.summing.sweeper import Sweeper
 from gradient_accumulator._engine.window import Window
-from gradient_accumulator._keras import compiled
 from gradient_accumulator._keras.variables import local_variable, read
 from gradient_accumulator._kernel import Logs, Tensor, Variable
 
@@ -135,7 +134,7 @@ class EarlyBatches:
     def _aside(self) -> list[tuple[Variable, Variable]]:
         """Each variable that a batch's logs read, and what earlier batches added."""
         model = self._step.model
-        tracked = set(map(id, compiled.loss_tracker(model).variables))
+        tracked = set(map(id, self._step.loss_tracker.variables))
         metrics = [v for v in model.metrics_variables if id(v) not in tracked]
         each = [*self._sweeper.sums.of_loss, *metrics]
         with self._step.replicas.scope():

@@ -229,8 +229,12 @@ class ModelStep(Step):
 
         return updates.on_update(checked, lambda: self.model.trainable_variables)
 
+    @property
+    def loss_tracker(self) -> keras.Metric:
+        return compiled.loss_tracker(self.model)
+
     def track_loss(self, loss: Tensor, samples: Tensor) -> None:
-        compiled.loss_tracker(self.model).update_state(loss, sample_weight=samples)
+        self.loss_tracker.update_state(loss, sample_weight=samples)
 
     def metric_results(self) -> Logs:
         return compiled.results_of_all(self.model.get_metrics_result)
